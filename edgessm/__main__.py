@@ -1,0 +1,3 @@
+from edgessm.cli import main
+
+main()

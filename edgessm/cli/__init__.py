@@ -1,0 +1,23 @@
+"""The command line: one thin file per command, each importing its workflow only when it runs."""
+
+import sys
+
+import typer
+
+from edgessm.errors import CheckError, EdgessmError
+
+app = typer.Typer(
+    help="Turn trained state-space models into checked, per-event step engines.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 when a check fails, and 2 on bad input or a missing requirement."""
+    try:
+        app()
+    except (EdgessmError, OSError) as error:
+        print(f"edgessm: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, CheckError) else 2)

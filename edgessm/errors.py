@@ -1,0 +1,29 @@
+"""The exceptions that edgessm raises. Each message names the cause and, if there is one, the fix."""
+
+
+class EdgessmError(Exception):
+    """Bad input or a missing requirement. The command line exits with 2."""
+
+
+class CheckpointError(EdgessmError):
+    """A model cannot be read, or its settings are left open."""
+
+
+class DataError(EdgessmError):
+    """An event file cannot be read, or does not fit the model."""
+
+
+class ExportError(EdgessmError):
+    """A model cannot be turned into an engine."""
+
+
+class BundleError(EdgessmError):
+    """A bundle or a saved session is damaged, or belongs elsewhere."""
+
+
+class EventError(EdgessmError):
+    """An event was refused. The session is as it was."""
+
+
+class CheckError(EdgessmError):
+    """An engine does not track its model within the budget. The command line exits with 1."""

@@ -1,0 +1,1 @@
+"""The typed step graph, and the interpreter that defines what it means."""

@@ -1,0 +1,1 @@
+"""From a step graph to fused loops, and from those to C."""

@@ -1,0 +1,43 @@
+"""The two shapes that every model takes: a backbone, and a whole model around one."""
+
+from typing import ClassVar
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from edgessm.signature import Record, Signature
+
+
+class BackboneConfig(Record):
+    """The settings of a family, which `--set` changes. The defaults follow its paper."""
+
+    d_model: PositiveInt = 64
+
+    def build(self) -> "Backbone":
+        raise NotImplementedError
+
+
+class Backbone(nn.Module):
+    """A family's stack of layers, independent of the task."""
+
+    timed: ClassVar[bool] = False  # whether the gap drives its dynamics
+
+    def forward(self, x: Tensor, gap: Tensor) -> Tensor:
+        """x [batch, length, d_model] and gap [batch, length], scaled to near 1, to x's shape."""
+        raise NotImplementedError
+
+
+class StreamModel(nn.Module):
+    """A model from events to named outputs: what is imported, trained and exported.
+
+    `forward` takes by keyword what the signature implies, each [batch, length, ...]: `type` or
+    `token` (int64), `x`, `gap`, and `elapsed` if the timing has a `max_time`. Times are float32
+    in the user's unit. It returns a dict of float tensors [batch, length, ...].
+
+    A model that can look ahead also has `peek(gap)`, for gap [batch, 1]. It reads the slots that
+    `forward` wrote and returns a dict too. Its own writes are discarded.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        super().__init__()
+        self.signature = signature

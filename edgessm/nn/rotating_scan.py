@@ -1,0 +1,34 @@
+"""The scan of a complex diagonal state, in real pairs."""
+
+import torch
+from torch import Tensor, nn
+
+from edgessm.nn.state import Slot
+
+
+class RotatingScan(nn.Module):
+    """`s = a·s + b` over complex modes. Pairs are [..., 2, modes]: real parts, then imaginary."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.s = Slot("recurrent")
+
+    def forward(self, a: Tensor, b: Tensor, initial: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The states before and after each event, shaped like b: [batch, length, 2, modes].
+
+        `a` broadcasts against `b`. A stream starts from `initial` [2, modes], or from zero.
+        """
+        batch, length, *shape = b.shape
+        start = b.new_zeros(shape) if initial is None else initial
+        states = [self.s.read(start.expand(batch, *shape))]
+        a = a.expand_as(b)
+        for at in range(length):
+            states.append(multiply(a[:, at], states[-1]) + b[:, at])
+        self.s.write(states[-1])
+        return torch.stack(states[:-1], dim=1), torch.stack(states[1:], dim=1)
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """The complex product of pairs."""
+    (a_re, a_im), (b_re, b_im) = a.unbind(dim=-2), b.unbind(dim=-2)
+    return torch.stack([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], dim=-2)

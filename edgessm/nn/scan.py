@@ -1,0 +1,49 @@
+"""The selective scan: a decaying state that each event writes outer products into."""
+
+import torch
+from torch import Tensor, nn
+
+from edgessm.nn.state import Slot
+
+
+class Scan(nn.Module):
+    """`h = exp(dt·rate)·h + Σ_w k_w ⊗ v_w`, then `y_r = q_r·h`, with h of shape [heads, N, P].
+
+    With `hold`, each write is held for the length of its step (zero-order hold), which
+    multiplies it by `expm1(dt·rate) / rate`.
+    """
+
+    def __init__(self, hold: bool = False) -> None:
+        super().__init__()
+        self.hold = hold
+        self.h = Slot("recurrent")
+
+    def forward(self, dt: Tensor, rate: Tensor, v: Tensor, k: Tensor, q: Tensor) -> Tensor:
+        """Run over a sequence. An axis marked * may have size 1.
+
+        dt [batch, length, heads*, P*], rate [heads*, N*, P*], v [batch, length, writes, heads, P],
+        k [batch, length, writes, heads*, N] and q [batch, length, reads, heads*, N] give
+        y [batch, length, reads, heads, P].
+        """
+        batch, length, _, heads, channels = v.shape
+        h = self.h.read(v.new_zeros(batch, heads, k.shape[-1], channels))
+        outputs = []
+        for at in range(length):
+            y, h = step(h, dt[:, at], rate, v[:, at], k[:, at], q[:, at], self.hold)
+            outputs.append(y)
+        self.h.write(h)
+        return torch.stack(outputs, dim=1)
+
+
+def step(
+    h: Tensor, dt: Tensor, rate: Tensor, v: Tensor, k: Tensor, q: Tensor, hold: bool
+) -> tuple[Tensor, Tensor]:
+    """One event. Channels are the last axis, so an engine needs no sums across vector lanes."""
+    exponent = dt[:, :, None] * rate
+    first, *others = (k[:, w, :, :, None] * v[:, w, :, None] for w in range(v.shape[1]))
+    if hold:
+        h = h + torch.expm1(exponent) * (h + sum(others, first) * rate.reciprocal())
+    else:
+        h = torch.exp(exponent) * h + sum(others, first)
+    reads = [(read[..., None] * h).sum(dim=-2) for read in q.unbind(dim=1)]
+    return torch.stack(reads, dim=1), h

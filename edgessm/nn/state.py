@@ -1,0 +1,78 @@
+"""How values are carried from one event to the next.
+
+A module that remembers something owns a `Slot`. Called as usual it starts from the slot's initial
+value, like any sequence model. Inside `carry(state)` it starts where the last call ended. Tracing
+is one more kind of state, so a module needs no separate step function.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+from torch import Tensor, nn
+
+# A role says how a slot may be stored in fewer bits.
+#   recurrent: feeds back into itself; the values along its last axis but one share a scale
+#   window:    holds recent inputs, so its rounding errors do not add up
+#   phase:     an angle in turns, within [-1/2, 1/2]
+#   exact:     always float32
+Role = Literal["recurrent", "window", "phase", "exact"]
+
+
+class Slot(nn.Module):
+    """One carried tensor, [batch, ...]. A forward pass reads it, then writes it."""
+
+    def __init__(self, role: Role) -> None:
+        super().__init__()
+        self.role = role
+
+    def read(self, initial: Tensor) -> Tensor:
+        """The value after the previous event, or `initial` at the start of a stream."""
+        state = _active.get()
+        return initial if state is None else state.read(self, initial)
+
+    def write(self, value: Tensor) -> None:
+        """Keep `value`, as it is after the last event of this call."""
+        state = _active.get()
+        if state is not None:
+            state.write(self, value)
+
+    def extra_repr(self) -> str:
+        return self.role
+
+
+class State:
+    """The values of a model's slots, for a batch of streams."""
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[Slot, int], Tensor] = {}
+        self.uses: Counter[Slot] = Counter()  # a module called twice in a pass has two states
+
+    def read(self, slot: Slot, initial: Tensor) -> Tensor:
+        return self.values.get((slot, self.uses[slot]), initial)
+
+    def write(self, slot: Slot, value: Tensor) -> None:
+        self.values[slot, self.uses[slot]] = value
+        self.uses[slot] += 1
+
+    def copy(self) -> "State":
+        """A state that goes on from here without changing this one, cut off from autograd."""
+        other = State()
+        other.values = {key: value.detach() for key, value in self.values.items()}
+        return other
+
+
+_active: ContextVar[State | None] = ContextVar("state", default=None)
+
+
+@contextmanager
+def carry(state: State) -> Iterator[State]:
+    """Make one forward pass continue from `state`, and advance it."""
+    state.uses.clear()
+    token = _active.set(state)
+    try:
+        yield state
+    finally:
+        _active.reset(token)

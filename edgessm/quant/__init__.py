@@ -1,0 +1,1 @@
+"""Passes that store a graph's weights and state in fewer bits."""

@@ -1,0 +1,24 @@
+"""Results go to standard output, and progress to standard error."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+# Without markup, brackets in users' names stay text.
+output = Console(markup=False, highlight=False, emoji=False)
+progress = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(line: str) -> None:
+    """Print a line of a result, unbroken, so that paths in it can be copied."""
+    output.print(line, soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*header, box=None, pad_edge=False, show_header=any(header))
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(str, row))
+    output.print(table)

@@ -1,0 +1,1 @@
+"""Engines and sessions. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The machines that engines run on, and their compilers."""
