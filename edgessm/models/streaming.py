@@ -1,0 +1,85 @@
+"""A torch model behind the interface of an engine's session: the float reference."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgessm.clock import Clock, Ticks, advance
+from edgessm.errors import EventError
+from edgessm.models.base import StreamModel
+from edgessm.nn import State, carry
+
+CHUNK_EVENTS = 512  # few enough that a chunk's activations stay in the cache
+
+
+class ModelSession:
+    """One stream through `model`, in memory that does not grow with the stream."""
+
+    def __init__(self, model: StreamModel) -> None:
+        self.model = model.eval()
+        self.signature = model.signature
+        self.reset()
+
+    def reset(self) -> None:
+        """Start a new stream."""
+        self._state, self._clock = State(), Clock()
+
+    @torch.no_grad()
+    def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
+        """Pass one or more events; each output has a row for each. Other columns are ignored."""
+        inputs, timing = {}, self.signature.timing
+        if ids := self.signature.ids:
+            inputs[ids.name] = torch.tensor(columns[ids.name], dtype=torch.int64)
+        if self.signature.features:
+            inputs["x"] = torch.tensor(columns["x"], dtype=torch.float32)
+        if timing:
+            ticks = self._tick(columns)
+            inputs["gap"] = torch.tensor(ticks.gap, dtype=torch.float32)
+            if timing.max_time is not None:
+                inputs["elapsed"] = torch.tensor(ticks.elapsed, dtype=torch.float32)
+
+        count = len(next(iter(inputs.values())))
+        restarted = ticks.restarted if timing else np.zeros(count, bool)
+        chunks = list(self._pass_chunks(inputs, restarted))
+        outputs = {name: torch.cat([c[name][0] for c in chunks]).numpy() for name in chunks[0]}
+        if timing and timing.restarts:
+            outputs["restarted"] = restarted.astype(np.float32)
+        return outputs
+
+    @torch.no_grad()
+    def peek(self, gap: float) -> dict[str, np.ndarray]:
+        """What the model expects `gap` after the last event. The stream stays as it is."""
+        peek = getattr(self.model, "peek", None)
+        if peek is None:
+            raise EventError("This model cannot look ahead, so it has no peek.")
+        with carry(self._state.copy()):
+            outputs = peek(gap=torch.full((1, 1), float(gap)))
+        return {name: value[0, 0].numpy() for name, value in outputs.items()}
+
+    def _tick(self, columns: dict[str, np.ndarray]) -> Ticks:
+        timing = self.signature.timing
+        assert timing is not None
+        name = "time" if "time" in columns else "gap"
+        ticks = advance(timing, self._clock, **{name: np.asarray(columns[name], np.float64)})
+        if timing.max_time is not None and ticks.elapsed.max() > timing.max_time:
+            raise EventError(
+                f"This model reads times up to {timing.max_time:g}, and an event is at "
+                f"{ticks.elapsed.max():g}. Give the span it was trained on with --set max_time."
+            )
+        self._clock = ticks.clock
+        return ticks
+
+    def _pass_chunks(
+        self, inputs: dict[str, Tensor], restarted: np.ndarray
+    ) -> Iterator[dict[str, Tensor]]:
+        count = len(restarted)
+        cuts = {*range(0, count, CHUNK_EVENTS), *np.flatnonzero(restarted).tolist(), count}
+        for start, stop in pairwise(sorted(cuts)):
+            if restarted[start]:
+                self._state = State()
+            with carry(self._state):
+                outputs = self.model(**{n: x[None, start:stop] for n, x in inputs.items()})
+            yield outputs
