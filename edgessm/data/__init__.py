@@ -1,1 +1,20 @@
 """Event files and simulated streams."""
+
+from edgessm.data.columns import Columns
+from edgessm.data.events import Events
+from edgessm.data.fitting import fit_to
+from edgessm.data.reading import read_events, read_splits
+from edgessm.data.simulation import simulate, simulate_hawkes, write_events
+from edgessm.data.splitting import Splits
+
+__all__ = [
+    "Columns",
+    "Events",
+    "Splits",
+    "fit_to",
+    "read_events",
+    "read_splits",
+    "simulate",
+    "simulate_hawkes",
+    "write_events",
+]

@@ -1,0 +1,115 @@
+"""Putting events in the terms of one model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from edgessm.data import values
+from edgessm.data.events import Events, distinct
+from edgessm.data.table import listed
+from edgessm.errors import DataError
+from edgessm.signature import Features, Ids, Signature, Timing
+
+# How far the median gap may lie from the model's before the unit is in doubt. Between two files
+# of plain numbers, the usual slip is a factor of 1,000; against dates, it starts at 60.
+MAX_GAP_RATIO = 300
+MAX_GAP_RATIO_ACROSS_UNITS = 20
+FEWEST_GAPS = 20  # with fewer, one burst can look like another unit
+
+
+def fit_to(events: Events, signature: Signature) -> Events:
+    """The same events, with the model's ids and its order of features. Other columns are kept."""
+    if signature.ids:
+        events = _fit_ids(events, signature.ids)
+    if signature.features:
+        events = _fit_features(events, signature.features)
+    if signature.timing:
+        _check_times(events, signature.timing)
+    return events
+
+
+def _missing(events: Events, what: str, option: str) -> DataError:
+    offer = f" {events.table.offer(option)}" if events.table else ""
+    return DataError(f"the model reads {what}, which {events.source} does not give.{offer}")
+
+
+def _fit_ids(events: Events, ids: Ids) -> Events:
+    columns = dict(events.columns)
+    given = columns.pop("type", columns.pop("token", None))
+    if given is None:
+        raise _missing(events, f"a {ids.name} for each event", "--type-column")
+    names, codes = distinct(given, events.type_labels)
+    known = _known_ids(names, ids)
+    unseen = known[codes] < 0
+    # Names for a model of numbers, or the reverse, are the wrong column and not new types.
+    other_kind = unseen.all() and bool(events.type_labels) != bool(ids.labels)
+    if unseen.any() and (ids.unknown is None or other_kind):
+        at = int(unseen.argmax())
+        expected = listed(ids.labels) if ids.labels else f"the integers 0 to {ids.count - 1}"
+        raise DataError(
+            f"{events.place(at)}: the model has no {ids.name} {names[codes[at]]!r}. "
+            f"It knows {expected}. Use those, or choose another column with --type-column."
+        )
+    columns[ids.name] = np.where(unseen, ids.unknown or 0, known[codes]).astype(np.int32)
+    return replace(events, columns=columns, type_labels=id_names(ids) if ids.labels else None)
+
+
+def _known_ids(names: list[str], ids: Ids) -> np.ndarray:
+    """The model's id of each name, or -1."""
+    if ids.labels:
+        index = {name: at for at, name in enumerate(ids.labels)}
+        return np.array([index.get(name, -1) for name in names])
+    spelled = map(values.index_of, names)
+    return np.array([-1 if at is None or at >= ids.count else at for at in spelled])
+
+
+def id_names(ids: Ids) -> tuple[str, ...]:
+    """A name for each of a model's ids: the user's, or else the number."""
+    labels = ids.labels or ()
+    unnamed = range(len(labels), ids.count)
+    return (*labels, *("unknown" if at == ids.unknown else str(at) for at in unnamed))
+
+
+def _fit_features(events: Events, features: Features) -> Events:
+    x, table, wanted = events.columns.get("x"), events.table, features.labels
+    have = events.feature_labels or ()
+    if wanted and set(wanted) <= set(have):
+        x = events.columns["x"][:, [have.index(name) for name in wanted]]
+    elif wanted and table and not table.options.x and (have or x is None):
+        x = values.vectors(table, [table.require(name, "--x-columns") for name in wanted])
+    if x is None:
+        raise _missing(events, f"{features.count} features", "--x-columns")
+    if x.shape[1] != features.count:
+        raise DataError(
+            f"the model reads {features.count} features, but {events.source} gives {x.shape[1]}. "
+            "Choose them with --x-columns."
+        )
+    columns = events.columns | {"x": np.ascontiguousarray(x)}
+    return replace(events, columns=columns, feature_labels=wanted or events.feature_labels)
+
+
+def _check_times(events: Events, timing: Timing) -> None:
+    if not events.columns.keys() & {"time", "gap"}:
+        raise _missing(events, "a time for each event", "--time-column")
+    if events.time_scale is not None or events.table is None:
+        return
+    fix = "Pass --time-scale FACTOR to multiply the times, or --time-scale 1 if they are right."
+    same_unit = events.time_unit == timing.unit
+    if timing.unit is None and timing.typical_gap == Timing().typical_gap:  # no scale is recorded
+        if not same_unit:
+            raise DataError(
+                f"{events.source} has dates, which are read as seconds, "
+                f"but the model does not record its unit of time. {fix}"
+            )
+        return
+    gaps = events.gaps()
+    gaps = gaps[gaps > 0]
+    limit = MAX_GAP_RATIO if same_unit else MAX_GAP_RATIO_ACROSS_UNITS
+    if len(gaps) < FEWEST_GAPS or (same_unit and timing.unit):
+        return
+    typical = float(np.median(gaps))
+    if not 1 / limit < typical / timing.typical_gap < limit:
+        raise DataError(
+            f"{events.source} seems to use another unit of time: its typical gap is {typical:.3g}, "
+            f"and the model's is {timing.typical_gap:.3g}. {fix}"
+        )

@@ -1,0 +1,77 @@
+"""The bytes and the text of a file, within the limits."""
+
+import gzip
+import io
+import json
+import sys
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from edgessm.errors import DataError
+
+MAX_BYTES = 4 * 2**30
+# Event files shrink about 4 to 30 times. A small one may do better, and then does no harm.
+MAX_EXPANSION = 200
+HARMLESS_BYTES = 64 * 2**20
+STANDARD_INPUT = Path("-")
+
+
+class Source(NamedTuple):
+    """A file's content, with any gzip layer removed."""
+
+    name: str
+    suffix: str  # in lower case, without ".gz"
+    content: bytes
+
+    def text(self, encoding: str | None = None) -> str:
+        """Unicode in any of its encodings, with or without a byte-order mark, unless told."""
+        try:
+            return self.content.decode(encoding or json.detect_encoding(self.content))
+        except LookupError:
+            raise DataError(f"--encoding {encoding}: there is no such text encoding.") from None
+        except UnicodeDecodeError as error:
+            line = self.content.count(b"\n", 0, error.start) + 1
+            raise DataError(
+                f"{self.name}, line {line}: this is not {error.encoding} text. "
+                "Name the file's encoding, such as --encoding cp1252 or --encoding cp949."
+            ) from None
+
+
+def read_source(path: Path) -> Source:
+    if path == STANDARD_INPUT:
+        return _unpacked("standard input", "", _read(sys.stdin.buffer, "standard input"))
+    if not path.exists():
+        raise DataError(f"{path} does not exist.")
+    check_size(path.stat().st_size, str(path))
+    with path.open("rb") as stream:
+        return _unpacked(str(path), format_suffix(path), _read(stream, str(path)))
+
+
+def format_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
+    """Refuse content that is too large, in itself or for the file that it is packed in."""
+    if size_bytes > MAX_BYTES:
+        raise DataError(f"{name} holds more than {MAX_BYTES >> 30} GiB. Split it into parts.")
+    if packed_bytes is not None and size_bytes > max(HARMLESS_BYTES, MAX_EXPANSION * packed_bytes):
+        raise DataError(
+            f"{name} unpacks to more than {MAX_EXPANSION} times its size. "
+            "If that is as it should be, save it without compression."
+        )
+
+
+def _unpacked(name: str, suffix: str, content: bytes) -> Source:
+    if content.startswith(b"\x1f\x8b"):
+        with gzip.open(io.BytesIO(content)) as stream:
+            content = _read(stream, name, packed_bytes=len(content))
+    return Source(name, suffix, content)
+
+
+def _read(stream: IO[bytes] | gzip.GzipFile, name: str, packed_bytes: int | None = None) -> bytes:
+    content = io.BytesIO()
+    while piece := stream.read(2**24):
+        content.write(piece)
+        check_size(content.tell(), name, packed_bytes)
+    return content.getvalue()

@@ -1,0 +1,60 @@
+"""Finding and reading the files that a DATA argument stands for."""
+
+import re
+from os import PathLike
+from pathlib import Path
+
+from edgessm.data.assemble import assemble
+from edgessm.data.columns import Columns
+from edgessm.data.events import Events
+from edgessm.data.formats import read_table
+from edgessm.data.splitting import Splits, complete, with_shared_names
+from edgessm.data.table import listed
+from edgessm.errors import DataError
+
+SPLIT_FILE = re.compile(
+    r"(?:[^.].*[_.-])?(train|dev|val|valid|validation|test)(?:-\d+-of-\d+)?"
+    r"\.(?:csv|tsv|parquet|jsonl?|ndjson|pkl|pickle|ts|npy|npz|safetensors)(?:\.gz)?",
+    re.IGNORECASE,
+)
+
+
+def read_events(
+    path: str | PathLike[str], columns: Columns | None = None, *, split: str = "test"
+) -> Events:
+    """Read an event file, `-` for standard input, or one split of a data set."""
+    columns = columns or Columns()
+    return assemble(read_table(event_file(Path(path), split), columns, split), columns)
+
+
+def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Splits:
+    """Read a data set or a single file. Splits that it lacks are cut from the training events."""
+    present = _split_files(Path(path))
+    names = ["train", *(name for name in ("dev", "test") if name in (present or ()))]
+    parts = with_shared_names([read_events(path, columns, split=name) for name in names])
+    return complete(**dict(zip(names, parts, strict=True)))
+
+
+def event_file(path: Path, split: str = "test") -> Path:
+    """The file that `read_events` opens."""
+    files = _split_files(path)
+    if files is None:
+        return path
+    if split not in files:
+        raise DataError(f"{path} has no {split} file, such as {split}.csv. Name one file instead.")
+    if len(files[split]) > 1:
+        found = listed([file.name for file in files[split]])
+        raise DataError(f"{path} has several {split} files: {found}. Keep one, or name one.")
+    return files[split][0]
+
+
+def _split_files(path: Path) -> dict[str, list[Path]] | None:
+    """The files of a data set by split, or None if the path is a single event file."""
+    if not path.is_dir():
+        return None
+    files: dict[str, list[Path]] = {}
+    for file in sorted(path.iterdir()):
+        if match := SPLIT_FILE.fullmatch(file.name):
+            split = match[1].lower()
+            files.setdefault(split if split in ("train", "test") else "dev", []).append(file)
+    return files

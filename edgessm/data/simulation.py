@@ -1,0 +1,104 @@
+"""Simulated events, for when there is no file."""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from edgessm.data.events import Events
+from edgessm.files import replacing
+from edgessm.signature import Signature, Timing
+
+MEAN_BURST_EVENTS = 16
+
+
+def simulate(signature: Signature, count: int, seed: int = 0) -> Events:
+    """One stream that fits the signature, in bursts that each have their own pace and content."""
+    random = np.random.default_rng(seed)
+    burst = np.cumsum(random.random(count) < 1 / MEAN_BURST_EVENTS)
+    bursts = int(burst.max(initial=0)) + 1
+    columns = {}
+    if ids := signature.ids:
+        choices = np.array([at for at in range(ids.count) if at != ids.unknown], np.int32)
+        favourite, other = random.choice(choices, bursts)[burst], random.choice(choices, count)
+        columns[str(ids.name)] = np.where(random.random(count) < 0.5, favourite, other)
+    if features := signature.features:
+        level = random.standard_normal((bursts, features.count), np.float32)[burst]
+        columns["x"] = 0.6 * level + 0.8 * random.standard_normal(level.shape, np.float32)
+    if signature.timing:
+        gaps = random.exponential(size=count) * random.lognormal(size=bursts)[burst]
+        columns["time"] = _times(gaps, signature.timing)
+    return Events(
+        columns,
+        np.array([0, count]),
+        "simulated events",
+        type_labels=ids.labels if ids else None,
+        feature_labels=features.labels if features else None,
+        time_unit=signature.timing.unit if signature.timing else None,
+    )
+
+
+def _times(gaps: np.ndarray, timing: Timing) -> np.ndarray:
+    elapsed = np.cumsum(gaps * (timing.typical_gap / np.median(gaps)))
+    if timing.max_time is not None and not timing.restarts:
+        room = 0.99 * (timing.max_time - timing.first_gap)  # clear of the limit after rounding
+        elapsed *= min(1.0, room / elapsed[-1])
+    return (timing.origin or 0.0) + elapsed
+
+
+HAWKES_TYPES = ("error", "request", "response", "retry")
+HAWKES_BASE_RATES = np.array([0.02, 0.5, 0.0, 0.0])  # events per second that have no cause
+HAWKES_DELAYS_S = np.array([0.5, 0.05, 0.3, 0.05])  # from an event to its effects, on average
+HAWKES_EFFECTS = np.array(  # the mean number of events of each type (column) that one (row) causes
+    [
+        [0.2, 0.0, 0.0, 1.2],
+        [0.05, 0.0, 0.9, 0.0],
+        [0.0, 0.4, 0.0, 0.0],
+        [0.3, 0.0, 0.5, 0.0],
+    ]
+)
+
+
+def simulate_hawkes(count: int = 20_000, sequences: int = 1, seed: int = 0) -> Events:
+    """A service's log, with `count` events in each sequence, from a marked Hawkes process.
+
+    Requests cause responses and a few errors; errors cause retries, which may fail again.
+    """
+    random = np.random.default_rng(seed)
+    times, types = zip(*(_hawkes_sequence(count, random) for _ in range(sequences)), strict=True)
+    return Events(
+        {"type": np.concatenate(types).astype(np.int32), "time": np.concatenate(times)},
+        np.arange(sequences + 1) * count,
+        "a simulated service log",
+        type_labels=HAWKES_TYPES,
+    )
+
+
+def _hawkes_sequence(count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw `count` causeless events, then their effects, one generation at a time."""
+    kinds, rate = len(HAWKES_TYPES), HAWKES_BASE_RATES.sum()
+    times = [np.cumsum(random.exponential(1 / rate, count))]
+    types = [random.choice(kinds, count, p=HAWKES_BASE_RATES / rate)]
+    while len(types[-1]):
+        effects = random.poisson(HAWKES_EFFECTS[types[-1]]).ravel()
+        cause, kind = np.divmod(np.repeat(np.arange(len(effects)), effects), kinds)
+        times.append(times[-1][cause] + random.exponential(HAWKES_DELAYS_S[types[-1][cause]]))
+        types.append(kind)
+    first = np.argsort(np.concatenate(times))[:count]
+    return np.concatenate(times)[first], np.concatenate(types)[first]
+
+
+def write_events(events: Events, path: Path) -> None:
+    """Write events as a CSV file that reads back to the same values."""
+    frame = pl.DataFrame({"sequence": events.sequence_ids()})
+    labels = {"type": events.type_labels, "token": events.type_labels, "label": events.class_labels}
+    for name, column in events.columns.items():
+        if column.ndim > 1:
+            frame = frame.hstack(pl.DataFrame({f"{name}{at}": c for at, c in enumerate(column.T)}))
+        else:
+            words = labels.get(name)
+            frame = frame.hstack(
+                [pl.Series(name, words)[column] if words else pl.Series(name, column)]
+            )
+    with replacing(path) as draft:
+        frame.write_csv(draft)

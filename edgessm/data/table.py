@@ -1,0 +1,101 @@
+"""A file's rows as they were written. Every format is read into this one shape."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import polars as pl
+
+from edgessm.data.columns import OPTIONS, ROLES, Columns
+from edgessm.errors import DataError
+
+
+@dataclass(frozen=True)
+class Table:
+    """One row per event, with enough about its origin to point at a bad value."""
+
+    frame: pl.DataFrame
+    source: str
+    rows: np.ndarray  # the number by which a user finds each row in the file
+    row_noun: str = "row"  # what those numbers count
+    roles: dict[str, list[str]] = field(default_factory=dict)  # the columns that play each part
+    options: Columns = field(default_factory=Columns)
+
+    @classmethod
+    def numbered(cls, frame: pl.DataFrame, source: str, first: int = 1) -> "Table":
+        return cls(frame, source, np.arange(first, first + frame.height))
+
+    def take(self, indices: np.ndarray) -> "Table":
+        return replace(self, frame=self.frame[indices], rows=self.rows[indices])
+
+    def place(self, index: int) -> str:
+        return f"{self.source}, {self.row_noun} {self.rows[index]}"
+
+    def refuse(self, bad: pl.Series | np.ndarray, column: str, problem: str) -> None:
+        """Raise for the first row of the file where `bad` is true, if there is one."""
+        found = np.flatnonzero(np.asarray(bad))
+        if not found.size:
+            return
+        index = int(found[self.rows[found].argmin()])
+        value = self.frame[column].slice(index, 1).to_list()[0]
+        if value is None or not str(value).strip():
+            raise DataError(f"{self.place(index)}: '{column}' is empty. Fill it or drop the row.")
+        raise DataError(f"{self.place(index)}: {str(value)[:80]!r} in '{column}' {problem}")
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, in any letter case and spacing."""
+        matches = [other for other in self.frame.columns if plain(other) == plain(name)]
+        if name in matches:
+            return name
+        if len(matches) > 1:
+            raise DataError(f"{self.source}: '{name}' could be any of {listed(matches)}.")
+        return matches[0] if matches else None
+
+    def require(self, name: str, option: str) -> str:
+        found = self.find(name)
+        if found is None:
+            raise DataError(f"{self.source} has no column '{name}'. {self.offer(option)}")
+        return found
+
+    def offer(self, option: str) -> str:
+        return f"Its columns are {listed(self.frame.columns)}; choose with {option}."
+
+    def with_roles(self, options: Columns) -> "Table":
+        """Settle which columns play which part. A column that the user named plays no other."""
+        wanted = [role for role in ROLES if role not in options.ignored]
+        roles = {
+            role: [self.require(name, OPTIONS[role]) for name in options.given(role)]
+            for role in wanted
+        }
+        taken = {name for names in roles.values() for name in names}
+        for role in wanted:
+            roles[role] = roles[role] or [n for n in self._named_as(role) if n not in taken]
+        for role, rival in ("time", "gap"), ("type", "token"):
+            if roles.get(role):
+                roles[rival] = []
+        return replace(
+            self, roles={r: names for r, names in roles.items() if names}, options=options
+        )
+
+    def _named_as(self, role: str) -> list[str]:
+        """The column named like a role or, for a vector, those named like x0, x1 and so on."""
+        if found := self.find(role):
+            return [found]
+        numbered = [
+            (int(match[1]), name)
+            for name in self.frame.columns
+            if role in ("x", "y") and (match := re.fullmatch(rf"{role}(\d{{1,9}})", plain(name)))
+        ]
+        return [name for _, name in sorted(numbered)]
+
+
+def plain(name: str) -> str:
+    """A column's name without the differences that people do not mean."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def listed(names: Sequence[str], most: int = 24) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
