@@ -56,7 +56,7 @@ def _in_order(table: Table) -> tuple[Table, np.ndarray, pl.Series | None]:
         sequence, _ = values.ids(table, table.roles["sequence"][0])
     time = values.times(table, table.roles["time"]) if "time" in table.roles else None
     keys = pl.DataFrame({"sequence": sequence} | ({} if time is None else {"time": time}))
-    order = keys.select(pl.arg_sort_by(pl.all(), maintain_order=True)).to_series().to_numpy()
+    order = keys.select(pl.arg_sort_by(keys.columns, maintain_order=True)).to_series().to_numpy()
     starts = np.flatnonzero(np.diff(sequence[order], prepend=-1))
     return table.take(order), np.append(starts, len(order)), None if time is None else time[order]
 
