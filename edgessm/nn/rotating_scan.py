@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from edgessm.nn.scan_linear import recurrence
 from edgessm.nn.state import Slot
 
 
@@ -20,12 +21,21 @@ class RotatingScan(nn.Module):
         """
         batch, length, *shape = b.shape
         start = b.new_zeros(shape) if initial is None else initial
-        states = [self.s.read(start.expand(batch, *shape))]
+        start = self.s.read(start.expand(batch, *shape))
         a = a.expand_as(b)
-        for at in range(length):
-            states.append(multiply(a[:, at], states[-1]) + b[:, at])
-        self.s.write(states[-1])
-        return torch.stack(states[:-1], dim=1), torch.stack(states[1:], dim=1)
+        if length == 1:  # plain operators, for the tracer
+            after = multiply(a[:, 0], start) + b[:, 0]
+            self.s.write(after)
+            return start[:, None], after[:, None]
+        a, b = _to_complex(a).transpose(0, 1), _to_complex(b).transpose(0, 1)
+        states = recurrence(_to_complex(start), a, b).transpose(0, 1)
+        states = torch.stack([states.real, states.imag], dim=-2)
+        self.s.write(states[:, -1])
+        return states[:, :-1], states[:, 1:]
+
+
+def _to_complex(pairs: Tensor) -> Tensor:
+    return torch.complex(*pairs.unbind(dim=-2))
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from edgessm.nn.scan_chunked import chunked_scan
+from edgessm.nn.scan_matrix import matrix_scan
 from edgessm.nn.state import Slot
 
 
@@ -27,12 +29,15 @@ class Scan(nn.Module):
         """
         batch, length, _, heads, channels = v.shape
         h = self.h.read(v.new_zeros(batch, heads, k.shape[-1], channels))
-        outputs = []
-        for at in range(length):
-            y, h = step(h, dt[:, at], rate, v[:, at], k[:, at], q[:, at], self.hold)
-            outputs.append(y)
+        if length == 1:  # plain operators, for the tracer
+            y, h = step(h, dt[:, 0], rate, v[:, 0], k[:, 0], q[:, 0], self.hold)
+            y = y[:, None]
+        elif dt.shape[-1] == rate.shape[-2] == rate.shape[-1] == 1:
+            y, h = matrix_scan(h, dt, rate, v, k, q, self.hold)
+        else:
+            y, h = chunked_scan(h, dt, rate, v, k, q, self.hold)
         self.h.write(h)
-        return torch.stack(outputs, dim=1)
+        return y
 
 
 def step(
