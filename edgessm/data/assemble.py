@@ -7,6 +7,7 @@ from edgessm.data import values
 from edgessm.data.columns import Columns
 from edgessm.data.events import INPUTS, Events
 from edgessm.data.table import Table
+from edgessm.data.times import as_float, read_times
 from edgessm.errors import DataError
 
 
@@ -27,7 +28,7 @@ def assemble(table: Table, options: Columns) -> Events:
             columns[role], labels[role] = values.ids(table, roles[role][0])
     dated = time is not None and time.dtype == pl.Datetime
     if time is not None:
-        columns["time"] = _scaled(table, "time", values.seconds(time) if dated else time.to_numpy())
+        columns["time"] = _scaled(table, "time", as_float(time))
     if "gap" in roles:
         columns["gap"] = _scaled(table, "gap", values.numbers(table, roles["gap"][0]).to_numpy())
         table.refuse(columns["gap"] < 0, roles["gap"][0], "is negative.")
@@ -54,7 +55,7 @@ def _in_order(table: Table) -> tuple[Table, np.ndarray, pl.Series | None]:
     sequence = np.zeros(table.frame.height, np.int32)
     if "sequence" in table.roles:
         sequence, _ = values.ids(table, table.roles["sequence"][0])
-    time = values.times(table, table.roles["time"]) if "time" in table.roles else None
+    time = read_times(table, table.roles["time"]) if "time" in table.roles else None
     keys = pl.DataFrame({"sequence": sequence} | ({} if time is None else {"time": time}))
     order = keys.select(pl.arg_sort_by(keys.columns, maintain_order=True)).to_series().to_numpy()
     starts = np.flatnonzero(np.diff(sequence[order], prepend=-1))

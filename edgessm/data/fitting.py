@@ -6,7 +6,7 @@ import numpy as np
 
 from edgessm.data import values
 from edgessm.data.events import Events, distinct
-from edgessm.data.table import listed
+from edgessm.data.table import listed, plain
 from edgessm.errors import DataError
 from edgessm.signature import Features, Ids, Signature, Timing
 
@@ -71,12 +71,9 @@ def id_names(ids: Ids) -> tuple[str, ...]:
 
 
 def _fit_features(events: Events, features: Features) -> Events:
-    x, table, wanted = events.columns.get("x"), events.table, features.labels
-    have = events.feature_labels or ()
-    if wanted and set(wanted) <= set(have):
-        x = events.columns["x"][:, [have.index(name) for name in wanted]]
-    elif wanted and table and not table.options.x and (have or x is None):
-        x = values.vectors(table, [table.require(name, "--x-columns") for name in wanted])
+    x, wanted = events.columns.get("x"), features.labels
+    if wanted:
+        x = _features_by_name(events, wanted)
     if x is None:
         raise _missing(events, f"{features.count} features", "--x-columns")
     if x.shape[1] != features.count:
@@ -86,6 +83,20 @@ def _fit_features(events: Events, features: Features) -> Events:
         )
     columns = events.columns | {"x": np.ascontiguousarray(x)}
     return replace(events, columns=columns, feature_labels=wanted or events.feature_labels)
+
+
+def _features_by_name(events: Events, wanted: tuple[str, ...]) -> np.ndarray | None:
+    """The model's own columns if the source has them, or else its features as they stand."""
+    x, table = events.columns.get("x"), events.table
+    have = {plain(name): at for at, name in enumerate(events.feature_labels or ())}
+    positions = [have.get(plain(name)) for name in wanted]
+    if x is not None and None not in positions:
+        return x[:, np.array(positions)]
+    if table and not table.options.x and (x is None or any(map(table.find, wanted))):
+        return values.vectors(table, [table.require(name, "--x-columns") for name in wanted])
+    if any(position not in (None, at) for at, position in enumerate(positions)):
+        raise DataError(f"the model reads {listed(wanted)}. Give --x-columns in that order.")
+    return x
 
 
 def _check_times(events: Events, timing: Timing) -> None:

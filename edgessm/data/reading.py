@@ -7,14 +7,15 @@ from pathlib import Path
 from edgessm.data.assemble import assemble
 from edgessm.data.columns import Columns
 from edgessm.data.events import Events
-from edgessm.data.formats import read_table
+from edgessm.data.formats import BY_SUFFIX, read_table
+from edgessm.data.run_config import configured_files, is_run_config
 from edgessm.data.splitting import Splits, complete, with_shared_names
 from edgessm.data.table import listed
 from edgessm.errors import DataError
 
 SPLIT_FILE = re.compile(
     r"(?:[^.].*[_.-])?(train|dev|val|valid|validation|test)(?:-\d+-of-\d+)?"
-    r"\.(?:csv|tsv|parquet|jsonl?|ndjson|pkl|pickle|ts|npy|npz|safetensors)(?:\.gz)?",
+    rf"(?:{'|'.join(map(re.escape, BY_SUFFIX))})(?:\.gz)?",
     re.IGNORECASE,
 )
 
@@ -29,10 +30,15 @@ def read_events(
 
 def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Splits:
     """Read a data set or a single file. Splits that it lacks are cut from the training events."""
-    present = _split_files(Path(path))
-    names = ["train", *(name for name in ("dev", "test") if name in (present or ()))]
-    parts = with_shared_names([read_events(path, columns, split=name) for name in names])
-    return complete(**dict(zip(names, parts, strict=True)))
+    parts = {"train": read_events(path, columns, split="train")}
+    table = parts["train"].table
+    present = _split_files(Path(path)) or (
+        table.splits if table and "train" in table.splits else ()
+    )
+    for split in ("dev", "test"):
+        if split in present:
+            parts[split] = read_events(path, columns, split=split)
+    return complete(**dict(zip(parts, with_shared_names(list(parts.values())), strict=True)))
 
 
 def event_file(path: Path, split: str = "test") -> Path:
@@ -50,6 +56,8 @@ def event_file(path: Path, split: str = "test") -> Path:
 
 def _split_files(path: Path) -> dict[str, list[Path]] | None:
     """The files of a data set by split, or None if the path is a single event file."""
+    if is_run_config(path):
+        return {split: [file] for split, file in configured_files(path).items()}
     if not path.is_dir():
         return None
     files: dict[str, list[Path]] = {}

@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -20,6 +22,7 @@ class Table:
     source: str
     rows: np.ndarray  # the number by which a user finds each row in the file
     row_noun: str = "row"  # what those numbers count
+    splits: tuple[str, ...] = ()  # those that the file holds, where it names them
     roles: dict[str, list[str]] = field(default_factory=dict)  # the columns that play each part
     options: Columns = field(default_factory=Columns)
 
@@ -46,12 +49,19 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """The column of this name, in any letter case and spacing."""
-        matches = [other for other in self.frame.columns if plain(other) == plain(name)]
-        if name in matches:
-            return name
-        if len(matches) > 1:
-            raise DataError(f"{self.source}: '{name}' could be any of {listed(matches)}.")
-        return matches[0] if matches else None
+        matches = self._by_plain_name.get(plain(name), [])
+        if plain(f"{name}_duplicated_0") in self._by_plain_name:  # as Polars renames a repeat
+            raise DataError(f"{self.source} has two columns named '{name}'. Rename one.")
+        if len(matches) > 1 and name not in matches:
+            raise DataError(f"{self.source}: '{name}' could be {listed(matches)}. Rename one.")
+        return name if name in matches else next(iter(matches), None)
+
+    @cached_property
+    def _by_plain_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self.frame.columns:
+            index[plain(name)].append(name)
+        return index
 
     def require(self, name: str, option: str) -> str:
         found = self.find(name)
@@ -88,7 +98,7 @@ class Table:
             for name in self.frame.columns
             if role in ("x", "y") and (match := re.fullmatch(rf"{role}(\d{{1,9}})", plain(name)))
         ]
-        return [name for _, name in sorted(numbered)]
+        return [self.require(name, "--x-columns") for _, name in sorted(numbered)]
 
 
 def plain(name: str) -> str:

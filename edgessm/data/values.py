@@ -1,5 +1,8 @@
 """From a table's columns to numbers, times and ids. A doubtful value is refused, never guessed."""
 
+import re
+import unicodedata
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,33 +11,42 @@ import polars as pl
 from edgessm.data.table import Table
 
 MAX_ID = 2**24  # a larger integer is a name, such as a serial number, and not an index
-WHOLE_NUMBER = r"^(0|[1-9][0-9]*)(?:[.,]0)?$"  # data frames write 3 as 3.0 beside a missing value
+# Data frames write the id 3 as 3.0, and NumPy as 3.000e+00.
+ID_AS_FLOAT = re.compile(r"-?(\d{1,15}[.,]0|\d\.\d+[eE]\+?0\d)")
 GROUPED = r"^[+-]?[1-9]\d{0,2}(?:<>\d{3})+(?:[^\d<>]\d*)?$"  # <> stands for the thousands mark
-NUMERIC = r"^[+-]?(?:\d*[.,]?\d*|[\d.,]*,[\d.,]*)(?:[eE][+-]?\d+)?$"
+NUMBER = r"^[+-]?(?:\d*\.?\d*|[\d.,]*,[\d.,]*)(?:[eE][+-]?\d+)?$"
 
 
 def text(table: Table, name: str) -> pl.Series:
-    """A column as trimmed text, in which one name has one spelling."""
+    """A column as trimmed text, with no value missing."""
     column = table.frame[name]
     if column.dtype.is_nested():
-        table.refuse(column.is_not_null(), name, "is not a single value.")
-    words = column.cast(pl.String).str.strip_chars().str.normalize("NFC")
-    table.refuse(words.fill_null("") == "", name, "is empty.")
+        table.refuse(np.ones(len(column), bool), name, "is not a single value.")
+    if column.dtype.is_float():
+        column = column.fill_nan(None)
+    words = column.cast(pl.String).str.strip_chars()
+    table.refuse(words.fill_null("") == "", name, "is missing. Fill it or drop the row.")
     return words
-
-
-def names(table: Table, name: str) -> pl.Series:
-    return text(table, name).str.replace(WHOLE_NUMBER, "$1")
 
 
 def ids(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """Integers keep their values. Anything else is a name: ids then index the sorted names."""
-    words = names(table, name)
-    labels = words.unique().sort()
-    if all(index_of(label) is not None for label in labels):
-        return words.cast(pl.Int32).to_numpy(writable=True), None
-    codes = words.cast(pl.Enum(labels)).to_physical()
-    return codes.to_numpy().astype(np.int32), tuple(labels)
+    words, dtype = text(table, name), table.frame[name].dtype
+    spellings = words.unique()
+    names = [_one_spelling(word) for word in spellings]
+    labels, numbered = None, [index_of(one) for one in names]
+    if isinstance(dtype, pl.Enum) or None in numbered:
+        declared = dtype.categories if isinstance(dtype, pl.Enum) else ()
+        labels = tuple(sorted({*names, *map(_one_spelling, declared)}))
+        numbered = [bisect_left(labels, one) for one in names]
+    found = words.replace_strict(spellings, pl.Series(numbered, dtype=pl.Int32))
+    return found.to_numpy(writable=True), labels
+
+
+def _one_spelling(name: str) -> str:
+    if ID_AS_FLOAT.fullmatch(name) and (number := float(name.replace(",", "."))).is_integer():
+        return str(int(number))
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def index_of(name: str) -> int | None:
@@ -90,29 +102,3 @@ def _block(table: Table, name: str) -> np.ndarray:
         block = numbers(table, name).cast(pl.Float32).to_numpy()[:, None]
     table.refuse(~np.isfinite(block).all(axis=1), name, "is not finite in float32.")
     return block
-
-
-def times(table: Table, columns: Sequence[str]) -> pl.Series:
-    """One column of numbers or dates, or a date and a time of day. Dates come back as datetimes."""
-    column = table.frame[columns[0]]
-    if len(columns) == 1 and column.dtype in (pl.Datetime, pl.Date):
-        table.refuse(column.is_null(), columns[0], "is empty.")
-        return column.cast(pl.Datetime("ms")) if column.dtype == pl.Date else column
-    if len(columns) == 1 and not table.options.time_format:
-        first = text(table.take(np.arange(1)), columns[0])
-        if column.dtype != pl.String or first.str.contains(NUMERIC).item():
-            return numbers(table, columns[0])
-    return _dates(table, columns)
-
-
-def _dates(table: Table, columns: Sequence[str]) -> pl.Series:
-    joined = pl.select(pl.concat_str([text(table, name) for name in columns], separator=" "))
-    words, layout = joined.to_series(), table.options.time_format
-    dates = words.str.to_datetime(layout, time_unit="ns", time_zone="UTC", strict=False)
-    table.refuse(dates.is_null(), columns[0], "is not a date. Pass --time-format.")
-    return dates
-
-
-def seconds(dates: pl.Series) -> np.ndarray:
-    """Unix seconds. Whole seconds and their fraction are converted apart, to round only once."""
-    return dates.dt.epoch("s").to_numpy() + dates.dt.nanosecond().to_numpy() / 1e9

@@ -1,5 +1,6 @@
 """The bytes and the text of a file, within the limits."""
 
+import codecs
 import gzip
 import io
 import json
@@ -22,11 +23,12 @@ class Source(NamedTuple):
     name: str
     suffix: str  # in lower case, without ".gz"
     content: bytes
+    split: str  # the one to take, should the file hold several
 
     def text(self, encoding: str | None = None) -> str:
         """Unicode in any of its encodings, with or without a byte-order mark, unless told."""
         try:
-            return self.content.decode(encoding or json.detect_encoding(self.content))
+            text = self.content.decode(encoding or json.detect_encoding(self.content))
         except LookupError:
             raise DataError(f"--encoding {encoding}: there is no such text encoding.") from None
         except UnicodeDecodeError as error:
@@ -35,20 +37,27 @@ class Source(NamedTuple):
                 f"{self.name}, line {line}: this is not {error.encoding} text. "
                 "Name the file's encoding, such as --encoding cp1252 or --encoding cp949."
             ) from None
+        return text.removeprefix("\ufeff")
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path, split: str) -> Source:
+    name = source_name(path)
     if path == STANDARD_INPUT:
-        return _unpacked("standard input", "", _read(sys.stdin.buffer, "standard input"))
-    if not path.exists():
-        raise DataError(f"{path} does not exist.")
-    check_size(path.stat().st_size, str(path))
-    with path.open("rb") as stream:
-        return _unpacked(str(path), format_suffix(path), _read(stream, str(path)))
+        content = _read(sys.stdin.buffer, name)
+    else:
+        check_size(path.stat().st_size, name)
+        with path.open("rb") as stream:
+            content = _read(stream, name)
+    if content.startswith(b"\x1f\x8b"):
+        with gzip.open(io.BytesIO(content)) as unpacking:
+            content = _read(unpacking, name, packed_bytes=len(content))
+    if not content.removeprefix(codecs.BOM_UTF8).strip():
+        raise DataError(f"{name} is empty.")
+    return Source(name, Path(path.name.lower().removesuffix(".gz")).suffix, content, split)
 
 
-def format_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def source_name(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
 
 
 def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
@@ -57,16 +66,9 @@ def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> N
         raise DataError(f"{name} holds more than {MAX_BYTES >> 30} GiB. Split it into parts.")
     if packed_bytes is not None and size_bytes > max(HARMLESS_BYTES, MAX_EXPANSION * packed_bytes):
         raise DataError(
-            f"{name} unpacks to more than {MAX_EXPANSION} times its size. "
-            "If that is as it should be, save it without compression."
+            f"{name} expands to more than {MAX_EXPANSION} times its size. "
+            "If that is as it should be, save it as a plain CSV file with every row complete."
         )
-
-
-def _unpacked(name: str, suffix: str, content: bytes) -> Source:
-    if content.startswith(b"\x1f\x8b"):
-        with gzip.open(io.BytesIO(content)) as stream:
-            content = _read(stream, name, packed_bytes=len(content))
-    return Source(name, suffix, content)
 
 
 def _read(stream: IO[bytes] | gzip.GzipFile, name: str, packed_bytes: int | None = None) -> bytes:

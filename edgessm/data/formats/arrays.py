@@ -1,0 +1,103 @@
+"""Parquet, NumPy and safetensors: files whose values already have types."""
+
+import io
+import math
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import safetensors.numpy
+
+from edgessm.data.columns import ROLES, Columns
+from edgessm.data.formats.source import Source, check_size
+from edgessm.data.table import Table, listed, plain
+from edgessm.errors import DataError
+
+
+def read_parquet(source: Source, options: Columns) -> Table:
+    scan = pl.scan_parquet(io.BytesIO(source.content))
+    cells = scan.select(pl.len()).collect().item() * len(scan.collect_schema())
+    check_size(cells, source.name, len(source.content))
+    return Table.numbered(scan.collect(), source.name)
+
+
+def read_numpy(source: Source, options: Columns) -> Table:
+    loaded = np.load(io.BytesIO(source.content), allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        fields = {name: loaded[name] for name in loaded.dtype.names or ()}
+        return _table(fields or {"array": loaded}, source, options)
+    unpacked_bytes = sum(member.file_size for member in loaded.zip.infolist())
+    check_size(unpacked_bytes, source.name, len(source.content))
+    if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
+        raise DataError(f"{source.name} is a workbook or an archive. Save the events as CSV.")
+    return _table(dict(loaded), source, options)
+
+
+def read_safetensors(source: Source, options: Columns) -> Table:
+    return _table(safetensors.numpy.load(source.content), source, options)
+
+
+def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> Table:
+    """Arrays of one stream, [events, ...], or of a batch, [sequences, length, ...]."""
+    if not any(array.size for array in arrays.values()):
+        raise DataError(f"{source.name} has no events.")
+    roles = {plain(name): role for role in ROLES for name in (role, *options.given(role))}
+    if len(arrays) == 1 and plain(*arrays) not in roles:
+        arrays, roles = _name_parts(*arrays.values()), {}
+    shape = _event_axes(arrays, roles, source.name)
+    columns = {name: _column(array, shape) for name, array in arrays.items()}
+    for name, column in columns.items():
+        if column is None and plain(name) in roles:
+            raise DataError(
+                f"{source.name}: '{name}' has shape {arrays[name].shape}, "
+                f"which does not fit events of shape {shape}."
+            )
+    if len(shape) == 2 and "sequence" not in map(plain, arrays):
+        columns["sequence"] = _column(np.arange(shape[0]), shape)
+    frame = pl.DataFrame({name: one for name, one in columns.items() if one is not None})
+    table = replace(Table.numbered(frame, source.name), row_noun="event")
+    if "lengths" in arrays and len(shape) == 2:
+        return table.take(_unpadded(arrays["lengths"], shape, source.name))
+    return table
+
+
+def _name_parts(array: np.ndarray) -> dict[str, np.ndarray]:
+    """A lone array is a vector of ids, or features along its last axis."""
+    if array.ndim < 2:
+        return {"type" if array.dtype.kind in "iuU" else "x0": array}
+    return {f"x{at}": array[..., at] for at in range(array.shape[-1])}
+
+
+def _event_axes(arrays: dict[str, np.ndarray], roles: dict[str, str], name: str) -> tuple[int, ...]:
+    shapes = {roles.get(plain(key), plain(key)): array.shape for key, array in arrays.items()}
+    scalars = [shapes[role] for role in ("time", "gap", "type", "token", "x0") if role in shapes]
+    if not scalars and "x" not in shapes:
+        raise DataError(
+            f"{name} has no array named time, type or x. It has {listed(list(arrays))}; "
+            "choose with --time-column, --type-column or --x-columns."
+        )
+    shape = scalars[0] if scalars else shapes["x"][:-1] or shapes["x"]
+    if len(shape) not in (1, 2):
+        raise DataError(f"{name}: events must lie along [events] or [sequences, length].")
+    check_size(math.prod(shape), name, max(array.size for array in arrays.values()))
+    return shape
+
+
+def _column(array: np.ndarray, shape: tuple[int, ...]) -> pl.Series | None:
+    """One row per event, or None if the array is not laid out along the events."""
+    if len(shape) == 2 and array.shape == shape[:1]:
+        array = np.broadcast_to(array[:, None], shape)
+    extra = array.shape[len(shape) :]
+    if array.shape[: len(shape)] != shape or len(extra) > 1 or not array.size:
+        return None
+    rows = array.reshape(-1, *(extra if extra != (1,) else ()))
+    if rows.dtype.kind in "Mm" and np.datetime_data(rows.dtype)[0] not in ("ms", "us", "ns"):
+        return pl.Series(rows.astype(f"{rows.dtype.kind}8[us]"))
+    native = np.float64 if rows.dtype == np.float16 else rows.dtype.newbyteorder("=")
+    return pl.Series(rows.astype(native)) if rows.dtype.kind in "biufUMm" else None
+
+
+def _unpadded(lengths: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
+    if lengths.shape != shape[:1] or not ((lengths >= 0) & (lengths <= shape[1])).all():
+        raise DataError(f"{name}: 'lengths' needs a number from 0 to {shape[1]} for each sequence.")
+    return np.flatnonzero(np.arange(shape[1]) < lengths[:, None])
