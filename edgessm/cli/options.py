@@ -13,10 +13,16 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")
 ]
-TimeColumn = Annotated[str | None, Option(help="The column of event times.")]
+TimeColumn = Annotated[
+    list[str] | None, Option(help="The column of event times. Twice for a date and a time of day.")
+]
 TypeColumn = Annotated[str | None, Option(help="The column of event types.")]
 XColumns = Annotated[str | None, Option(help="The feature columns, separated by commas.")]
 Key = Annotated[str | None, Option(help="The column that tells sequences apart.")]
+TimeFormat = Annotated[str | None, Option(help="The layout of dates, such as '%d/%m/%Y %H:%M'.")]
+TimeScale = Annotated[float | None, Option(help="Multiply the file's times by this factor.")]
+Decimal = Annotated[str | None, Option(help="The decimal mark, where numbers leave it open.")]
+Encoding = Annotated[str | None, Option(help="The file's text encoding, if it is not Unicode.")]
 
 
 def parse_settings(pairs: list[str] | None) -> dict[str, str]:
