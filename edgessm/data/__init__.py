@@ -4,8 +4,9 @@ from edgessm.data.columns import Columns
 from edgessm.data.events import Events
 from edgessm.data.fitting import fit_to
 from edgessm.data.reading import read_events, read_splits
-from edgessm.data.simulation import simulate, simulate_hawkes, write_events
+from edgessm.data.simulation import simulate, simulate_hawkes
 from edgessm.data.splitting import Splits
+from edgessm.data.writing import write_events
 
 __all__ = [
     "Columns",

@@ -39,7 +39,7 @@ def assemble(table: Table, options: Columns) -> Events:
         bounds,
         table.source,
         type_labels=labels.get("type") or labels.get("token"),
-        feature_labels=tuple(name.strip() for name in roles["x"]) if named else None,
+        feature_labels=tuple(roles["x"]) if named else None,
         class_labels=labels.get("label"),
         time_unit="s" if dated and options.time_scale in (None, 1) else None,
         time_scale=options.time_scale,

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgessm.errors import DataError
+from edgessm.signature import Signature
 
 # The parts that a column can play. A column with the name of a part needs no option.
 ROLES = ("sequence", "time", "gap", "type", "token", "x", "label", "y")
@@ -51,6 +52,20 @@ class Columns:
         """From the command line's options, where features are separated by commas."""
         features = tuple(x_columns.split(",")) if x_columns else None
         return cls(time_column, type_column, features, key, **others)
+
+    def only_for(self, signature: Signature) -> "Columns":
+        """Leave unread the targets and whatever else the model does not take.
+
+        Times are read in any case, since they put the events in order.
+        """
+        unread = {"label", "y"}
+        if not signature.ids:
+            unread |= {"type", "token"}
+        if not signature.features:
+            unread.add("x")
+        if not signature.timing:
+            unread.add("gap")
+        return replace(self, ignored=frozenset(unread))
 
     def given(self, role: str) -> list[str]:
         """The names that the user gave for a role."""

@@ -25,7 +25,7 @@ def read_events(
 ) -> Events:
     """Read an event file, `-` for standard input, or one split of a data set."""
     columns = columns or Columns()
-    return assemble(read_table(event_file(Path(path), split), columns, split), columns)
+    return assemble(read_table(_event_file(Path(path), split), columns, split), columns)
 
 
 def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Splits:
@@ -41,8 +41,12 @@ def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Sp
     return complete(**dict(zip(parts, with_shared_names(list(parts.values())), strict=True)))
 
 
-def event_file(path: Path, split: str = "test") -> Path:
-    """The file that `read_events` opens."""
+def data_files(path: Path) -> list[Path]:
+    """Every event file that a path stands for."""
+    return [file for files in (_split_files(path) or {}).values() for file in files] or [path]
+
+
+def _event_file(path: Path, split: str) -> Path:
     files = _split_files(path)
     if files is None:
         return path

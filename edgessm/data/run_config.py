@@ -54,7 +54,8 @@ def _data_set(config: Any, chosen: str | None, file: Path) -> dict[str, Any]:
         chosen = used[0]
     if chosen is None or chosen not in data_sets:
         raise DataError(
-            f"{file} has the data sets {listed(list(data_sets))}. Choose one, as in {file}:{used[0]}."
+            f"{file} has the data sets {listed(list(data_sets))}. "
+            f"Choose one, as in {file}:{used[0]}."
         )
     return data_sets[chosen]
 

@@ -1,12 +1,8 @@
 """Simulated events, for when there is no file."""
 
-from pathlib import Path
-
 import numpy as np
-import polars as pl
 
 from edgessm.data.events import Events
-from edgessm.files import replacing
 from edgessm.signature import Signature, Timing
 
 MEAN_BURST_EVENTS = 16
@@ -86,19 +82,3 @@ def _hawkes_sequence(count: int, random: np.random.Generator) -> tuple[np.ndarra
         types.append(kind)
     first = np.argsort(np.concatenate(times))[:count]
     return np.concatenate(times)[first], np.concatenate(types)[first]
-
-
-def write_events(events: Events, path: Path) -> None:
-    """Write events as a CSV file that reads back to the same values."""
-    frame = pl.DataFrame({"sequence": events.sequence_ids()})
-    labels = {"type": events.type_labels, "token": events.type_labels, "label": events.class_labels}
-    for name, column in events.columns.items():
-        if column.ndim > 1:
-            frame = frame.hstack(pl.DataFrame({f"{name}{at}": c for at, c in enumerate(column.T)}))
-        else:
-            words = labels.get(name)
-            frame = frame.hstack(
-                [pl.Series(name, words)[column] if words else pl.Series(name, column)]
-            )
-    with replacing(path) as draft:
-        frame.write_csv(draft)

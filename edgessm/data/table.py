@@ -13,6 +13,8 @@ import polars as pl
 from edgessm.data.columns import OPTIONS, ROLES, Columns
 from edgessm.errors import DataError
 
+REPEATED = "{} (repeat {})"  # what a reader calls a column whose name is taken
+
 
 @dataclass(frozen=True)
 class Table:
@@ -50,7 +52,7 @@ class Table:
     def find(self, name: str) -> str | None:
         """The column of this name, in any letter case and spacing."""
         matches = self._by_plain_name.get(plain(name), [])
-        if plain(f"{name}_duplicated_0") in self._by_plain_name:  # as Polars renames a repeat
+        if plain(REPEATED.format(name, 2)) in self._by_plain_name:
             raise DataError(f"{self.source} has two columns named '{name}'. Rename one.")
         if len(matches) > 1 and name not in matches:
             raise DataError(f"{self.source}: '{name}' could be {listed(matches)}. Rename one.")

@@ -1,37 +1,48 @@
-"""CSV and its relatives."""
+"""CSV and its relatives.
+
+The standard library does the parsing: unlike Polars, it takes the bare quotes of log messages
+and the spaces that people type after a separator, and it says where it stopped.
+"""
 
 import csv
 import io
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
 
 import numpy as np
 import polars as pl
 
 from edgessm.data.columns import ROLES, Columns
 from edgessm.data.formats.source import Source, check_size
-from edgessm.data.table import Table, plain
+from edgessm.data.table import REPEATED, Table, plain
 from edgessm.errors import DataError
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 100
 MAX_HEADER_CHARACTERS = 2**18
+BATCH_ROWS = 500  # few enough to be freed before the garbage collector takes an interest
 
 
 def read_delimited(source: Source, options: Columns) -> Table:
-    lines = io.StringIO(source.text(options.encoding), newline=None)
-    head = list(islice(iter(lambda: lines.readline(MAX_HEADER_CHARACTERS), ""), MAX_TITLE_LINES))
+    text = source.text(options.encoding).encode()  # in memory, a quarter of a StringIO's size
+    lines = io.TextIOWrapper(io.BytesIO(text), encoding="utf-8")
+    head = list(islice(lines, MAX_TITLE_LINES))
     skipped, separator = _find_header(head, options)
-    header = head[skipped]
-    if len(header) == MAX_HEADER_CHARACTERS:
-        raise DataError(f"{source.name}: a header may have {MAX_HEADER_CHARACTERS:,} characters.")
-    body = "".join([*head[skipped:], lines.read()])
-    check_size(body.count("\n") * header.count(separator), source.name, len(body))
+    if len(head[skipped]) > MAX_HEADER_CHARACTERS:
+        raise DataError(f"{source.name}: the header is over {MAX_HEADER_CHARACTERS:,} characters.")
+    rows = csv.reader(
+        chain(head[skipped:], lines), delimiter=separator, skipinitialspace=True, strict=True
+    )
     try:
-        frame = pl.read_csv(body.encode(), separator=separator, infer_schema=False)
-    except pl.exceptions.ComputeError:
-        _refuse_malformed_row(body, separator, source.name, skipped)
-        raise
-    filled = frame.select(pl.any_horizontal(pl.all().str.strip_chars() != "").fill_null(False))
+        names = _distinct(next(rows))
+        frame = pl.concat(_batches(rows, names, source, skipped + 2), rechunk=True)
+    except csv.Error as error:
+        raise DataError(
+            f"{source.name}, line {skipped + rows.line_num}: {error}. "
+            "Look for a quote that is not closed, on this line or above it."
+        ) from None
+    filled = frame.select(pl.any_horizontal(pl.all().str.contains(r"\S")).fill_null(False))
     return Table.numbered(frame, source.name, skipped + 2).take(np.flatnonzero(filled.to_series()))
 
 
@@ -40,19 +51,34 @@ def _find_header(lines: list[str], options: Columns) -> tuple[int, str]:
     wanted = {plain(name) for role in ROLES for name in (role, *options.given(role))} | {"x0", "x1"}
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = lines[candidate[0]].replace('"', "").split(candidate[1])
+        cells = lines[candidate[0]][:MAX_HEADER_CHARACTERS].replace('"', "").split(candidate[1])
         return len(wanted.intersection(map(plain, cells))), len(cells)
 
     return max(((line, mark) for line in range(len(lines)) for mark in SEPARATORS), key=score)
 
 
-def _refuse_malformed_row(body: str, separator: str, name: str, skipped: int) -> None:
-    """Polars does not say which row it stopped at."""
-    rows = csv.reader(io.StringIO(body), delimiter=separator, strict=True)
-    width = len(next(rows))
-    for number, row in enumerate(rows, skipped + 2):
-        if len(row) > width:
+def _distinct(header: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    names = []
+    for name in map(str.strip, header):
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else REPEATED.format(name, seen[name]))
+    return names
+
+
+def _batches(
+    rows: Iterator[list[str]], names: list[str], source: Source, first: int
+) -> Iterator[pl.DataFrame]:
+    yield pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+    while batch := list(islice(rows, BATCH_ROWS)):
+        columns = list(zip_longest(*batch))
+        if len(columns) > len(names):
+            at = next(at for at, row in enumerate(batch) if len(row) > len(names))
             raise DataError(
-                f"{name}, row {number}: {len(row)} fields, but the header has {width}. "
-                f"Put values that contain {separator!r} in double quotes."
+                f"{source.name}, row {first + at}: {len(batch[at])} fields, but the header has "
+                f"{len(names)}. Put double quotes around values that contain the separator."
             )
+        first += len(batch)
+        check_size(first * len(names), source.name, len(source.content))
+        filled = zip_longest(names, columns, fillvalue=[None] * len(batch))
+        yield pl.DataFrame([pl.Series(name, cells, pl.String) for name, cells in filled])

@@ -14,7 +14,7 @@ MAX_BYTES = 4 * 2**30
 # Event files shrink about 4 to 30 times. A small one may do better, and then does no harm.
 MAX_EXPANSION = 200
 HARMLESS_BYTES = 64 * 2**20
-STANDARD_INPUT = Path("-")
+STANDARD_STREAM = Path("-")
 
 
 class Source(NamedTuple):
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
 def read_source(path: Path, split: str) -> Source:
     name = source_name(path)
-    if path == STANDARD_INPUT:
+    if path == STANDARD_STREAM:
         content = _read(sys.stdin.buffer, name)
     else:
         check_size(path.stat().st_size, name)
@@ -57,7 +57,7 @@ def read_source(path: Path, split: str) -> Source:
 
 
 def source_name(path: Path) -> str:
-    return "standard input" if path == STANDARD_INPUT else str(path)
+    return "standard input" if path == STANDARD_STREAM else str(path)
 
 
 def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
