@@ -1,0 +1,49 @@
+"""The file that `edgessm train` writes: plain values and tensors, so loading it runs no code."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from edgessm.errors import CheckpointError
+from edgessm.files import replacing
+from edgessm.models.families import FAMILIES
+from edgessm.models.tasks import Spec, TaskModel, build
+
+FORMAT = 1
+
+
+def save(model: TaskModel, path: Path) -> None:
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    spec = model.spec.model_dump(mode="json")
+    write({"edgessm_format": FORMAT, "spec": spec, "weights": weights}, path)
+
+
+def write(payload: dict[str, Any], path: Path) -> None:
+    # Through a file object, a full disk is an OSError and the bytes do not depend on the name.
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(payload, file)
+
+
+def restore(payload: Mapping[str, Any]) -> TaskModel:
+    """The model in what `torch.load(path, weights_only=True)` returns."""
+    if (version := payload.get("edgessm_format")) != FORMAT:
+        raise CheckpointError(
+            f"the model is saved in format {version}, and this edgessm reads format {FORMAT}. "
+            "Upgrade edgessm, or train the model again."
+        )
+    try:
+        spec = Spec.model_validate(payload["spec"])
+        if spec.family not in FAMILIES:
+            raise CheckpointError(f"the model's family {spec.family!r} needs a newer edgessm.")
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
+            model = build(spec)
+        model.load_state_dict(payload["weights"])
+    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(f"the saved model is damaged ({cause}). Train it again.") from error
+    for name, tensor in model.state_dict().items():
+        if not tensor.isfinite().all():
+            raise CheckpointError(f"the weight {name} has NaN or infinite values. Train it again.")
+    return model.eval()

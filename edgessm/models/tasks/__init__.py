@@ -1,0 +1,23 @@
+"""What a backbone can be trained for. Any family takes any task."""
+
+from edgessm.models.tasks.base import Batch, Losses, Spec, Task, TaskModel
+from edgessm.models.tasks.classifier import Classifier
+from edgessm.models.tasks.forecaster import Forecaster, TimedForecaster
+from edgessm.models.tasks.point_process import PointProcess
+from edgessm.models.tasks.tokens import TokenModel
+
+__all__ = ["TASKS", "Batch", "Losses", "Spec", "Task", "TaskModel", "build"]
+
+TASKS: dict[Task, type[TaskModel]] = {
+    "point-process": PointProcess,
+    "classifier": Classifier,
+    "forecaster": Forecaster,
+    "tokens": TokenModel,
+}
+
+
+def build(spec: Spec) -> TaskModel:
+    """An untrained model."""
+    if spec.task == "forecaster" and spec.signature.timing:
+        return TimedForecaster(spec)
+    return TASKS[spec.task](spec)

@@ -1,0 +1,68 @@
+"""A forecaster of the column `y` or, where the data has none, of the next `x`."""
+
+from torch import Tensor, nn
+
+from edgessm.data import Events
+from edgessm.models.tasks.base import Batch, Losses, Spec, TaskModel
+from edgessm.models.tasks.encoder import Standardizer
+from edgessm.models.tasks.gap_basis import BASIS_SIZE
+from edgessm.nn import Delay
+
+
+class Forecaster(TaskModel):
+    loss_name = "standardized squared error"
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        features = spec.signature.features
+        self.column = "y" if spec.targets else "x"
+        self.width = spec.targets or (features.count if features else 0)
+        self.target_scale = Standardizer(self.width)
+        self.head = nn.Linear(self.d_model, self.width)
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        return {"y": self.target_scale.undo(self.head(self.hidden(inputs)))}
+
+    def fit_scales(self, train: Events) -> None:
+        super().fit_scales(train)
+        self.target_scale.fit(train.columns[self.column])
+
+    def losses(self, batch: Batch) -> Losses:
+        hidden = self.hidden(batch.now)
+        # `y` belongs to its own row. `x` is an input there, so the target is the next row's.
+        own_row = self.column == "y"
+        error = self._error(self.head(hidden), batch.now if own_row else batch.following)
+        weight = batch.present if own_row else batch.followed
+        return Losses(error, weight, self._peek_loss(hidden, batch))
+
+    def _error(self, forecast: Tensor, event: dict[str, Tensor]) -> Tensor:
+        return (forecast - self.target_scale(event[self.column])).square().mean(dim=-1)
+
+    def _peek_loss(self, hidden: Tensor, batch: Batch) -> Tensor | float:
+        return 0.0
+
+
+class TimedForecaster(Forecaster):
+    """Also forecasts for any later time, as a blend of one forecast per time scale."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.peek_head = nn.Linear(self.d_model, self.width * BASIS_SIZE)
+        self.previous = Delay()
+
+    def hidden(self, inputs: dict[str, Tensor]) -> Tensor:
+        hidden = super().hidden(inputs)
+        self.previous(hidden)
+        return hidden
+
+    def peek(self, gap: Tensor) -> dict[str, Tensor]:
+        (last,) = self.previous(gap.new_zeros(*gap.shape, self.d_model))
+        return {"y": self.target_scale.undo(self._forecast(last, gap))}
+
+    def _forecast(self, hidden: Tensor, gap: Tensor) -> Tensor:
+        forecasts = self.peek_head(hidden).unflatten(-1, (self.width, BASIS_SIZE))
+        return (forecasts * self.encoder.basis(gap)[..., None, :]).sum(dim=-1)
+
+    def _peek_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
+        forecast = self._forecast(hidden, batch.following["gap"])
+        return self._error(forecast, batch.following) * batch.followed

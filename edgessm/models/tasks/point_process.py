@@ -1,0 +1,117 @@
+"""A marked point process: when the next event comes, and of which type."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from edgessm.data import Events
+from edgessm.models.tasks.base import Batch, Losses, Spec, TaskModel
+from edgessm.models.tasks.gap_basis import BASIS_SIZE
+from edgessm.models.tasks.tail import TailProbability
+from edgessm.nn import Delay, Slot
+
+_MIN_WEIGHT = 1e-6  # keeps the surprise of any event finite
+_SCALE_SAMPLE = 100_000  # gaps
+
+
+class PointProcess(TaskModel):
+    """The intensity of type k at τ after an event is Σ_m softplus(w_km·hidden + b_km)·s_m·φ_m(τ).
+
+    The φ_m are the encoder's `GapBasis`, so the likelihood is exact, with no sampling.
+    """
+
+    loss_name = "negative log-likelihood"
+    scales: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.types = spec.signature.ids.count if spec.signature.ids else 1
+        self.intensity_head = nn.Linear(self.d_model, self.types * BASIS_SIZE)
+        self.type_head = nn.Linear(self.d_model, self.types)
+        self.gap_head = nn.Linear(self.d_model, 1)
+        self.register_buffer("scales", torch.ones(BASIS_SIZE))
+        self.tail = TailProbability()
+        self.previous = Delay()
+        self.started = Slot("exact")
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        hidden, gap = self.hidden(inputs), inputs["gap"]
+        (previous,) = self.previous(hidden)
+        scored = self._has_predecessor(gap)
+        surprise = self._surprise(previous, inputs)
+        outputs = {"type_logits": self.type_head(hidden)} if self.types > 1 else {}
+        return outputs | {
+            "time_pred": self._gap_ratio(hidden) * self.encoder.basis.mean_gap,
+            "intensity": self._intensity_at_zero(hidden),
+            "surprise": torch.where(scored, surprise, 0.0),
+            "anomaly": torch.where(scored, self.tail(surprise), 1.0),
+        }
+
+    def peek(self, gap: Tensor) -> dict[str, Tensor]:
+        (last,) = self.previous(gap.new_zeros(*gap.shape, self.d_model))
+        return {"intensity": self._mix(self._weights(last), self.encoder.basis(gap))}
+
+    def _has_predecessor(self, gap: Tensor) -> Tensor:
+        ones = torch.ones_like(gap)
+        started = self.started.read(torch.zeros_like(gap[:, :1]))
+        self.started.write(ones[:, :1])
+        return (started if gap.shape[1] == 1 else torch.cat([started, ones[:, 1:]], dim=1)) > 0
+
+    def _weights(self, hidden: Tensor) -> Tensor:
+        """[..., types, basis]."""
+        weights = F.softplus(self.intensity_head(hidden)) + _MIN_WEIGHT
+        return weights.unflatten(-1, (self.types, BASIS_SIZE))
+
+    def _mix(self, weights: Tensor, basis: Tensor) -> Tensor:
+        return (weights * (basis * self.scales)[..., None, :]).sum(dim=-1)
+
+    def _intensity_at_zero(self, hidden: Tensor) -> Tensor:
+        """Only the first basis function counts there, which spares an engine the other rows."""
+        head = self.intensity_head
+        logits = F.linear(hidden, head.weight[::BASIS_SIZE], head.bias[::BASIS_SIZE])
+        return (F.softplus(logits) + _MIN_WEIGHT) * self.scales[0]
+
+    def _surprise(self, before: Tensor, event: dict[str, Tensor]) -> Tensor:
+        """The negative log-likelihood of an event, from the hidden vector of the one before."""
+        weights, basis, gap = self._weights(before), self.encoder.basis, event["gap"]
+        intensity = self._mix(weights, basis(gap))
+        if self.signature.ids:
+            types = torch.arange(self.types, device=gap.device)
+            intensity = torch.where(event["type"][..., None] == types, intensity, 0.0)
+        expected_events = self._mix(weights, basis.integral(gap)).sum(dim=-1)
+        return expected_events - intensity.sum(dim=-1).log()
+
+    def _gap_ratio(self, hidden: Tensor) -> Tensor:
+        """The expected next gap over the mean gap."""
+        return F.softplus(self.gap_head(hidden)) + _MIN_WEIGHT
+
+    def losses(self, batch: Batch) -> Losses:
+        hidden, following = self.hidden(batch.now), batch.following
+        # Poisson deviance has the mean as its optimum, like squared error, and suits heavy tails.
+        # Even so, one outage would throw the backbone, so this head only reads it.
+        predicted = self._gap_ratio(hidden.detach())[..., 0]
+        auxiliary = predicted - following["gap"] / self.encoder.basis.mean_gap * predicted.log()
+        if self.signature.ids:
+            logits = self.type_head(hidden).mT
+            auxiliary = auxiliary + F.cross_entropy(logits, following["type"], reduction="none")
+        surprise = self._surprise(hidden, following)
+        return Losses(surprise, batch.followed, auxiliary * batch.followed)
+
+    @torch.no_grad()
+    def fit_scales(self, train: Events) -> None:
+        """Start near the renewal process that fits the gaps and the shares of the types."""
+        super().fit_scales(train)
+        gaps, basis = train.gaps(), self.encoder.basis
+        gaps = gaps.clip(max=100 / basis.rates[-1].item())  # an outage says nothing of the scale
+        sample = torch.tensor(gaps[:: 1 + len(gaps) // _SCALE_SAMPLE])
+        self.scales.copy_(basis(sample).sum(dim=0) / basis.integral(sample).sum(dim=0))
+        counts = np.bincount(train.columns.get("type", [0]), minlength=self.types) + 1
+        log_shares = torch.tensor(np.log(counts / counts.sum()))
+        self.type_head.bias.copy_(log_shares)
+        self.intensity_head.bias.copy_(log_shares.repeat_interleave(BASIS_SIZE))
+        for head in (self.intensity_head, self.type_head, self.gap_head):
+            head.weight.mul_(0.1)
+
+    def calibrate(self, dev_losses: Tensor) -> None:
+        self.tail.fit(dev_losses.double().numpy())

@@ -1,0 +1,54 @@
+"""The settings of a training run, and their defaults for the size of the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from edgessm.errors import EdgessmError
+from edgessm.models.base import BackboneConfig
+from edgessm.models.families import FAMILIES
+from edgessm.signature import Record
+
+_BUDGET_EVENTS = 3_000_000  # over all epochs
+_MAX_EPOCHS = 60
+_BATCH_EVENTS = (64, 1024)
+_STEPS_PER_EPOCH = 16  # at least, where the smallest batch allows
+
+
+class Recipe(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    epochs: PositiveInt
+    batch_events: PositiveInt  # per optimizer step
+    window: PositiveInt = 128  # events that a gradient reaches back; the state carries on
+    learning_rate: PositiveFloat = 3e-3
+    weight_decay: NonNegativeFloat = 0.1
+    patience: PositiveInt = 8  # epochs without a better dev loss before training stops
+
+
+def split_settings(
+    family: str, settings: Mapping[str, Any], train_events: int
+) -> tuple[BackboneConfig, Recipe]:
+    """Share the user's settings between the family and the run, and fill in the rest."""
+    if family not in FAMILIES:
+        raise EdgessmError(f"there is no family {family!r}. Choose from {', '.join(FAMILIES)}.")
+    config_type = FAMILIES[family]
+    known = [*config_type.model_fields, *Recipe.model_fields]
+    for name in settings:
+        if name not in known:
+            raise EdgessmError(f"{family} has no setting {name!r}. It has {', '.join(known)}.")
+    fewest, most = _BATCH_EVENTS
+    recipe = {
+        "epochs": min(max(round(_BUDGET_EVENTS / train_events), 1), _MAX_EPOCHS),
+        "batch_events": min(max(train_events // _STEPS_PER_EPOCH, fewest), most),
+    }
+    config: dict[str, Any] = {}
+    for name, value in settings.items():
+        (config if name in config_type.model_fields else recipe)[name] = value
+    try:
+        return config_type.model_validate(config), Recipe.model_validate(recipe)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = f"{first['loc'][0]}={first['input']}" if first["loc"] else f"of {family}"
+        raise EdgessmError(f"the setting {place} is not valid: {first['msg']}.") from error
