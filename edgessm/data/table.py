@@ -65,6 +65,14 @@ class Table:
             index[plain(name)].append(name)
         return index
 
+    @cached_property
+    def has_decimal_commas(self) -> bool:
+        """Whether some number, such as 1,5 but not 1,500, can only have a decimal comma."""
+        numeric = [name for role in ("time", "gap", "x", "y") for name in self.roles.get(role, ())]
+        words = pl.col(pl.String).str.strip_chars()
+        certain = words.str.contains(r"^[+-]?\d*,\d") & ~words.str.contains(grouped_by(","))
+        return any(map(pl.Series.any, self.frame[list(set(numeric))].select(certain)))
+
     def require(self, name: str, option: str) -> str:
         found = self.find(name)
         if found is None:
@@ -106,6 +114,11 @@ class Table:
 def plain(name: str) -> str:
     """A column's name without the differences that people do not mean."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def grouped_by(mark: str) -> str:
+    """A pattern for the numbers in which `mark` could be grouping thousands."""
+    return rf"^[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[^\d{mark}]\d*)?$"
 
 
 def listed(names: Sequence[str], most: int = 24) -> str:

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from edgessm.data.table import Table
+from edgessm.data.table import Table, grouped_by
 
 MAX_ID = 2**24  # a larger integer is a name, such as a serial number, and not an index
 # Data frames write the id 3 as 3.0, and NumPy as 3.000e+00.
 ID_AS_FLOAT = re.compile(r"-?(\d{1,15}[.,]0|\d\.\d+[eE]\+?0\d)")
-GROUPED = r"^[+-]?[1-9]\d{0,2}(?:<>\d{3})+(?:[^\d<>]\d*)?$"  # <> stands for the thousands mark
 NUMBER = r"^[+-]?(?:\d*\.?\d*|[\d.,]*,[\d.,]*)(?:[eE][+-]?\d+)?$"
 
 
@@ -70,20 +69,21 @@ def numbers(table: Table, name: str) -> pl.Series:
 
 
 def _with_decimal_point(table: Table, name: str) -> pl.Series:
-    words = text(table, name)
-    if decimal := table.options.decimal:
-        mark = "," if decimal == "." else "."
-        grouped = words.str.contains(GROUPED.replace("<>", "\\" + mark))
-        marked = words.str.contains(mark, literal=True)
-        table.refuse(marked & ~grouped, name, f"does not fit --decimal '{decimal}'.")
-        return words.str.replace_all(mark, "", literal=True).str.replace(",", ".", literal=True)
-    commas = words.str.contains(",", literal=True)
-    if not commas.any():
-        return words
-    could_be_thousands = words.filter(commas).str.contains(GROUPED.replace("<>", ",")).all()
-    if could_be_thousands or words.str.contains(".", literal=True).any():
-        table.refuse(commas, name, "can be read in two ways. Pass --decimal ',' or --decimal '.'.")
-    return words.str.replace(",", ".", literal=True)
+    words, decimal = text(table, name), table.options.decimal
+    marked = {mark: words.str.contains(mark, literal=True) for mark in ".,"}
+    if decimal:
+        thousands = "," if decimal == "." else "."
+        misplaced = marked[thousands] & ~words.str.contains(grouped_by(thousands))
+        table.refuse(misplaced, name, f"does not fit --decimal '{decimal}'.")
+        return words.str.replace_all(thousands, "", literal=True).str.replace(",", ".")
+    doubt = "can be read in two ways. Pass --decimal ',' or --decimal '.'."
+    if marked[","].any():
+        if marked["."].any() or not table.has_decimal_commas:
+            table.refuse(marked[","], name, doubt)
+        return words.str.replace(",", ".")
+    if words.filter(marked["."]).str.contains(grouped_by(".")).all() and table.has_decimal_commas:
+        table.refuse(marked["."], name, doubt)
+    return words
 
 
 def vectors(table: Table, columns: Sequence[str]) -> np.ndarray:

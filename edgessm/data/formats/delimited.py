@@ -60,7 +60,8 @@ def _find_header(lines: list[str], options: Columns) -> tuple[int, str]:
 def _distinct(header: list[str]) -> list[str]:
     seen: Counter[str] = Counter()
     names = []
-    for name in map(str.strip, header):
+    for number, cell in enumerate(header, 1):
+        name = cell.strip() or f"column {number}"
         seen[name] += 1
         names.append(name if seen[name] == 1 else REPEATED.format(name, seen[name]))
     return names
