@@ -21,7 +21,9 @@ def assemble(table: Table, options: Columns) -> Events:
     table, bounds, time = _in_order(table)
     roles = table.roles
 
-    columns = {role: values.vectors(table, roles[role]) for role in ("x", "y") if role in roles}
+    columns: dict[str, np.ndarray] = {
+        role: values.vectors(table, roles[role]) for role in ("x", "y") if role in roles
+    }
     labels = {}
     for role in ("type", "token", "label"):
         if role in roles:

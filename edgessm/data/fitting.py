@@ -13,8 +13,8 @@ from edgessm.signature import Features, Ids, Signature, Timing
 # How far the median gap may lie from the model's before the unit is in doubt. Between two files
 # of plain numbers, the usual slip is a factor of 1,000; against dates, it starts at 60.
 MAX_GAP_RATIO = 300
-MAX_GAP_RATIO_ACROSS_UNITS = 20
-FEWEST_GAPS = 20  # with fewer, one burst can look like another unit
+MAX_GAP_RATIO_AGAINST_DATES = 20
+FEWEST_GAPS = 5  # with fewer, one burst can look like another unit
 
 
 def fit_to(events: Events, signature: Signature) -> Events:
@@ -104,23 +104,29 @@ def _check_times(events: Events, timing: Timing) -> None:
         raise _missing(events, "a time for each event", "--time-column")
     if events.time_scale is not None or events.table is None:
         return
-    fix = "Pass --time-scale FACTOR to multiply the times, or --time-scale 1 if they are right."
-    same_unit = events.time_unit == timing.unit
-    if timing.unit is None and timing.typical_gap == Timing().typical_gap:  # no scale is recorded
-        if not same_unit:
-            raise DataError(
-                f"{events.source} has dates, which are read as seconds, "
-                f"but the model does not record its unit of time. {fix}"
-            )
-        return
+    if doubt := _doubt_about_unit(events, timing):
+        raise DataError(
+            f"{events.source} {doubt}. "
+            "Pass --time-scale FACTOR to multiply the times, or --time-scale 1 if they are right."
+        )
+
+
+def _doubt_about_unit(events: Events, timing: Timing) -> str | None:
+    if events.time_unit and timing.unit:
+        return None
+    plain_numbers = events.time_unit == timing.unit
+    if timing.unit is None and timing.typical_gap == Timing().typical_gap:  # none was recorded
+        unrecorded = "has dates, which count in seconds, but the model does not record its unit"
+        return None if plain_numbers else unrecorded
     gaps = events.gaps()
     gaps = gaps[gaps > 0]
-    limit = MAX_GAP_RATIO if same_unit else MAX_GAP_RATIO_ACROSS_UNITS
-    if len(gaps) < FEWEST_GAPS or (same_unit and timing.unit):
-        return
+    if len(gaps) < (FEWEST_GAPS if plain_numbers else 1):
+        return None
     typical = float(np.median(gaps))
-    if not 1 / limit < typical / timing.typical_gap < limit:
-        raise DataError(
-            f"{events.source} seems to use another unit of time: its typical gap is {typical:.3g}, "
-            f"and the model's is {timing.typical_gap:.3g}. {fix}"
-        )
+    limit = MAX_GAP_RATIO if plain_numbers else MAX_GAP_RATIO_AGAINST_DATES
+    if 1 / limit < typical / timing.typical_gap < limit:
+        return None
+    return (
+        f"seems to use another unit of time: its typical gap is {typical:.3g}, "
+        f"and the model's is {timing.typical_gap:.3g}"
+    )

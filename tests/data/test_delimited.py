@@ -26,7 +26,8 @@ AS_SAVED = {
     "decomposed letters": unicodedata.normalize("NFD", CLEAN),
     "keys as floats": CLEAN.replace("\n2,", "\n2.0,").replace("\n10,", "\n1.000e+01,"),
     "shuffled": "type,time,sequence\ncafé,1.25,2\ncafé,0.25,10\n오류,5e-1,2",
-    "quotes": 'sequence, time, type, note\n2, 0.5, "오류", 5" disk\n2,1.25,café, "a,\nb"\n10,.25,café',
+    "quotes": 'sequence, time, type, note\n2, 0.5, "오류", 5" disk\n2,1.25,café, "a,\nb"\n'
+    "10,.25,café",
 }
 
 
