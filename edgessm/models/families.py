@@ -1,10 +1,22 @@
 """Every family that can be trained, by the name that users give it."""
 
+from edgessm.models.amhp import AMHPConfig
 from edgessm.models.base import BackboneConfig
 from edgessm.models.mamba1 import Mamba1Config
+from edgessm.models.mamba2 import Mamba2Config
+from edgessm.models.mamba3 import Mamba3Config
 from edgessm.models.mhp import MHPConfig
+from edgessm.models.s2p2 import S2P2Config
+from edgessm.models.s5 import S5Config
+from edgessm.models.tides import TIDESConfig
 
 FAMILIES: dict[str, type[BackboneConfig]] = {
     "mhp": MHPConfig,
+    "amhp": AMHPConfig,
     "mamba1": Mamba1Config,
+    "mamba2": Mamba2Config,
+    "mamba3": Mamba3Config,
+    "tides": TIDESConfig,
+    "s5": S5Config,
+    "s2p2": S2P2Config,
 }

@@ -7,7 +7,7 @@ from edgessm.nn import Mamba
 
 
 class MambaCoreConfig(StackConfig):
-    """The settings that Mamba-1 shares with the Mamba Hawkes processes."""
+    """The settings that Mamba-1 shares with Mamba-2 and the Mamba Hawkes processes."""
 
     d_state: PositiveInt = 16
     d_conv: PositiveInt = 4
@@ -15,16 +15,10 @@ class MambaCoreConfig(StackConfig):
     bias: bool = False
     conv_bias: bool = True
 
-    def core_arguments(self) -> dict:
-        names = {"d_model", "d_state", "d_conv", "expand", "bias", "conv_bias"}
-        return self.model_dump(include=names)
-
 
 class Mamba1Config(MambaCoreConfig):
     dt_rank: PositiveInt | None = None  # ⌈d_model / 16⌉ unless set
     inner_norm_eps: PositiveFloat | None = None  # if set, Δ, B and C pass RMS norms
 
     def build_mixer(self) -> Mamba:
-        return Mamba(
-            **self.core_arguments(), dt_rank=self.dt_rank, inner_norm_eps=self.inner_norm_eps
-        )
+        return Mamba(**self.arguments_of(Mamba))

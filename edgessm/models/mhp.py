@@ -17,10 +17,10 @@ class MHPConfig(MambaCoreConfig):
     # the gap into [0.69, 1] and takes an Euler step.
     form: Literal["paper", "released"] = "paper"
 
-    def build_mixer(self) -> "GapMixer":
+    def build_mixer(self) -> "HawkesCore":
         return GapMixer(self)
 
-    def build(self) -> "MHP":
+    def build(self) -> Stack:
         return MHP(self)
 
 
@@ -29,7 +29,7 @@ class HawkesCore(MambaCore):
 
     def __init__(self, config: MHPConfig) -> None:
         self.released = config.form == "released"
-        super().__init__(**config.core_arguments(), hold=not self.released)
+        super().__init__(**config.arguments_of(MambaCore), hold=not self.released)
         if not self.released:
             self.A_log = nn.Parameter(_initial_log_rates(self.d_inner, config.d_state))
 

@@ -1,6 +1,7 @@
 """The pre-norm residual stack that all Mamba families put their mixers in."""
 
-from typing import Literal
+import inspect
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -15,6 +16,10 @@ class StackConfig(BackboneConfig):
     norm_eps: PositiveFloat = 1e-5
     final_norm: bool = True
     d_mlp: NonNegativeInt = 0  # the width of a gated MLP after each mixer; 0 for none
+
+    def arguments_of(self, block: type[nn.Module]) -> dict[str, Any]:
+        """The settings that a block's constructor takes under the same names."""
+        return self.model_dump(include=set(inspect.signature(block).parameters))
 
     def build_mixer(self) -> nn.Module:
         raise NotImplementedError

@@ -1,0 +1,103 @@
+"""Finding the settings that were saved with a checkpoint, under one set of names."""
+
+import argparse
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from edgessm.errors import CheckpointError
+
+SYNONYMS = {
+    "d_model": ("hidden_size", "d_hidden", "width", "dim"),
+    "n_layers": ("n_layer", "num_hidden_layers", "num_layers", "num_blocks"),
+    "d_state": ("state_size", "ssm_state_size", "state_width", "state_dim", "P"),
+    "d_conv": ("conv_kernel", "conv_kernel_size"),
+    "dt_rank": ("time_step_rank",),
+    "dt_limit": ("time_step_limit",),
+    "expand": ("expand_factor",),
+    "headdim": ("head_dim",),
+    "ngroups": ("n_groups",),
+    "norm_eps": ("layer_norm_epsilon", "rms_norm_eps"),
+    "num_types": ("num_event_types",),
+    "tie_embeddings": ("tie_word_embeddings",),
+}
+OUR_NAMES = {theirs: ours for ours, synonyms in SYNONYMS.items() for theirs in synonyms}
+# Parts of a payload or a config that hold settings. Later ones win.
+SECTIONS = (
+    "args",
+    "hparams",
+    "hyper_parameters",
+    "config",
+    "model_config",
+    "model_specs",
+    "ssm_cfg",
+)
+
+
+class Config(NamedTuple):
+    values: dict[str, Any]
+    source: str = "the config"
+    ignored: str | None = None  # a file beside the weights that is about some other kind of model
+
+
+def our_name(key: str) -> str:
+    name = key.rpartition(".")[2]  # so that ssm_cfg.ngroups is ngroups
+    return OUR_NAMES.get(name, name)
+
+
+def flatten(config: object) -> dict[str, Any]:
+    """The settings of a config and of its sections."""
+    config = vars(config) if isinstance(config, argparse.Namespace) else config
+    if not isinstance(config, Mapping):
+        return {}
+    values = {our_name(str(key)): value for key, value in config.items()}
+    for section in SECTIONS:
+        values |= flatten(values.pop(section, None))
+    values.pop("expand", None)  # transformers keeps a stale one beside intermediate_size
+    return values
+
+
+def find_config(weights: Path, payload: Mapping[Any, Any], named: object = None) -> Config:
+    """The config that the user named, or else those inside the checkpoint and beside it."""
+    if named is not None:
+        path = Path(str(named)).expanduser()
+        return Config({}) if str(named).lower() == "none" else Config(_read(path), path.name)
+    inside = flatten({section: payload.get(section) for section in SECTIONS})
+    source = "the config in the checkpoint"
+    beside = _file_beside(weights)
+    if beside is None:
+        return Config(inside, source)
+    values = _read(beside)
+    if not re.search("mamba|mhp|tides|s5|s2p2", str(values.get("model_type", "mamba")).lower()):
+        return Config(inside, source, ignored=beside.name)
+    return Config(values | inside, f"{source} or {beside.name}" if inside else beside.name)
+
+
+def _file_beside(weights: Path) -> Path | None:
+    folder = weights.absolute().parent
+    candidates = [folder / "config.json", *sorted(folder.glob("*_output.yaml"))]
+    if folder.name == "models":  # EasyTPP writes its run's YAML one folder up
+        candidates += sorted(folder.parent.glob("*_output.yaml"))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_bytes()
+        if path.suffix in (".yaml", ".yml"):
+            return flatten(yaml.safe_load(text))
+        return flatten(json.loads(text, object_hook=_decode_float))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        reason = " ".join(str(error).split())
+        raise CheckpointError(
+            f"{path.name} cannot be read ({reason}). Repair it, or pass --set config=none."
+        ) from error
+
+
+def _decode_float(value: dict[str, Any]) -> object:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(str(value["__float__"])) if "__float__" in value else value

@@ -1,0 +1,105 @@
+"""Reading a checkpoint as tensors and plain values. No code in it ever runs."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from edgessm.errors import CheckpointError
+
+WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
+WRAPPER_MODULES = ("module", "_orig_mod")  # added by DataParallel and by torch.compile
+
+_numpy_scalar = np.float64().__reduce__()[0]
+# What training scripts save beside the weights: their arguments, paths and the last loss.
+PLAIN_TYPES: list[Any] = [
+    argparse.Namespace,
+    (PosixPath, "pathlib.PosixPath"),
+    (PosixPath, "pathlib._local.PosixPath"),
+    (_numpy_scalar, "numpy.core.multiarray.scalar"),
+    (_numpy_scalar, "numpy._core.multiarray.scalar"),
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")),
+]
+
+
+def read_payload(path: Path) -> Mapping[Any, Any]:
+    """Whatever dictionary the file holds, or the shards that it lists."""
+    payload = _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+    if not isinstance(payload, Mapping):
+        raise CheckpointError(
+            f"it holds a {type(payload).__name__}. Save the model's state_dict()."
+        )
+    return payload
+
+
+def find_tensors(payload: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """The state_dict inside a payload, under the names that the bare model would give it."""
+    for key in WRAPPER_KEYS:
+        if isinstance(payload.get(key), Mapping):
+            return find_tensors(payload[key])
+    if tensors := _tensors_of(payload):
+        return tensors
+    inner = {
+        key: _tensors_of(value) for key, value in payload.items() if isinstance(value, Mapping)
+    }
+    return {f"{key}.{name}": tensor for key in inner for name, tensor in inner[key].items()}
+
+
+def unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_MODULES)
+
+
+def _tensors_of(mapping: Mapping[Any, Any]) -> dict[str, Tensor]:
+    return {unwrapped(str(key)): value for key, value in mapping.items() if torch.is_tensor(value)}
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    try:
+        names = sorted(
+            {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        )
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index.name} is not an index of shards: {error!r}.") from error
+    if missing := [name for name in names if not (index.parent / name).is_file()]:
+        raise CheckpointError(f"{index.name} lists shards that are missing: {', '.join(missing)}.")
+    return {
+        key: value for name in names for key, value in read_payload(index.parent / name).items()
+    }
+
+
+def _read_file(path: Path) -> object:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path.name} is a Git LFS pointer. Fetch it with `git lfs pull`.")
+    try:
+        if start[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(PLAIN_TYPES), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns about some files before it refuses them
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # damaged bytes surface as almost any exception
+        raise CheckpointError(_explain(path, error)) from error
+
+
+def _explain(path: Path, error: Exception) -> str:
+    refused = re.search(r"GLOBAL ([\w.]+)", str(error))
+    if isinstance(error, pickle.UnpicklingError) and refused:
+        return (
+            f"{path.name} holds a Python object ({refused[1]}), and loading it could run code. "
+            "Only tensors and plain values are read: save the model's state_dict() instead."
+        )
+    return (
+        f"{path.name} is truncated, damaged, or neither a PyTorch nor a safetensors file. "
+        "Copy or save it again."
+    )

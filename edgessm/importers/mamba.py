@@ -1,0 +1,134 @@
+"""Mamba language models, stacks and bare mixers, and MambaLite's classifier."""
+
+from typing import Literal
+
+from torch import nn
+
+from edgessm.errors import CheckpointError
+from edgessm.importers import mixers
+from edgessm.importers.layout import Imported, Importer, feature_signature
+from edgessm.importers.settings import Positive, Settings
+from edgessm.importers.weights import Weights, hollow
+from edgessm.models.imported import Pipeline
+from edgessm.models.stack import Stack
+from edgessm.nn import RunningMean
+from edgessm.signature import Ids, Signature
+
+LAYERS = r"((backbone\.)?(?:mamba\.)?layers\.|)\d+\.mixer\."
+
+
+def read_stack(weights: Weights, settings: Settings) -> Imported:
+    found = weights.find(LAYERS)
+    assert found
+    root, layers = weights.under(found[2] or ""), weights.numbered(found[1])
+    _refuse_attention(layers, settings)
+    layout = _layout_of(root, found[1], settings)
+    settings.known(n_layers=len(layers))
+    family = mixers.read_mixer(layers[0].under("mixer."), settings, layout)
+    embedding = root.find(r"embeddings?\.weight")
+    whole = bool(found[2] or embedding or "lm_head.weight" in weights)
+    stack = _read_layers(root, layers, settings, family, whole)
+
+    width = settings.values["d_model"]
+    if not whole:
+        return Imported(Pipeline(feature_signature(width), stack), family, layout)
+    key = embedding[0] if embedding else "embedding.weight"
+    tokens = root.shape(key, 2)[0]
+    embed = nn.Embedding.from_pretrained(root.take(key, tokens, width), freeze=False)
+    signature = Signature(ids=Ids(name="token", count=tokens))
+    # Saved without its head, a model has its layers at the top.
+    if found[1] == "layers." and "lm_head.weight" not in weights:
+        return Imported(Pipeline(signature, stack, embed), family, layout)
+    head = _read_head(weights, embed, settings, may_be_tied=root.prefix != weights.prefix)
+    return Imported(Pipeline(signature, stack, embed, head, "logits"), family, layout)
+
+
+def _refuse_attention(layers: list[Weights], settings: Settings) -> None:
+    def attends(mixer: Weights) -> bool:
+        return "out_proj.weight" in mixer and not mixer.find("A_log|dt_|D$")
+
+    found = [index for index, layer in enumerate(layers) if attends(layer.under("mixer."))]
+    if found := found or settings.config.values.get("attn_layer_idx"):  # type: ignore[assignment]
+        raise CheckpointError(
+            f"layers {found} attend over all earlier events, so the model has no fixed-size state "
+            "and cannot stream. Use one whose attn_layer_idx is empty."
+        )
+
+
+def _layout_of(root: Weights, layers: str, settings: Settings) -> str:
+    if "embeddings.weight" in root or "model_type" in settings.config.values:
+        return "transformers"
+    in_mambapy = layers == "mamba.layers." or (layers == "layers." and "norm_f.weight" not in root)
+    return "mambapy" if in_mambapy else "mamba_ssm"
+
+
+def _read_layers(
+    root: Weights, layers: list[Weights], settings: Settings, family: str, whole: bool
+) -> Stack:
+    first = layers[0]
+    settings.known(
+        norm="layer" if "norm.bias" in first else "rms",
+        final_norm=whole or root.find(r"norm_f\.") is not None,
+        d_mlp=first.shape("mlp.fc2.weight", 2)[1] if first.find(r"mlp\.") else 0,
+    )
+    settings.assume("norm_eps", Positive, 1e-5)
+    stack = hollow(settings.family_config(mixers.CONFIGS[family]).build)
+    for saved, layer in zip(layers, stack.layers, strict=True):
+        mixers.fill(saved, layer, settings)
+    if settings.values.get("mup"):
+        stack.norm_f = _unweighted(stack.norm_f)
+    root.under("norm_f.").fill(stack.norm_f)
+    return stack
+
+
+def _unweighted(norm: nn.Module) -> nn.Module:
+    if not isinstance(norm, nn.RMSNorm):
+        return norm
+    return nn.RMSNorm(list(norm.normalized_shape), norm.eps, elementwise_affine=False)
+
+
+def _read_head(
+    weights: Weights, embed: nn.Embedding, settings: Settings, may_be_tied: bool
+) -> nn.Linear:
+    tokens, width = embed.weight.shape
+    head = hollow(nn.Linear, width, tokens, bias=False)
+    untied = settings.stated("tie_embeddings", bool) is False
+    if "lm_head.weight" not in weights and may_be_tied and not untied:
+        settings.assume("tie_embeddings", bool, True)
+        head.weight = embed.weight  # type: ignore[assignment]
+        return head
+    weight = weights.take("lm_head.weight", tokens, width)
+    if settings.values.get("mup"):
+        weight *= settings.choose("mup_base_width", float, 128) / width
+    return weights.fill(head, {"weight": weight})
+
+
+def build_mixer(weights: Weights, settings: Settings, layout: str) -> tuple[nn.Module, str]:
+    """A mixer on its own, and its family."""
+    family = mixers.read_mixer(weights, settings, layout)
+    mixer = hollow(settings.family_config(mixers.CONFIGS[family]).build_mixer)
+    return mixers.fill(weights, mixer, settings), family
+
+
+def read_bare_mixer(weights: Weights, settings: Settings) -> Imported:
+    layout = "transformers" if "model_type" in settings.config.values else "mamba_ssm"
+    mixer, family = build_mixer(weights, settings, layout)
+    model = Pipeline(feature_signature(settings.values["d_model"]), mixer)
+    return Imported(model, family, f"{layout} mixer")
+
+
+def read_mambalite(weights: Weights, settings: Settings) -> Imported:
+    """A linear layer, one mixer with no norm or residual, a mean over time and a classifier."""
+    mixer, family = build_mixer(weights.under("mamba."), settings, "mamba_ssm")
+    width, features = settings.values["d_model"], weights.shape("linear_in.weight", 2)[1]
+    embed = weights.under("linear_in.").fill(hollow(nn.Linear, features, width))
+    head = nn.Sequential(weights.under("classifier.").linear(width))
+    if settings.assume("pooling", Literal["mean", "last"], "mean") == "mean":
+        head.append(RunningMean())  # after the linear layer, where there is less to keep
+    model = Pipeline(feature_signature(features), mixer, embed, head, "logits")
+    return Imported(model, family, "MambaLite-Micro")
+
+
+STACK = Importer(LAYERS, read_stack)
+MIXER = Importer(r"(A_log|dt_bias|dt_proj\.bias|B_bias)$", read_bare_mixer)
+LITE = Importer(r"linear_in\.weight$", read_mambalite)

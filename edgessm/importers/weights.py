@@ -1,0 +1,124 @@
+"""A checkpoint's tensors. Each is checked as it is taken, and none may be left over."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from edgessm.errors import CheckpointError
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Weights:
+    """The tensors below one prefix. Messages give their full names."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], prefix: str = "", used: set[str] | None = None
+    ) -> None:
+        self._tensors, self.prefix = tensors, prefix
+        self._used = set() if used is None else used
+
+    def under(self, prefix: str) -> "Weights":
+        return Weights(self._tensors, self.prefix + prefix, self._used)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key[len(self.prefix) :] for key in self._tensors if key.startswith(self.prefix))
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self._tensors
+
+    def find(self, pattern: str) -> re.Match[str] | None:
+        """The first key that starts with a regular expression."""
+        return next(filter(None, (re.match(pattern, key) for key in self)), None)
+
+    def numbered(self, prefix: str) -> list["Weights"]:
+        """The members of a list of modules."""
+        indices = {key.partition(".")[0] for key in self.under(prefix)}
+        return [self.under(f"{prefix}{at}.") for at in range(sum(map(str.isdigit, indices)))]
+
+    def shape(self, key: str, axes: int, may_be_empty: bool = False) -> tuple[int, ...]:
+        tensor = self._get(key)
+        if tensor.ndim != axes or not (tensor.numel() or may_be_empty):
+            raise self._misshapen(key, f"{axes} non-empty axes")
+        return tuple(tensor.shape)
+
+    def is_complex(self, key: str) -> bool:
+        return self._get(key).is_complex()
+
+    def take(self, key: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A finite copy of a tensor, which must have this shape."""
+        tensor, name = self._get(key), self.prefix + key
+        if tensor.shape != shape:
+            raise self._misshapen(key, str(list(shape)))
+        convertible = tensor.is_floating_point() or (tensor.is_complex() and dtype.is_complex)
+        if not convertible or tensor.is_meta or tensor.layout != torch.strided:
+            raise CheckpointError(
+                f"{name} ({tensor.dtype}) is not a dense tensor of floats. "
+                "Import the model as it was trained, before any quantization."
+            )
+        tensor = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if not tensor.isfinite().all():
+            raise CheckpointError(
+                f"{name} holds NaN or infinite values. Use a checkpoint from before training diverged."
+            )
+        self._used.add(name)
+        return tensor
+
+    def skip(self, *prefixes: str) -> None:
+        """Pass over tensors that upstream saves but does not use."""
+        self._used.update(self.prefix + key for key in self if key.startswith(prefixes))
+
+    def fill(self, module: Module, converted: Mapping[str, Tensor] | None = None) -> Module:
+        """Give a module all its tensors: the converted ones, and the rest by their own names."""
+        converted = converted or {}
+        slots = module.state_dict()
+        if missing := [key for key in slots if key not in converted and key not in self]:
+            raise self._missing(missing)
+        tensors = {
+            key: converted[key].contiguous() if key in converted else self.take(key, *slot.shape)
+            for key, slot in slots.items()
+        }
+        module.load_state_dict(tensors, assign=True)
+        return module
+
+    def linear(self, inputs: int) -> nn.Linear:
+        """These weights as a linear layer, with a bias if there is one."""
+        outputs = self.shape("weight", 2)[0]
+        return self.fill(hollow(nn.Linear, inputs, outputs, bias="bias" in self))
+
+    def check_used(self) -> None:
+        if unused := [self.prefix + key for key in self if self.prefix + key not in self._used]:
+            raise CheckpointError(
+                f"unused keys: {summarize(unused)}. The model has parts that this layout lacks. "
+                "Take out its state-space layers with --prefix, or export your own module."
+            )
+
+    def _get(self, key: str) -> Tensor:
+        if key not in self:
+            raise self._missing([key])
+        return self._tensors[self.prefix + key]
+
+    def _missing(self, keys: list[str]) -> CheckpointError:
+        names = summarize(self.prefix + key for key in keys)
+        return CheckpointError(f"missing keys: {names}. Save the model's whole state_dict().")
+
+    def _misshapen(self, key: str, expected: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.prefix}{key} has shape {list(self._get(key).shape)}, "
+            f"but the rest of the model implies {expected}."
+        )
+
+
+def hollow(build: Callable[..., Module], *arguments: Any, **options: Any) -> Module:
+    """A module with no values yet. It takes no memory, and fails loudly if it is left unfilled."""
+    with torch.device("meta"):
+        return build(*arguments, **options)
+
+
+def summarize(keys: Iterable[str], most: int = 4) -> str:
+    names = list(keys)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,123 @@
+"""The Mamba-3 mixer: a rotating state with a trapezoidal input, SISO or MIMO."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from edgessm.errors import EdgessmError
+from edgessm.nn.delay import Delay
+from edgessm.nn.heads import GroupedRMSNorm, count_heads, normalize, spread_groups
+from edgessm.nn.mamba import initial_dt_bias
+from edgessm.nn.running import Phase
+from edgessm.nn.scan import Scan
+
+Activation = Literal["softplus", "heavy_tail"]
+NORM_EPS = 1e-5
+
+
+class Mamba3(nn.Module):
+    """The keys and arguments of `mamba_ssm.Mamba3`, over [batch, length, d_model].
+
+    `a_activation` makes the decay rate positive. Releases of mamba_ssm up to 2.3.2.post1 use
+    softplus, later commits the heavy tail, and their weights look the same.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 128,
+        *,
+        a_activation: Activation,
+        expand: float = 2,
+        headdim: int = 64,
+        ngroups: int = 1,
+        rope_fraction: float = 0.5,
+        A_floor: float = 1e-4,
+        is_outproj_norm: bool = False,
+        is_mimo: bool = False,
+        mimo_rank: int = 4,
+    ) -> None:
+        super().__init__()
+        d_inner, rank = round(expand * d_model), mimo_rank if is_mimo else 1
+        heads, angles = count_heads(d_inner, headdim, ngroups), int(d_state * rope_fraction) // 2
+        if d_state % 2 or not 0 < 2 * angles <= d_state:
+            raise EdgessmError(
+                f"Mamba-3 rotates pairs, so d_state ({d_state}) must be even and rope_fraction "
+                f"({rope_fraction}) must select between one pair and all of them."
+            )
+        self.activation = {"softplus": F.softplus, "heavy_tail": _heavy_tail}[a_activation]
+        self.heads, self.A_floor, self.is_mimo = heads, A_floor, is_mimo
+        self.bc_shape = (2, rank, ngroups, d_state)
+        self.sizes = [d_inner, d_inner, math.prod(self.bc_shape), heads, heads, heads, angles]
+
+        self.in_proj = nn.Linear(d_model, sum(self.sizes), bias=False)
+        self.dt_bias = nn.Parameter(initial_dt_bias(heads))
+        self.D = nn.Parameter(torch.ones(heads))
+        self.B_bias, self.C_bias = (nn.Parameter(torch.ones(heads, rank, d_state)) for _ in "BC")
+        self.B_norm, self.C_norm = (nn.RMSNorm(d_state, NORM_EPS) for _ in "BC")
+        if is_mimo:
+            self.mimo_x, self.mimo_z, self.mimo_o = (
+                nn.Parameter(torch.full((heads, rank, headdim), value))
+                for value in (1 / rank, 1.0, 1 / rank)
+            )
+        self.phase, self.scan = Phase(), Scan()
+        self.previous_x, self.previous_k = Delay(), Delay()
+        self.norm = GroupedRMSNorm(d_inner, heads, NORM_EPS) if is_outproj_norm else nn.Identity()
+        self.out_proj = nn.Linear(d_inner, d_model, bias=False)
+
+    def forward(self, u: Tensor) -> Tensor:
+        z, x, bc, dt, a, trapezoid, theta = F.linear(u, self._in_weight()).split(self.sizes, dim=-1)
+        z, x = (part.unflatten(-1, (1, self.heads, -1)) for part in (z, x))  # a rank axis of 1
+        dt = F.softplus(dt + self.dt_bias)[..., None]
+        decay = dt * self.activation(a).clamp(min=self.A_floor)[..., None]
+        k, q = self._keys_and_queries(bc, self.phase(dt * (0.5 * theta.tanh())[:, :, None]))
+
+        (x_before,), (k_before,) = self.previous_x(x), self.previous_k(k)
+        v, v_before = self._by_rank(x, "mimo_x"), self._by_rank(x_before, "mimo_x")
+        now = dt * trapezoid.sigmoid()[..., None]
+        before = (dt - now) * torch.exp(-decay)
+        writes = torch.cat([now[:, :, None] * v, before[:, :, None] * v_before], dim=2)
+        y = self.scan(decay, -u.new_ones(1, 1, 1), writes, torch.cat([k, k_before], dim=2), q)
+
+        y = self.norm((y + self.D[:, None] * v).flatten(-2)).unflatten(-1, (self.heads, -1))
+        y = self._by_rank(y * F.silu(self._by_rank(z, "mimo_z")), "mimo_o")
+        return self.out_proj(y.sum(dim=2).flatten(-2))
+
+    def _keys_and_queries(self, bc: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
+        """B and C after their norm, bias and rotation, each [batch, length, rank, heads, N]."""
+        gain = self._paired(torch.stack([self.B_norm.weight, self.C_norm.weight]))
+        bias = self._paired(torch.stack([self.B_bias, self.C_bias])).transpose(1, 2)
+        bc = normalize(bc.unflatten(-1, self.bc_shape), NORM_EPS) * gain[:, None, None]
+        return _rotate(spread_groups(bc, self.heads) + bias, turns[:, :, None, None]).unbind(dim=2)
+
+    def _by_rank(self, x: Tensor, name: str) -> Tensor:
+        return x * getattr(self, name).transpose(0, 1) if self.is_mimo else x
+
+    def _paired(self, constant: Tensor) -> Tensor:
+        """SISO rotates neighbours. Reordering the constants makes its pairs two halves, as MIMO's."""
+        if self.is_mimo:
+            return constant
+        return constant.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+
+    def _in_weight(self) -> Tensor:
+        rows = list(self.in_proj.weight.split(self.sizes))
+        rows[2] = self._paired(rows[2].T.unflatten(-1, self.bc_shape)).flatten(1).T
+        return torch.cat(rows)
+
+
+def _heavy_tail(a: Tensor) -> Tensor:
+    """1 + a above zero, and 1 / (1 − a) below."""
+    return a.clamp(min=0) + (1 - a.clamp(max=0)).reciprocal()
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn the first pairs (s, s + N/2) of the last axis."""
+    p, q = x.chunk(2, dim=-1)
+    if still := p.shape[-1] - turns.shape[-1]:
+        turns = torch.cat([turns, turns.new_zeros(*turns.shape[:-1], still)], dim=-1)
+    angle = math.tau * turns
+    cos, sin = angle.cos(), angle.sin()
+    return torch.cat([p * cos - q * sin, p * sin + q * cos], dim=-1)
