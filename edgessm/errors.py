@@ -24,6 +24,11 @@ class BundleError(EdgessmError):
 class EventError(EdgessmError):
     """An event was refused. The session is as it was."""
 
+    def __init__(self, reason: str, index: int | None = None) -> None:
+        super().__init__(reason if index is None else f"Event {index}: {reason}")
+        self.reason = reason
+        self.index = index  # among the events of a run
+
 
 class CheckError(EdgessmError):
     """An engine does not track its model within the budget. The command line exits with 1."""

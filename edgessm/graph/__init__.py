@@ -1,1 +1,6 @@
 """The typed step graph, and the interpreter that defines what it means."""
+
+from edgessm.graph.graph import Entry, Graph, Slot
+from edgessm.graph.node import Node
+
+__all__ = ["Entry", "Graph", "Node", "Slot"]

@@ -1,0 +1,80 @@
+"""`manifest.json`: all that a runtime needs to know about a bundle."""
+
+import math
+from typing import Annotated
+
+from pydantic import NonNegativeInt, StringConstraints
+
+from edgessm.signature import Record, Signature
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+INITIAL_STATE = "initial_state.bin"
+C_PROJECT = "c"
+WEIGHTS = "c/weights.bin"
+TWIN = "twin"  # the float32 bundle inside a quantized one
+
+Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+Shape = tuple[NonNegativeInt, ...]
+
+
+class StateField(Record):
+    """One tensor within the bytes of a stream's state."""
+
+    name: str
+    role: str
+    storage: str
+    shape: Shape
+    offset_bytes: NonNegativeInt
+    size_bytes: NonNegativeInt
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Tracking(Record):
+    """How closely one back end followed the float model. Errors are fractions, by output."""
+
+    backend: str
+    events: int
+    errors: dict[str, float]
+    errors_last_tenth: dict[str, float]
+    latency_us: float  # the median of `session.step` from Python
+
+    @property
+    def worst_error(self) -> float:
+        return max(*self.errors.values(), *self.errors_last_tenth.values())
+
+
+class Check(Record):
+    """The check that followed the export."""
+
+    source: str
+    simulated: bool
+    budget: float | None  # None: the formats were kept as asked, whatever their error
+    device: str
+    results: tuple[Tracking, ...]
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    name: Identifier  # the prefix of the C symbols
+    fingerprint: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+    signature: Signature
+    outputs: dict[str, dict[Identifier, Shape]]  # by entry point
+    state: tuple[StateField, ...]
+
+    family: str = "custom"
+    precision: str = "float32"
+    formats: dict[str, str] = {}  # the bits really used, by part
+    widened: tuple[str, ...] = ()  # the parts that were given more bits to meet the budget
+    assumed: dict[str, str] = {}  # settings that the checkpoint left to upstream's defaults
+    float32_state_bytes: int | None = None
+    check: Check | None = None
+    sha256: dict[str, str] = {}  # of every other file, by relative path
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(field.size_bytes for field in self.state)

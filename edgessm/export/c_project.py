@@ -1,0 +1,98 @@
+"""Writes an engine as a C project that builds with no Python."""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from edgessm import kernels
+from edgessm.bundle.manifest import Manifest
+from edgessm.bundle.seal import SEAL, SESSION_TAG, WEIGHTS_TAG, seal
+from edgessm.export.layout import initial_state
+from edgessm.graph import Graph
+from edgessm.kernels.c_printer import C_TYPES, Printer, identifier
+from edgessm.kernels.memory import CACHE_LINE_BYTES
+from edgessm.kernels.program import Program, schedule
+from edgessm.targets.compiler import C_FLAGS
+
+FAILURES = [
+    ("BAD_ID", "the type or token id is out of range"),
+    ("NOT_FINITE", "a value is not finite, or is too large for float32"),
+    ("TIME_REVERSED", "the time is before the last event's"),
+    ("TIME_TOO_LATE", "the time is past what the model can read; export with --set max_time"),
+    ("BAD_WEIGHTS", "the weights are damaged, misaligned or of another model"),
+    ("BAD_SAVED_STATE", "the saved state is damaged or of another model"),
+    ("BAD_PATH", "this CPU has no such path"),
+]
+_RESULTS = {"step": "outputs", "peek": "forecast"}
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("edgessm.export"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_templates.filters["product"] = math.prod
+
+
+def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> None:
+    shutil.copytree(Path(kernels.__file__).with_name("c"), folder / "src")
+    program = schedule(graph)
+    start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
+    context = _context(graph, manifest, program) | {
+        "initial_state_at": start.offset_bytes,
+        "sources": ["src/engine.c", *sorted(f"src/{p.name}" for p in folder.glob("src/path_*.c"))],
+    }
+    for template, file in {
+        "header.h": f"{manifest.name}.h",
+        "example.c": "example.c",
+        "CMakeLists.txt": "CMakeLists.txt",
+        "engine.h": "src/engine.h",
+        "engine.c": "src/engine.c",
+        "step.inc": "src/step.inc",
+    }.items():
+        (folder / file).write_text(_templates.get_template(f"{template}.jinja").render(context))
+
+    contents = [np.zeros(CACHE_LINE_BYTES - SEAL.size, np.uint8), *program.weights.chunks()]
+    with (folder / "weights.bin").open("wb") as weights:
+        weights.write(seal(WEIGHTS_TAG, manifest.fingerprint, contents))
+        weights.writelines(chunk.data for chunk in contents)
+
+
+def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
+    name = manifest.name
+    members = {
+        field.name: "clock" if field.role == "clock" else f"s{at}_{identifier(field.name)}"
+        for at, field in enumerate(manifest.state)
+    }
+    printer = Printer(members)
+    calls = {entry: list(map(printer.call, f.kernels)) for entry, f in program.functions.items()}
+    return {
+        "name": name,
+        "NAME": name.upper(),
+        "manifest": manifest,
+        "signature": graph.signature,
+        "program": program,
+        "members": members,
+        "calls": calls,
+        "definitions": printer.definitions(),
+        "entry_inputs": {entry: body.inputs for entry, body in graph.entries.items()},
+        "parameters": {
+            entry: f"const unsigned char *weights, {'' if entry == 'step' else 'const '}"
+            f"{name}_state *state,\n    const {entry}_inputs *in, {name}_{_RESULTS[entry]} *out"
+            for entry in graph.entries
+        },
+        "results": _RESULTS,
+        "failures": FAILURES,
+        "c_types": C_TYPES,
+        "flags": C_FLAGS,
+        "stack_kib": max(f.scratch_bytes for f in program.functions.values()) // 1024 + 16,
+        "weights_at": CACHE_LINE_BYTES,
+        "weights_bytes": CACHE_LINE_BYTES + program.weights.size_bytes,
+        "saved_bytes": SEAL.size + manifest.state_bytes,
+        "weights_seal": seal(WEIGHTS_TAG, manifest.fingerprint, [])[:-4],
+        "session_seal": seal(SESSION_TAG, manifest.fingerprint, [])[:-4],
+    }

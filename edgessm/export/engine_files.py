@@ -1,0 +1,24 @@
+"""Writes all the files of one engine."""
+
+from pathlib import Path
+
+from edgessm.bundle.manifest import C_PROJECT, INITIAL_STATE, Manifest
+from edgessm.export.c_project import write_c_project
+from edgessm.export.layout import describe, initial_state
+from edgessm.export.onnx_graph import write_onnx
+from edgessm.graph import Graph
+from edgessm.targets.compiler import build_library, library_name
+
+
+def write_native(graph: Graph, name: str, folder: Path) -> Manifest:
+    """The C project, and its library for this machine."""
+    manifest = describe(graph, name)
+    write_c_project(graph, manifest, folder / C_PROJECT)
+    (folder / INITIAL_STATE).write_bytes(initial_state(graph, manifest))
+    build_library(folder / C_PROJECT, folder / library_name(manifest))
+    return manifest
+
+
+def write_onnx_graphs(graph: Graph, folder: Path) -> None:
+    for name, entry in graph.entries.items():
+        write_onnx(entry, graph.slots, folder / f"{name}.onnx")

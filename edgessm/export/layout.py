@@ -1,0 +1,79 @@
+"""What all back ends share: the bytes of the state, the outputs, and the model's identity."""
+
+import hashlib
+import re
+
+import numpy as np
+
+from edgessm.bundle.manifest import Manifest, StateField
+from edgessm.clock import Clock
+from edgessm.errors import ExportError
+from edgessm.graph import Graph
+from edgessm.kernels.c_printer import identifier
+
+
+def describe(graph: Graph, name: str) -> Manifest:
+    """The manifest of an engine for `graph`. Any `name` is turned into a C identifier."""
+    outputs = {entry: dict(body.output_shapes) for entry, body in graph.entries.items()}
+    if graph.signature.timing and graph.signature.timing.restarts:
+        outputs["step"]["restarted"] = ()
+    for output in (output for shapes in outputs.values() for output in shapes):
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", output, re.ASCII) or output in _C_KEYWORDS:
+            raise ExportError(f"Rename the output {output!r}: it must be a lower-case name in C.")
+    name = identifier(name)
+    return Manifest(
+        name=name if name[:1].isalpha() else f"model_{name}".rstrip("_"),
+        fingerprint=_fingerprint(graph),
+        signature=graph.signature,
+        outputs=outputs,
+        state=_state_fields(graph),
+    )
+
+
+def initial_state(graph: Graph, manifest: Manifest) -> bytes:
+    parts = {name: slot.to_bytes(slot.initial) for name, slot in graph.slots.items()}
+    clock = np.array(Clock(), np.float64).tobytes()
+    return b"".join(clock if field.role == "clock" else parts[field.name] for field in manifest.state)
+
+
+def _state_fields(graph: Graph) -> tuple[StateField, ...]:
+    """Fields whose sizes are the roundest come first, so each is aligned with no padding."""
+    specs = [(s.name, s.role, str(s.storage), s.initial.shape, s.nbytes) for s in graph.slots.values()]
+    if graph.signature.timing:
+        specs.append(("(clock)", "clock", "float64", (2,), 16))
+    fields, offset_bytes = [], 0
+    for name, role, storage, shape, size in sorted(specs, key=lambda s: -min(s[-1] & -s[-1], 64)):
+        fields.append(
+            StateField(
+                name=name,
+                role=role,
+                storage=storage,
+                shape=shape,
+                offset_bytes=offset_bytes,
+                size_bytes=size,
+            )
+        )
+        offset_bytes += size
+    return tuple(fields)
+
+
+def _fingerprint(graph: Graph) -> str:
+    """Equal for graphs that compute the same thing from the same state."""
+    digest = hashlib.sha256(graph.signature.model_dump_json().encode())
+    for slot in graph.slots.values():
+        digest.update(repr((slot.name, slot.storage)).encode() + slot.to_bytes(slot.initial))
+    for entry in graph.entries.values():
+        numbers = {node: at for at, node in enumerate(entry.nodes())}
+        for node in numbers:
+            inputs = [numbers[x] for x in node.inputs]
+            digest.update(repr((node.op, node.shape, node.arg_key, inputs)).encode())
+    return digest.hexdigest()[:32]
+
+
+_C_KEYWORDS = frozenset(  # and those of C++, which includes the header too
+    """and asm auto bool break case catch char class concept const continue default delete do double
+    else enum explicit export extern false float for friend goto if inline int linux long mutable
+    namespace new not operator or private protected public register requires restrict return short
+    signed sizeof static struct switch template this throw true try typedef typename union unix
+    unsigned using virtual void volatile while xor""".split()  # noqa: SIM905
+)

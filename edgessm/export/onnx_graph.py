@@ -1,0 +1,198 @@
+"""Writes an entry point as ONNX, in the patterns that TensorRT accepts too.
+
+Every input and output has a leading axis of 1. Slot `s` is the input `state.s` and the output
+`next.s`, in its stored type; bytes touch nothing but a Cast.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from edgessm.graph import Entry, Node, Slot
+from edgessm.graph.semantics import Shape
+
+OPSET = 17
+IR_VERSION = 8
+LARGEST_INLINE_BYTES = 1 << 22  # larger weights go to a file beside the graph
+ELEMENT_TYPES = {
+    "float32": TensorProto.FLOAT,
+    "bfloat16": TensorProto.BFLOAT16,
+    "uint8": TensorProto.UINT8,
+    "int32": TensorProto.INT32,
+}
+
+
+class Value(NamedTuple):
+    """An ONNX tensor. It may have more leading axes of 1 than its node."""
+
+    name: str
+    rank: int
+
+
+def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> None:
+    writer = _Writer(slots, path.with_name(f"{path.name}.data"))
+    for name, node in entry.inputs.items():
+        shape = (1, node.size) if name == "x" else (1,)
+        writer.leaves["input", name] = writer.declare_input(name, node.dtype, shape)
+    for node in entry.nodes():
+        writer.values[node] = writer.lower(node)
+    for name, node in entry.outputs.items():
+        writer.declare_output(name, node, "float32", (1, *entry.output_shapes[name]))
+    for name, node in entry.writes.items():
+        writer.declare_output(f"next.{name}", node, slots[name].storage, (1, *node.shape))
+    graph = helper.make_graph(writer.nodes, path.stem, writer.inputs, writer.outputs, writer.weights)
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(
+        graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgessm"
+    )
+    path.write_bytes(model.SerializeToString())
+
+
+class _Writer:
+    def __init__(self, slots: dict[str, Slot], data_path: Path) -> None:
+        self.slots, self.data_path = slots, data_path
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.outputs: list[onnx.ValueInfoProto] = []
+        self.weights: list[TensorProto] = []
+        self.leaves: dict[tuple[str, str], Value] = {}
+        self.values: dict[Node, Value | None] = {}  # constants are written where they are used
+        self.constants: dict[Any, Value] = {}
+
+    def emit(self, op: str, *inputs: Value | float, rank: int | None = None, **attrs: Any) -> Value:
+        values = [x if isinstance(x, Value) else self.constant(np.float32(x)) for x in inputs]
+        name = f"{op.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, [x.name for x in values], [name], name, **attrs))
+        return Value(name, max(x.rank for x in values) if rank is None else rank)
+
+    def constant(self, value: Any, key: Any = None) -> Value:
+        array = np.asarray(value)
+        key = (key or array.tobytes(), array.shape, array.dtype)
+        if key not in self.constants:
+            self.constants[key] = Value(f"constant_{len(self.weights)}", array.ndim)
+            self.weights.append(self._tensor(array, self.constants[key].name))
+        return self.constants[key]
+
+    def _tensor(self, array: np.ndarray, name: str) -> TensorProto:
+        if array.nbytes <= LARGEST_INLINE_BYTES:
+            return numpy_helper.from_array(array, name)
+        with self.data_path.open("ab") as data:
+            data.write(bytes(-data.tell() % 4096))  # aligned, so that it can be mapped
+            place = {"location": self.data_path.name, "offset": data.tell(), "length": array.nbytes}
+            data.write(np.ascontiguousarray(array).data)
+        return TensorProto(
+            name=name,
+            dims=array.shape,
+            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+            data_location=TensorProto.EXTERNAL,
+            external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
+        )
+
+    def integers(self, *values: int) -> Value:
+        return self.constant(np.array(values, np.int64))
+
+    def value(self, node: Node) -> Value:
+        return self.values[node] or self.constant(node.arg, node.arg_key)
+
+    def ranked(self, node: Node, rank: int) -> Value:
+        value = self.value(node)
+        return value if value.rank == rank else self.reshape(value, (*[1] * rank, *node.shape)[-rank:])
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        return self.emit("Reshape", value, self.integers(*shape), rank=len(shape))
+
+    def declare_input(self, name: str, storage: str, shape: Shape) -> Value:
+        self.inputs.append(helper.make_tensor_value_info(name, ELEMENT_TYPES[storage], shape))
+        value = Value(name, len(shape))
+        narrow = storage in ("uint8", "bfloat16")
+        return self.emit("Cast", value, to=TensorProto.FLOAT) if narrow else value
+
+    def declare_output(self, name: str, node: Node, storage: str, shape: Shape) -> None:
+        value = self.value(node)
+        if value.rank != len(shape) or shape[len(shape) - len(node.shape) :] != node.shape:
+            value = self.reshape(value, shape)
+        if storage == "uint8":
+            value = self.emit("Round", value)  # the cast alone would truncate
+        cast = {"to": ELEMENT_TYPES[storage]} if storage in ("uint8", "bfloat16") else {}
+        self.nodes.append(helper.make_node("Cast" if cast else "Identity", [value.name], [name], **cast))
+        self.outputs.append(helper.make_tensor_value_info(name, ELEMENT_TYPES[storage], shape))
+
+    def lower(self, node: Node) -> Value | None:
+        match node.op:
+            case "const":
+                return None
+            case "input":
+                return self.leaves["input", node.arg]
+            case "slot":
+                storage = self.slots[node.arg].storage
+                return self.declare_input(f"state.{node.arg}", storage, (1, *node.shape))
+            case "lookup" | "linear" | "linear_int8":
+                return self._table(node)
+            case "reshape" | "expand" | "transpose" | "slice" | "concat" | "sum" | "amax":
+                return self._rearrange(node)
+        return self._elementwise(node, *map(self.value, node.inputs))
+
+    def _rearrange(self, node: Node) -> Value:
+        source = node.inputs[0]
+        match node.op:
+            case "reshape":
+                return self.reshape(self.value(source), (1, *node.shape))
+            case "expand":
+                shape = self.integers(1, *node.shape)
+                rank = max(self.value(source).rank, len(node.shape) + 1)
+                return self.emit("Expand", self.value(source), shape, rank=rank)
+            case "transpose":
+                order = [0, *(axis + 1 for axis in node.arg)]
+                return self.emit("Transpose", self.ranked(source, len(order)), perm=order)
+            case "slice":
+                axis, start, stop, step = map(self.integers, node.arg)
+                return self.emit("Slice", self.value(source), start, stop, axis, step)
+            case "concat":
+                parts = [self.ranked(part, len(node.shape) + 1) for part in node.inputs]
+                return self.emit("Concat", *parts, axis=node.arg)
+        value = self.value(source)
+        keep = len(node.shape) >= -node.arg or value.rank == 1  # else the axis would lead
+        options = {"keepdims": int(keep), "rank": value.rank - (not keep)}
+        if node.op == "sum":
+            return self.emit("ReduceSum", value, self.integers(node.arg), **options)
+        return self.emit("ReduceMax", value, axes=[node.arg], **options)
+
+    def _table(self, node: Node) -> Value:
+        x, table = node.inputs
+        if node.op == "lookup":
+            rows = self.constant(table.arg.reshape(node.arg, *node.shape), table.arg_key)
+            return self.emit("Gather", rows, self.ranked(x, 1), rank=rows.rank)
+        matrix = self.constant(table.arg.reshape(node.arg).T, (table.arg_key, "transposed"))
+        rows = self.ranked(x, max(self.value(x).rank, 2))
+        if node.op == "linear_int8":
+            unit, zero = 1.0, self.constant(np.int8(0))
+            rows = self.emit("QuantizeLinear", rows, unit, zero)
+            rows = self.emit("DequantizeLinear", rows, unit, zero)
+            matrix = self.emit("DequantizeLinear", matrix, unit, zero)
+        return self.emit("MatMul", rows, matrix)
+
+    def _elementwise(self, node: Node, x: Value, *others: Value) -> Value:
+        emit = self.emit
+        match node.op:
+            case "if_less" | "if_equal":
+                test = emit(node.op.removeprefix("if_").title(), x, others[0])
+                return emit("Where", test, *others[1:])
+            case "to_float":
+                return emit("Cast", x, to=TensorProto.FLOAT)
+            case "round_bfloat16":
+                return emit("Cast", emit("Cast", x, to=TensorProto.BFLOAT16), to=TensorProto.FLOAT)
+            case "shift_right":  # Div rounds towards zero, and TensorRT has no BitShift
+                divisor = self.constant(np.int32(2) ** node.inputs[1].arg)
+                return emit("Div", emit("Sub", x, emit("Mod", x, divisor)), divisor)
+            case "softplus":  # specified as log(exp(x) + 1), which overflows
+                return emit("Max", x, emit("Softplus", emit("Min", x, 20.0)))
+            case "expm1":  # exact in form, and free of cancellation near zero
+                return emit("Mul", emit("Tanh", emit("Mul", x, 0.5)), emit("Add", emit("Exp", x), 1.0))
+            case "log1p":  # corrected by the rounding error of 1 + x
+                total = emit("Add", x, 1.0)
+                error = emit("Sub", x, emit("Sub", total, 1.0))
+                return emit("Add", emit("Log", total), emit("Div", error, emit("Max", total, 0.5)))
+        return emit(node.op.title(), x, *others)

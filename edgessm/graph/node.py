@@ -1,0 +1,214 @@
+"""The values of a step graph, and the functions that build them.
+
+A node is a tensor for one event of one stream. Its shape never starts with a 1, and axes count
+from the end, so a batch or length of 1 in the traced module leaves no mark.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import dropwhile
+from typing import Any, Literal
+
+import numpy as np
+
+from edgessm.graph.semantics import Shape, compute
+
+DType = Literal["float32", "int32", "int8"]  # int8 is for constant weights only
+
+_origin: ContextVar[str] = ContextVar("origin", default="")
+
+
+@contextmanager
+def origin(name: str) -> Iterator[None]:
+    """Credit the nodes built in this block to the layer `name`."""
+    token = _origin.set(name)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """An operator applied to inputs. The leaves are `input`, `slot` and `const`."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    arg: Any = None  # a leaf's name or array, or an operator's axis or bounds
+    origin: str = field(default_factory=_origin.get)
+
+    __array_ufunc__ = None  # so that `array * node` is a node
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)} {self.origin}>"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def arg_key(self) -> Hashable:
+        """Equal for nodes with equal arguments."""
+        if self.op == "const":
+            return hashlib.sha256(np.ascontiguousarray(self.arg).data).digest()
+        return self.arg
+
+    def extent(self, axis: int) -> int:
+        return self.shape[axis] if -axis <= len(self.shape) else 1
+
+    def equals(self, number: float) -> bool:
+        return self.op == "const" and not self.shape and self.arg == number
+
+    def __add__(self, other: Operand) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return self * -1
+
+    def __abs__(self) -> Node:
+        return apply("abs", self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Node | float | np.ndarray
+
+
+def trimmed(shape: Sequence[int]) -> Shape:
+    return tuple(dropwhile(lambda extent: extent == 1, shape))
+
+
+def leaf(op: Literal["input", "slot"], name: str, shape: Sequence[int], dtype: DType) -> Node:
+    return Node(op, (), trimmed(shape), dtype, name)
+
+
+def const(value: Any, dtype: DType = "float32") -> Node:
+    array = np.asarray(value).astype(dtype, copy=False)
+    shape = trimmed(array.shape)
+    return Node("const", (), shape, dtype, array.reshape(shape))
+
+
+def _make(op: str, inputs: Sequence[Node], shape: Sequence[int], arg: Any = None) -> Node:
+    shape = trimmed(shape)
+    dtype: DType = "float32" if op in ("to_float", "lookup") else inputs[0].dtype
+    if all(node.op == "const" for node in inputs):
+        with np.errstate(all="ignore"):
+            value = compute(op, arg, shape, [node.arg for node in inputs])
+        return const(np.reshape(value, shape), dtype)
+    return Node(op, tuple(inputs), shape, dtype, arg)
+
+
+def _resized(shape: Shape, axis: int, extent: int) -> Shape:
+    resized = [1] * (-axis - len(shape)) + list(shape)
+    resized[axis] = extent
+    return tuple(resized)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    """An elementwise operator. Numbers and arrays take the type of the nodes beside them."""
+    dtype = next((x.dtype for x in operands if isinstance(x, Node)), "float32")
+    inputs = [x if isinstance(x, Node) else const(x, dtype) for x in operands]
+    assert all(node.dtype == dtype for node in inputs), (op, inputs)
+    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
+    if neutral is not None and inputs[1].equals(neutral):
+        return inputs[0]
+    if neutral is not None and op in ("add", "mul") and inputs[0].equals(neutral):
+        return inputs[1]
+    return _make(op, inputs, np.broadcast_shapes(*(node.shape for node in inputs)))
+
+
+def as_float(x: Node) -> Node:
+    return x if x.dtype == "float32" else apply("to_float", x)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    assert math.prod(shape) == x.size, (x, shape)
+    if x.op == "reshape":
+        x = x.inputs[0]
+    return x if trimmed(shape) == x.shape else _make("reshape", [x], shape)
+
+
+def expand(x: Node, shape: Sequence[int]) -> Node:
+    return x if trimmed(shape) == x.shape else _make("expand", [x], shape)
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    """Reorder the last `len(order)` axes; `order` lists them by their negative indices."""
+    shape = [x.extent(axis) for axis in order]
+    moved = [axis for axis in order if x.extent(axis) > 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    dense = reshape(x, [extent for extent in x.shape if extent > 1])
+    permutation = tuple(sorted(moved).index(axis) for axis in moved)
+    return reshape(_make("transpose", [dense], [x.extent(a) for a in moved], permutation), shape)
+
+
+def take(x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) -> Node:
+    """A slice along one axis, with a positive step."""
+    kept = range(x.extent(axis))[start:stop:step]
+    if len(kept) == x.extent(axis):
+        return x
+    if x.op == "concat" and x.arg == axis and step == 1 and kept:
+        parts, offset = [], 0
+        for part in x.inputs:
+            parts.append(take(part, axis, max(kept.start - offset, 0), max(kept.stop - offset, 0)))
+            offset += part.extent(axis)
+        return concat(parts, axis)
+    shape = _resized(x.shape, axis, len(kept))
+    if not kept:
+        return const(np.zeros(shape), x.dtype)
+    return _make("slice", [x], shape, (axis, kept.start, kept.stop, step))
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    parts = [part for part in parts if part.size] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    extent = sum(part.extent(axis) for part in parts)
+    return _make("concat", parts, _resized(parts[0].shape, axis, extent), axis)
+
+
+def reduce(op: Literal["sum", "amax"], x: Node, axis: int) -> Node:
+    """Reduce one axis to size 1."""
+    return x if x.extent(axis) == 1 else _make(op, [x], _resized(x.shape, axis, 1), axis)
+
+
+def lookup(index: Node, table: np.ndarray) -> Node:
+    assert index.dtype == "int32" and not index.shape, index
+    return _make("lookup", [index, const(table)], table.shape[1:], len(table))
+
+
+def linear(x: Node, weight: np.ndarray) -> Node:
+    """`x @ weight.T`. With int8 weights, x must lie within ±127, and is rounded first."""
+    assert x.extent(-1) == weight.shape[1], (x, weight.shape)
+    shape = _resized(x.shape, -1, len(weight))
+    if not weight.size:
+        return const(np.zeros(shape))
+    if weight.dtype == np.int8:
+        return _make("linear_int8", [x, const(weight, "int8")], shape, weight.shape)
+    return _make("linear", [x, const(weight)], shape, weight.shape)

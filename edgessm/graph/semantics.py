@@ -1,0 +1,76 @@
+"""What each operator computes. Constant folding and the interpreter both use this table."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+def round_bfloat16(x: np.ndarray) -> np.ndarray:
+    """The nearest bfloat16, ties to even, as a float32."""
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(x), x, np.asarray(rounded, np.uint32).view(np.float32))
+
+
+# These broadcast their inputs. On int32, add, sub and mul wrap around.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "min": np.minimum,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "round": np.rint,
+    "floor": np.floor,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "if_less": lambda a, b, yes, no: np.where(a < b, yes, no),
+    "if_equal": lambda a, b, yes, no: np.where(a == b, yes, no),
+    "round_bfloat16": round_bfloat16,
+    "to_float": lambda x: x,
+    "shift_right": np.right_shift,  # by a constant, keeping the sign
+}
+
+VIEWS = ("reshape", "expand", "transpose", "slice")
+
+
+def compute(op: str, arg: Any, shape: Shape, values: list[np.ndarray]) -> np.ndarray:
+    """Apply an operator. Axes count from the end, and an axis that a value lacks has size 1."""
+    x = values[0]
+    match op:
+        case "reshape":
+            return x.reshape(shape)
+        case "expand":
+            return np.broadcast_to(x, shape)
+        case "transpose":
+            return x.transpose(arg)
+        case "slice":
+            axis, *bounds = arg
+            return x[(..., slice(*bounds)) + (slice(None),) * (-axis - 1)]
+        case "concat":
+            return np.concatenate([v[(None,) * (-arg - v.ndim)] for v in values], axis=arg)
+        case "sum":
+            return x.sum(axis=arg)
+        case "amax":
+            return x.max(axis=arg)
+        case "lookup":  # one row of a constant table; the index is clamped to the table
+            return values[1].reshape(arg, -1)[np.clip(x, 0, arg - 1)]
+        case "linear":  # rows of x times a constant [outputs, inputs], whose shape is `arg`
+            return x.reshape(-1, arg[1]) @ values[1].reshape(arg).T
+        case "linear_int8":  # the same, exactly, after rounding x, which is within ±127
+            return np.rint(x.reshape(-1, arg[1])).astype(np.float64) @ values[1].reshape(arg).T
+    return ELEMENTWISE[op](*values)

@@ -1,0 +1,79 @@
+/* Elementary functions from exactly rounded operations alone, so that every CPU agrees.
+ * The polynomials are minimax fits, with relative errors below 5e-7. */
+
+INLINE vfloat vabs(vfloat x) { return from_bits(bits_of(x) & 0x7FFFFFFFu); }
+INLINE vfloat with_sign_of(vfloat sign, vfloat x) {
+  return from_bits(bits_of(x) ^ (bits_of(sign) & 0x80000000u));
+}
+INLINE vfloat clamped(vfloat x, float low, float high) { /* keeps NaN */
+  return vmin(splat(high), vmax(splat(low), x));
+}
+
+#define POLYNOMIAL(x, ...) \
+  horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
+INLINE vfloat horner(vfloat x, const float *highest_first, int count) {
+  vfloat sum = splat(highest_first[0]);
+  UNROLLED for (int k = 1; k < count; k++) sum = vfma(sum, x, splat(highest_first[k]));
+  return sum;
+}
+
+/* e^x = power * (1 + fraction * slope). It is 0 below about -87.7, and stops growing at 2e38. */
+typedef struct { vfloat power, fraction, slope; } exponential;
+INLINE exponential split_exp(vfloat x) {
+  const vfloat exponent = clamped(x * 1.44269504f, -127.0f, 127.25f);
+  const vfloat biased = exponent + (ROUNDER + 127.0f);
+  const vfloat fraction = exponent - (biased - (ROUNDER + 127.0f));
+  const vfloat slope = POLYNOMIAL(fraction, 0.00133335382f, 0.00966624542f, 0.0555050021f,
+                                  0.240223513f, 0.693147144f);
+  return (exponential){from_bits(bits_of(biased) << 23), fraction, slope};
+}
+INLINE vfloat vexp(vfloat x) {
+  const exponential e = split_exp(x);
+  return e.power * vfma(e.fraction, e.slope, splat(1.0f));
+}
+INLINE vfloat vexpm1(vfloat x) {
+  const exponential e = split_exp(x);
+  return vfma(e.power, e.fraction * e.slope, e.power - 1.0f);
+}
+INLINE vfloat vsigmoid(vfloat x) { return 1.0f / (1.0f + vexp(-x)); }
+INLINE vfloat vtanh(vfloat x) {
+  const vfloat grown = vexpm1(x + x);
+  return grown / (grown + 2.0f);
+}
+INLINE vfloat verf(vfloat x) {
+  const vfloat a = vmin(splat(4.0f), vabs(x));
+  const vfloat decay = POLYNOMIAL(a, 4.07116894e-5f, -3.81025418e-4f, 1.25180944e-3f, 2.05638289e-4f,
+                                  -0.0193216668f, 0.102814396f, 0.636616499f, 1.12837921f);
+  return with_sign_of(x, -vexpm1(-a * decay));
+}
+
+/* log(1 + x) = 2 atanh(x / (2 + x)), for x in [-1/2, 1]. */
+INLINE vfloat log1p_near_zero(vfloat x) {
+  const vfloat s = x / (x + 2.0f);
+  return s * POLYNOMIAL(s * s, 0.281783344f, 0.279606029f, 0.400249103f, 0.666663147f, 2.0f);
+}
+INLINE vfloat vlog(vfloat x) {
+  const vint exponent = vshift_right(bits_of(x) - bits_of(splat(0.70710678f)), splat_int(23));
+  const vfloat mantissa = from_bits(bits_of(x) - (exponent << 23));
+  vfloat y = vfma(vto_float(exponent), splat(0.693147181f), log1p_near_zero(mantissa - 1.0f));
+  y = vif_less(x, splat(INFINITY), y, x);
+  y = vif_equal(x, splat(0.0f), splat(-INFINITY), y);
+  return vif_less(x, splat(0.0f), splat(NAN), y);
+}
+INLINE vfloat vlog1p(vfloat x) {
+  return vif_less(vabs(x), splat(0.5f), log1p_near_zero(x), vlog(x + 1.0f));
+}
+INLINE vfloat vsoftplus(vfloat x) { return vmax(splat(0.0f), x) + log1p_near_zero(vexp(-vabs(x))); }
+
+/* sin(x + shift * pi), accurate up to |x| = 1e6 and bounded beyond. */
+INLINE vfloat shifted_sine(vfloat x, float shift) {
+  const vfloat biased = vfma(x, splat(0.318309886f), splat(shift)) + ROUNDER;
+  const vfloat half_turns = shift - (biased - ROUNDER);
+  vfloat rest = vfma(half_turns, splat(3.14159274f), x);
+  rest = clamped(vfma(half_turns, splat(-8.74227766e-8f), rest), -2.0f, 2.0f);
+  const vfloat sine = rest * POLYNOMIAL(rest * rest, 2.60010049e-6f, -1.98066109e-4f,
+                                        0.00833301394f, -0.166666562f, 1.0f);
+  return from_bits(bits_of(sine) ^ bits_of(biased) << 31);
+}
+INLINE vfloat vsin(vfloat x) { return shifted_sine(x, 0.0f); }
+INLINE vfloat vcos(vfloat x) { return shifted_sine(x, 0.5f); }

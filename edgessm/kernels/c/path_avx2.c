@@ -1,0 +1,62 @@
+/* x86-64 with AVX2 and FMA. */
+#include "engine.h"
+#if ON_X86_64
+#include <immintrin.h>
+TARGET_BEGIN("avx2,fma")
+
+#define PATH avx2
+#define LANES 8
+#include "simd.h"
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
+INLINE vfloat vmin(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
+INLINE vfloat vsqrt(vfloat x) { return _mm256_sqrt_ps(x); }
+INLINE vfloat vround(vfloat x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vfloat vfloor(vfloat x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEG_INF); }
+INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) {
+  return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
+INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) {
+  return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_EQ_OQ));
+}
+
+INLINE vint load_all_32(const void *from) { return (vint)_mm256_loadu_si256(from); }
+INLINE vint load_all_16(const void *from) {
+  return (vint)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+INLINE vint load_all_8(const void *from) { return (vint)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE __m128i narrowed(vint x) { /* each lane must be below 65536 */
+  return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+INLINE void store_all_32(void *to, vint x) { _mm256_storeu_si256(to, (__m256i)x); }
+INLINE void store_all_16(void *to, vint x) { _mm_storeu_si128(to, narrowed(x)); }
+INLINE void store_all_8(void *to, vint x) {
+  const __m128i words = narrowed(x & 0xFF);
+  _mm_storel_epi64(to, _mm_packus_epi16(words, words));
+}
+PARTIAL_BY_COPY(32, uint32_t)
+PARTIAL_BY_COPY(16, uint16_t)
+PARTIAL_BY_COPY(8, uint8_t)
+
+/* The byte product takes one unsigned factor and saturates at 16 bits. With the input's sign moved
+ * to the weight, a pair adds up to at most 2 * 127 * 127, which fits. */
+static void panels_int8(float *y, const int8_t *x, const int8_t *w, int panels, int inputs) {
+  for (int panel = 0; panel < panels; panel++) {
+    vint sums[2] = {{0}};
+    for (int k = 0; k < inputs; k += 4, w += 4 * TILE) {
+      const __m256i four_inputs = _mm256_set1_epi32((int)word_at(x + k));
+      UNROLLED for (int half = 0; half < 2; half++) {
+        const __m256i weights = _mm256_sign_epi8((__m256i)load_all_32(w + 32 * half), four_inputs);
+        const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(four_inputs), weights);
+        sums[half] += (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+      }
+    }
+    _mm256_storeu_ps(y + panel * TILE, vto_float(sums[0]));
+    _mm256_storeu_ps(y + panel * TILE + LANES, vto_float(sums[1]));
+  }
+}
+
+#include "step.inc"
+TARGET_END
+#endif

@@ -1,0 +1,47 @@
+/* Any little-endian machine, in standard C. These definitions are what the other paths match. */
+#include "engine.h"
+
+#define PATH plain
+#define LANES 1
+typedef float vfloat;
+typedef uint32_t vint;
+
+INLINE vfloat splat(float x) { return x; }
+INLINE vint splat_int(uint32_t x) { return x; }
+INLINE vint bits_of(vfloat x) { return word_at(&x); }
+INLINE vfloat from_bits(vint x) { return (union { vint bits; vfloat value; }){x}.value; }
+INLINE vfloat vto_float(vint x) { return (float)(int32_t)x; }
+INLINE vint vshift_right(vint x, vint count) { return (vint)((int32_t)x >> count); }
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return a > b ? a : b; }
+INLINE vfloat vmin(vfloat a, vfloat b) { return a < b ? a : b; }
+INLINE vfloat vsqrt(vfloat x) { return sqrtf(x); }
+INLINE vfloat vround(vfloat x) { return rintf(x); }
+INLINE vfloat vfloor(vfloat x) { return floorf(x); }
+INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) { return a < b ? yes : no; }
+INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) { return a == b ? yes : no; }
+
+/* Each lane holds an element of 32, 16 or 8 bits in its low end. Only the first n are touched. */
+#define LOAD_AND_STORE(size)                                                                   \
+  INLINE vint load_##size(const void *from, int n) {                                           \
+    uint##size##_t x;                                                                          \
+    return (void)n, memcpy(&x, from, sizeof x), x;                                             \
+  }                                                                                            \
+  INLINE void store_##size(void *to, vint x, int n) { (void)n, memcpy(to, &x, size / 8); }
+LOAD_AND_STORE(32)
+LOAD_AND_STORE(16)
+LOAD_AND_STORE(8)
+
+/* Each panel holds TILE outputs' weights as [inputs / 4][TILE][4]. */
+static void panels_int8(float *y, const int8_t *x, const int8_t *w, int panels, int inputs) {
+  for (int panel = 0; panel < panels; panel++) {
+    int32_t sums[TILE] = {0};
+    for (int k = 0; k < inputs; k += 4)
+      for (int j = 0; j < TILE; j++, w += 4)
+        sums[j] += w[0] * x[k] + w[1] * x[k + 1] + w[2] * x[k + 2] + w[3] * x[k + 3];
+    for (int j = 0; j < TILE; j++) y[panel * TILE + j] = (float)sums[j];
+  }
+}
+
+#include "step.inc"

@@ -1,0 +1,55 @@
+/* What differs between compilers. */
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* All paths give the same bits only if each operation rounds exactly as written. */
+#if defined(__FAST_MATH__)
+#error "Build without -ffast-math: it would change the engine's results."
+#elif defined(__clang__)
+#pragma clang fp contract(off)
+#elif defined(__GNUC__)
+#pragma GCC optimize("fp-contract=off")
+#endif
+
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline, unused))
+#define KERNEL static __attribute__((noinline, unused))
+#define UNROLLED PRAGMA(GCC unroll 16)
+#else
+#define INLINE static inline
+#define KERNEL static
+#define UNROLLED
+#endif
+
+/* Only the code between these may use the named instructions, so no file needs its own flags. */
+#ifdef __clang__
+#define TARGET_BEGIN(isa) \
+  PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
+#define TARGET_END PRAGMA(clang attribute pop)
+#else
+#define TARGET_BEGIN(isa) PRAGMA(GCC target(isa))
+#define TARGET_END
+#endif
+
+#if defined(__GNUC__) && defined(__x86_64__)
+#define ON_X86_64 1
+#else
+#define ON_X86_64 0
+#endif
+#if defined(__GNUC__) && defined(__aarch64__)
+#define ON_AARCH64 1
+#else
+#define ON_AARCH64 0
+#endif
+
+enum { TILE = 16 }; /* the lanes that packed weights and sums across lanes are laid out for */
+
+INLINE uint32_t word_at(const void *from) {
+  uint32_t word;
+  memcpy(&word, from, sizeof word);
+  return word;
+}

@@ -1,0 +1,63 @@
+/* The kernels that are not generated: matrix products, lookups and sums across lanes.
+ * Their order of addition depends on TILE, never on LANES. */
+
+INLINE int padded(int count) { return (count + TILE - 1) / TILE * TILE; }
+
+INLINE void fill(float *to, float value, int count) {
+  for (int i = 0; i < count; i += LANES) store_float32(to + i, splat(value), LANES);
+}
+
+/* Folds each row of TILE running values in halves. */
+#define DEFINE_FOLD(name, combined)                                       \
+  INLINE void name(float *results, const float *lanes, int rows) {        \
+    for (int row = 0; row < rows; row++, lanes += TILE) {                 \
+      float rest[TILE];                                                   \
+      memcpy(rest, lanes, sizeof rest);                                   \
+      UNROLLED for (int width = TILE / 2; width > 0; width /= 2) {        \
+        UNROLLED for (int j = 0; j < width; j++) {                        \
+          const float a = rest[j], b = rest[j + width];                   \
+          rest[j] = combined;                                             \
+        }                                                                 \
+      }                                                                   \
+      results[row] = rest[0];                                             \
+    }                                                                     \
+  }
+DEFINE_FOLD(fold_sum, a + b)
+DEFINE_FOLD(fold_amax, a > b ? a : b)
+
+INLINE void lookup(float *row, const int32_t *index, const float *table, int rows, int width) {
+  const int32_t wanted = (int32_t)word_at(index);
+  const int at = wanted < 0 ? 0 : wanted < rows ? wanted : rows - 1;
+  memcpy(row, table + (size_t)at * (size_t)width, (size_t)width * sizeof *row);
+}
+
+/* Weights come in panels of [inputs][TILE]. Four sums per output hide the latency of an addition. */
+KERNEL void linear(float *y, const float *x, const float *weights, int rows, int outputs, int inputs) {
+  enum { PARTS = TILE / LANES };
+  for (int row = 0; row < rows; row++, x += inputs) {
+    const float *w = weights;
+    for (int panel = 0; panel < padded(outputs); panel += TILE, y += TILE) {
+      vfloat sums[PARTS][4] = {0};
+      int k = 0;
+      for (; k + 4 <= inputs; k += 4, w += 4 * TILE) {
+        UNROLLED for (int j = 0; j < 4; j++) {
+          UNROLLED for (int p = 0; p < PARTS; p++)
+            sums[p][j] = vfma(load_float32(w + j * TILE + p * LANES, LANES),
+                              broadcast_float32(x + k + j), sums[p][j]);
+        }
+      }
+      for (; k < inputs; k++, w += TILE) {
+        UNROLLED for (int p = 0; p < PARTS; p++)
+          sums[p][0] = vfma(load_float32(w + p * LANES, LANES), broadcast_float32(x + k), sums[p][0]);
+      }
+      UNROLLED for (int p = 0; p < PARTS; p++)
+        store_float32(y + p * LANES, (sums[p][0] + sums[p][1]) + (sums[p][2] + sums[p][3]), LANES);
+    }
+  }
+}
+
+KERNEL void linear_int8(float *y, const int8_t *x, const int8_t *weights, int rows, int outputs,
+                        int inputs) {
+  for (int row = 0; row < rows; row++, x += padded(inputs), y += padded(outputs))
+    panels_int8(y, x, weights, padded(outputs) / TILE, padded(inputs));
+}

@@ -1,0 +1,50 @@
+/* Moving values between their stored formats and the lanes of a vector. */
+
+/* Adding this rounds a float below 2^22 to a whole number, and leaves it in the low bits. */
+#define ROUNDER 12582912.0f
+
+INLINE int lanes_at(int i, int extent) {
+  if (extent % LANES == 0) return LANES;
+  if (extent < LANES) return extent;
+  return extent - i < LANES ? extent % LANES : LANES;
+}
+
+INLINE vfloat vround_bfloat16(vfloat x) {
+  const vint bits = bits_of(x);
+  return from_bits((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+}
+
+INLINE vint load_int32(const int32_t *from, int n) { return load_32(from, n); }
+INLINE vfloat load_float32(const float *from, int n) { return from_bits(load_32(from, n)); }
+INLINE vfloat load_bfloat16(const uint16_t *from, int n) { return from_bits(load_16(from, n) << 16); }
+INLINE vfloat load_uint8(const uint8_t *from, int n) { return vto_float(load_8(from, n)); }
+
+INLINE vint broadcast_int32(const int32_t *from) { return splat_int(word_at(from)); }
+INLINE vfloat broadcast_float32(const float *from) { return from_bits(splat_int(word_at(from))); }
+INLINE vfloat broadcast_bfloat16(const uint16_t *from) {
+  return from_bits(splat_int((uint32_t)*from << 16));
+}
+INLINE vfloat broadcast_uint8(const uint8_t *from) { return splat(*from); }
+
+INLINE void store_int32(int32_t *to, vint x, int n) { store_32(to, x, n); }
+INLINE void store_float32(float *to, vfloat x, int n) { store_32(to, bits_of(x), n); }
+INLINE void store_bfloat16(uint16_t *to, vfloat x, int n) {
+  store_16(to, bits_of(vround_bfloat16(x)) >> 16, n);
+}
+INLINE void store_uint8(uint8_t *to, vfloat x, int n) { store_8(to, bits_of(x + ROUNDER), n); }
+INLINE void store_int8(int8_t *to, vfloat x, int n) { store_8(to, bits_of(x + ROUNDER), n); }
+
+/* Lanes that lie `stride` elements apart go through a packed copy. */
+INLINE void *copy_strided(void *to, size_t to_step, const void *from, size_t from_step, size_t size,
+                          int n) {
+  for (size_t lane = 0; lane < (size_t)n; lane++)
+    memcpy((char *)to + lane * to_step * size, (const char *)from + lane * from_step * size, size);
+  return to;
+}
+#define GATHER(type, from, stride, n) copy_strided((type[LANES]){0}, 1, from, stride, sizeof(type), n)
+#define SCATTER(storage, type, to, stride, x, n)           \
+  do {                                                     \
+    type packed[LANES];                                    \
+    store_##storage(packed, x, LANES);                     \
+    copy_strided(to, stride, packed, 1, sizeof(type), n);  \
+  } while (0)

@@ -1,0 +1,180 @@
+"""Prints kernels as C over the vector primitives in `c/`. One text serves every CPU."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Loop, Operand, Routine, Statement
+from edgessm.kernels.lower import FOLD_START
+
+C_TYPES = {
+    "float32": "float",
+    "int32": "int32_t",
+    "bfloat16": "uint16_t",
+    "uint8": "uint8_t",
+    "int8": "int8_t",
+}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+
+
+def identifier(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+
+
+class Printer:
+    """Collects kernel functions. Layers with equal shapes share them, whatever their weights."""
+
+    def __init__(self, fields: dict[str, str]) -> None:
+        self.fields = fields  # the state struct's member for each slot
+        self._names: dict[str, str] = {}  # by the text of the function
+
+    def definitions(self) -> list[str]:
+        return [f"KERNEL void {name}{text}" for text, name in self._names.items()]
+
+    def call(self, kernel: Kernel) -> str:
+        """The statement that runs a kernel, given `weights`, `state`, `scratch`, `in` and `out`."""
+        if isinstance(kernel, Routine):
+            arguments = [self._pointer(x.buffer, x.offset) for x in kernel.accesses()]
+            return f"{kernel.op}({', '.join([*arguments, *map(str, kernel.sizes)])});"
+        function = _KernelText(kernel)
+        layer = re.sub(r"\.\d+", "", list(kernel.statements())[-1].origin)
+        name = f"k{len(self._names)}_{identifier(layer)}".rstrip("_")
+        name = self._names.setdefault(function.text, name)
+        return f"{name}({', '.join(map(self._pointer, function.parameters))});"
+
+    def _pointer(self, buffer: Buffer, offset: int = 0) -> str:
+        ctype = C_TYPES[buffer.storage]
+        base = {
+            "input": f"in->{identifier(buffer.name)}",
+            "output": f"(float *)&out->{identifier(buffer.name)}",
+            "state": f"state->{self.fields.get(buffer.name)}",
+            "weights": f"WEIGHTS({ctype}, {buffer.offset_bytes})",
+            "scratch": f"SCRATCH({ctype}, {buffer.offset_bytes})",
+        }[buffer.space]
+        return f"{base} + {offset}" if offset else base
+
+
+class _KernelText:
+    """The parameter list and body of one fused loop."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.names: dict[Buffer, str] = {}
+        self.parameters = list(
+            dict.fromkeys(x.buffer for x in loop.accesses() if x.buffer.space != "local")
+        )
+        written = {statement.target.buffer for statement in loop.statements()}
+        declarations = []
+        for at, buffer in enumerate(self.parameters):
+            self.names[buffer] = f"{buffer.space.removesuffix('s')}{at}"
+            constness = "" if buffer in written else "const "
+            declarations.append(f"{constness}{C_TYPES[buffer.storage]} *restrict {self.names[buffer]}")
+        self.undeclared: set[Buffer] = set()
+        self.scalars: set[Buffer] = set()
+        body = "".join(f"  {line}\n" for line in self._lanes(loop))
+        self.text = "(\n    " + ",\n    ".join(declarations) + f") {{\n{body}}}\n"
+
+    def _lanes(self, loop: Loop) -> Iterator[str]:
+        folds = [(s.fold, s.target.buffer) for s in loop.statements() if s.fold]
+        for kind, buffer in folds:
+            name, size = self.names[buffer], buffer.size * TILE
+            yield f"float {name}_lanes[{size}];"
+            yield f"fill({name}_lanes, {_number(FOLD_START[kind])}, {size});"
+        yield f"for (int i = 0; i < {loop.extent}; i += LANES) {{"
+        yield f"  const int n = lanes_at(i, {loop.extent});"
+        yield from self._body(loop, depth=0)
+        yield "}"
+        for kind, buffer in folds:
+            name = self.names[buffer]
+            yield f"fold_{kind}({name}, {name}_lanes, {buffer.size});"
+
+    def _body(self, loop: Loop, depth: int) -> Iterator[str]:
+        direct = {item.target.buffer for item in loop.body if isinstance(item, Statement)}
+        for buffer in loop.locals:
+            self.names[buffer] = f"t{len(self.names) - len(self.parameters)}"
+            if buffer.size == 1 and buffer in direct:
+                self.undeclared.add(buffer)
+            else:
+                yield f"  {_vector_type(buffer)} {self.names[buffer]}[{buffer.size}];"
+        for item in loop.body:
+            if isinstance(item, Statement):
+                yield f"  {self._statement(item)}"
+                continue
+            row = f"r{depth + 1}"
+            yield f"  for (int {row} = 0; {row} < {item.extent}; {row}++) {{"
+            yield from (f"  {line}" for line in self._body(item, depth + 1))
+            yield "  }"
+
+    def _statement(self, statement: Statement) -> str:
+        target, operands = statement.target, list(map(self._read, statement.operands))
+        if statement.fold:
+            rows = _sum(_row_terms(target, TILE))
+            lanes = f"{self.names[target.buffer]}_lanes + {_sum([rows, f'i % {TILE}'])}"
+            value = _expression(statement.op, [*operands, f"load_float32({lanes}, n)"])
+            return f"store_float32({lanes}, {value}, n);"
+        value = _expression(statement.op, operands)
+        if target.buffer in self.undeclared:
+            self.undeclared.remove(target.buffer)
+            self.scalars.add(target.buffer)
+            return f"{_vector_type(target.buffer)} {self._read(target)} = {value};"
+        if target.buffer.space == "local":
+            return f"{self._read(target)} = {value};"
+        storage, address, stride = target.buffer.storage, self._address(target), target.strides[0]
+        if stride > 1:
+            return f"SCATTER({storage}, {C_TYPES[storage]}, {address}, {stride}, {value}, n);"
+        return f"store_{storage}({address}, {value}, n);"
+
+    def _read(self, operand: Operand) -> str:
+        if not isinstance(operand, Access):
+            return f"{'splat_int' if operand.dtype == np.int32 else 'splat'}({_number(operand)})"
+        buffer, lane_stride = operand.buffer, operand.strides[0]
+        if buffer in self.scalars:
+            return self.names[buffer]
+        if buffer.space == "local":
+            return f"{self.names[buffer]}[{_sum(_row_terms(operand))}]"
+        address = self._address(operand)
+        if lane_stride == 0:
+            return f"broadcast_{buffer.storage}({address})"
+        if lane_stride > 1:
+            address = f"GATHER({C_TYPES[buffer.storage]}, {address}, {lane_stride}, n)"
+        return f"load_{buffer.storage}({address}, n)"
+
+    def _address(self, access: Access) -> str:
+        lane = _term("i", access.strides[0])
+        if access.tile_stride:
+            lane = f"i / {TILE} * {access.tile_stride} + i % {TILE}"
+        return _sum([self.names[access.buffer], *_row_terms(access), lane])
+
+
+def _vector_type(buffer: Buffer) -> str:
+    return "vint" if buffer.storage == "int32" else "vfloat"
+
+
+def _expression(op: str, operands: list[str]) -> str:
+    if op == "copy":
+        return operands[0]
+    if op in _INFIX:
+        return f" {_INFIX[op]} ".join(operands)
+    return f"v{op}({', '.join(operands)})"
+
+
+def _row_terms(access: Access, scale: int = 1) -> list[str]:
+    rows = (_term(f"r{depth}", stride * scale) for depth, stride in enumerate(access.strides))
+    return [str(access.offset * scale), *list(rows)[1:]]
+
+
+def _term(index: str, stride: int) -> str:
+    return {0: "0", 1: index}.get(stride, f"{index} * {stride}")
+
+
+def _sum(terms: list[str]) -> str:
+    return " + ".join(term for term in terms if term != "0") or "0"
+
+
+def _number(value: np.generic) -> str:
+    if value.dtype == np.int32:
+        return f"0x{int(value.item()) % 2**32:X}u"
+    if math.isfinite(value.item()):
+        return f"{value!s}f"
+    return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}[str(value)]

@@ -1,0 +1,149 @@
+"""Merges statements into shared loops, so that most values never leave registers.
+
+The same rule applies at every depth. Two groups share a loop if it has one extent in both, each
+element that passes between them does so within one iteration, and no third group must run in
+between. The pairs that pass the most data are tried first.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+from edgessm.kernels.loops import Access, Buffer, Kernel, Loop, Routine, Statement
+
+Step = Statement | Routine
+
+
+def fuse(steps: Sequence[Step]) -> list[Kernel]:
+    """The kernels that do `steps`, in order. Buffers that stay inside a loop become its locals."""
+    kernels = _nest(steps, depth=0)
+    users: dict[Buffer, set[Step]] = defaultdict(set)
+    for step in steps:
+        for access in step.accesses():
+            users[access.buffer].add(step)
+    for kernel in kernels:
+        if isinstance(kernel, Loop):
+            _localize(kernel, users, depth=0)
+    return kernels
+
+
+def _nest(steps: Sequence[Step], depth: int) -> list[Any]:
+    nested: list[Loop | Step] = []
+    for group in _Grouping(steps, depth).in_order():
+        extent = _extent(group[0], depth)
+        nested.append(group[0] if extent is None else Loop(extent, _nest(group, depth + 1)))
+    return nested
+
+
+def _extent(step: Step, depth: int) -> int | None:
+    return step.loops[depth] if isinstance(step, Statement) and depth < len(step.loops) else None
+
+
+class _Grouping:
+    """A partition of steps. Sets of steps are bit masks over their positions."""
+
+    def __init__(self, steps: Sequence[Step], depth: int) -> None:
+        self.steps = steps
+        self.group = [1 << at for at in range(len(steps))]
+        self.needs = [0] * len(steps)  # the steps that must come directly before each
+        self.apart = [0] * len(steps)  # those of them that cannot share its loop
+        candidates = []
+        for before, after, buffer in _dependencies(steps):
+            self.needs[after] |= 1 << before
+            if _same_iteration(steps[before], steps[after], buffer, depth):
+                candidates.append((-buffer.size, after, before))
+            else:
+                self.apart[after] |= 1 << before
+        self.above: list[int] = []  # all that must come before each step's group
+        for needs in self.needs:
+            self.above.append(needs | _union(self.above, needs))
+        for _, after, before in sorted(candidates):
+            self._merge(self.group[before], self.group[after])
+
+    def _merge(self, first: int, second: int) -> None:
+        both = first | second
+        if first == second or _union(self.apart, both) & both:
+            return
+        if _union(self.above, _union(self.needs, both) & ~both) & both:
+            return
+        above = _union(self.above, both) & ~both
+        for at, earlier in enumerate(self.above):
+            if earlier & both:
+                self.above[at] |= above | both
+        for at in _members(both):
+            self.group[at], self.above[at] = both, above
+
+    def in_order(self) -> Iterator[list[Step]]:
+        """Each group as soon as its last step is due, after those that it waits for."""
+        done = 0
+        pending = sorted(set(self.group), reverse=True)
+        while pending:
+            group = pending[-1]
+            if waiting := _union(self.needs, group) & ~group & ~done:
+                pending.append(self.group[next(_members(waiting))])
+                continue
+            if not pending.pop() & done:
+                done |= group
+                yield [self.steps[at] for at in _members(group)]
+
+
+def _members(mask: int) -> Iterator[int]:
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
+
+
+def _union(masks: list[int], among: int) -> int:
+    union = 0
+    for at in _members(among):
+        union |= masks[at]
+    return union
+
+
+def _dependencies(steps: Sequence[Step]) -> Iterator[tuple[int, int, Buffer]]:
+    """The pairs of steps that touch one buffer, at least one of them to write it."""
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    for at, step in enumerate(steps):
+        for buffer in dict.fromkeys(access.buffer for access in step.accesses()):
+            writes = buffer is step.target.buffer
+            for before in writers[buffer] + (readers[buffer] if writes else []):
+                yield before, at, buffer
+            (writers if writes else readers)[buffer].append(at)
+
+
+def _same_iteration(first: Step, second: Step, buffer: Buffer, depth: int) -> bool:
+    if not isinstance(first, Statement) or not isinstance(second, Statement):
+        return False
+    if _extent(first, depth) is None or _extent(first, depth) != _extent(second, depth):
+        return False
+    return all(
+        a.strides[depth] == b.strides[depth]
+        and a.owns_iteration(depth, first.loops)
+        and b.owns_iteration(depth, second.loops)
+        for a, b in product(first.accesses(), second.accesses())
+        if a.buffer is b.buffer is buffer
+    )
+
+
+def _localize(loop: Loop, users: dict[Buffer, set[Step]], depth: int) -> None:
+    """Shrink each temporary that only `loop` uses to the part that one iteration needs."""
+    inside = set(loop.statements())
+    written = dict.fromkeys(statement.target.buffer for statement in loop.statements())
+    for buffer in written:
+        if buffer.space in ("scratch", "local") and users[buffer] <= inside:
+            buffer.space, buffer.size = "local", buffer.size // loop.extent
+            loop.locals.append(buffer)
+    for statement in inside:
+        statement.target, *statement.operands = (  # type: ignore[assignment]
+            x.without_loop(depth, loop.extent)
+            if isinstance(x, Access) and x.buffer in loop.locals
+            else x
+            for x in (statement.target, *statement.operands)
+        )
+    for inner in loop.body:
+        if isinstance(inner, Loop):
+            _localize(inner, users, depth + 1)
+            taken = {buffer for buffer in written if users[buffer] <= set(inner.statements())}
+            loop.locals = [buffer for buffer in loop.locals if buffer not in taken]

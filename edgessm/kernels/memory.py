@@ -1,0 +1,115 @@
+"""Where buffers live: weights packed in the order they are read, and a scratch area that is reused."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgessm.graph.graph import STORAGE_BYTES
+from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Routine, padded
+
+CACHE_LINE_BYTES = 64
+DOT_WIDTH = 4  # byte products that one lane of a dot-product instruction adds
+
+
+class Weights:
+    """The constants of all entry points. Equal arrays are stored once."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[bytes, Buffer] = {}
+        self.size_bytes = 0
+
+    def add(self, array: np.ndarray) -> Buffer:
+        array = np.ascontiguousarray(array)
+        key = hashlib.sha256(array.data).digest() + array.dtype.name.encode()
+        if key not in self.buffers:
+            self.buffers[key] = Buffer(
+                "weights", array.dtype.name, array.size, data=array, offset_bytes=self.size_bytes
+            )
+            self.size_bytes += padded(array.nbytes, CACHE_LINE_BYTES)
+        return self.buffers[key]
+
+    def chunks(self) -> list[np.ndarray]:
+        """The bytes of the weights file, in pieces."""
+        arrays = [buffer.data for buffer in self.buffers.values() if buffer.data is not None]
+        gaps = [np.zeros(-array.nbytes % CACHE_LINE_BYTES, np.uint8) for array in arrays]
+        return [chunk for pair in zip(arrays, gaps, strict=True) for chunk in pair]
+
+    def pack(self, kernels: Sequence[Kernel]) -> None:
+        """Point every read of a constant at a copy laid out for that read."""
+        for kernel in kernels:
+            if isinstance(kernel, Routine):
+                kernel.operands = [self._for_routine(x, kernel) for x in kernel.operands]
+                continue
+            for statement in kernel.statements():
+                statement.operands = [
+                    self._for_loops(x, statement.loops) if isinstance(x, Access) else x
+                    for x in statement.operands
+                ]
+
+    def _for_routine(self, access: Access, routine: Routine) -> Access:
+        data = access.buffer.data
+        if data is None:
+            return access
+        if routine.op != "lookup":
+            data = _panels(data.reshape(routine.sizes[1:]))
+        return Access(self.add(data))
+
+    def _for_loops(self, access: Access, loops: tuple[int, ...]) -> Access:
+        if access.buffer.data is None:
+            return access
+        flat = access.buffer.data.reshape(-1)[access.offset :]
+        shape = [n if stride else 1 for n, stride in zip(loops, access.strides, strict=True)]
+        values = np.lib.stride_tricks.as_strided(
+            flat, shape, [stride * flat.strides[0] for stride in access.strides]
+        )
+        if shape[0] in (1, values.size):
+            values = np.ascontiguousarray(values)
+            return Access(self.add(values), 0, _strides(values))
+        tiles = _pad(values, TILE, axis=0).reshape(-1, TILE, *shape[1:])
+        tiles = np.ascontiguousarray(np.moveaxis(tiles, 1, -1))
+        _, *rows, lane = _strides(tiles)
+        return Access(self.add(tiles), 0, (lane, *rows), tile_stride=tiles[0].size)
+
+
+def _strides(array: np.ndarray) -> tuple[int, ...]:
+    pairs = zip(array.shape, array.strides, strict=True)
+    return tuple(stride // array.itemsize if extent > 1 else 0 for extent, stride in pairs)
+
+
+def _pad(array: np.ndarray, multiple: int, axis: int) -> np.ndarray:
+    widths = [(0, -extent % multiple if at == axis else 0) for at, extent in enumerate(array.shape)]
+    return np.pad(array, widths) if widths[axis][1] else array
+
+
+def _panels(matrix: np.ndarray) -> np.ndarray:
+    """[outputs, inputs] as panels of TILE outputs, each read from front to back."""
+    group = 1
+    if matrix.dtype == np.int8:
+        matrix, group = _pad(matrix, TILE, axis=1), DOT_WIDTH
+    panels = _pad(matrix, TILE, axis=0).reshape(-1, TILE, matrix.shape[1] // group, group)
+    return panels.transpose(0, 2, 1, 3)
+
+
+def place_scratch(kernels: Sequence[Kernel]) -> int:
+    """Give each temporary the lowest offset that is free while it lives. Returns the bytes used."""
+    used = [
+        [access.buffer for access in kernel.accesses() if access.buffer.space == "scratch"]
+        for kernel in kernels
+    ]
+    last_use = {buffer: at for at, buffers in enumerate(used) for buffer in buffers}
+    ends: dict[Buffer, int] = {}  # of the live buffers
+    peak = 0
+    for at, buffers in enumerate(used):
+        for buffer in buffers:
+            if buffer in ends:
+                continue
+            size_bytes = padded(buffer.size * STORAGE_BYTES[buffer.storage], CACHE_LINE_BYTES)
+            for other in sorted(ends, key=ends.__getitem__):
+                if buffer.offset_bytes + size_bytes <= other.offset_bytes:
+                    break
+                buffer.offset_bytes = ends[other]
+            ends[buffer] = buffer.offset_bytes + size_bytes
+            peak = max(peak, ends[buffer])
+        ends = {buffer: end for buffer, end in ends.items() if last_use[buffer] > at}
+    return peak

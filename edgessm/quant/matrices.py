@@ -1,0 +1,58 @@
+"""Matrix products in integers."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from edgessm.graph import Graph, Node
+from edgessm.graph import node as ops
+from edgessm.quant.formats import MatrixFormat
+from edgessm.quant.weights import quantize_weights
+
+LARGEST_CODE = 127
+FEWEST_INPUTS = 16  # a narrower matrix would be padded until it is no smaller than in float32
+SMALLEST_PEAK = 1e-30
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A constant matrix of a graph, named after its layer."""
+
+    name: str
+    weights: np.ndarray
+    _codes: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    def product(self, x: Node, format: MatrixFormat) -> Node:
+        if format.weight_bits == 32:
+            return ops.linear(x, self.weights)
+        if format.weight_bits not in self._codes:
+            self._codes[format.weight_bits] = quantize_weights(self.weights, format.weight_bits)
+        codes, scales = self._codes[format.weight_bits]
+
+        # The range is measured at every event, so no data is needed to fix one.
+        peak = ops.apply("max", ops.reduce("amax", abs(x), -1), SMALLEST_PEAK)
+        steps = x * (LARGEST_CODE / peak)
+        total = ops.linear(steps, codes)
+        if format.input_bits == 16:  # a second pass takes what the first rounded away
+            rest = (steps - ops.apply("round", steps)) * (2 * LARGEST_CODE)
+            total += ops.linear(rest, codes) * (0.5 / LARGEST_CODE)
+        return total * (scales / LARGEST_CODE) * peak
+
+
+def matrix_key(node: Node) -> Hashable:
+    return node.arg, node.inputs[1].arg_key
+
+
+def find_matrices(graph: Graph) -> dict[Hashable, Matrix]:
+    """The matrices worth quantizing, by `matrix_key`."""
+    found: dict[Hashable, Matrix] = {}
+    counts: Counter[str] = Counter()
+    for node in (node for entry in graph.entries.values() for node in entry.nodes()):
+        if node.op == "linear" and node.arg[1] >= FEWEST_INPUTS and matrix_key(node) not in found:
+            layer = node.origin or "model"
+            counts[layer] += 1
+            name = layer if counts[layer] == 1 else f"{layer}#{counts[layer]}"
+            found[matrix_key(node)] = Matrix(name, node.inputs[1].arg.reshape(node.arg))
+    return found

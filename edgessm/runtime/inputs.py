@@ -1,0 +1,131 @@
+"""Checks events before any of them touches a session, and says what is wrong with one."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgessm.clock import Clock, Ticks, advance
+from edgessm.errors import EventError
+from edgessm.signature import Features, Ids, Signature, Timing
+
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Checked(NamedTuple):
+    """Events that a session will take."""
+
+    length: int
+    columns: dict[str, np.ndarray]
+    ticks: Ticks | None
+    unknown: np.ndarray | None  # for ids given by name: which names the model has not seen
+
+
+def check_events(signature: Signature, clock: Clock, given: Mapping[str, Any]) -> Checked:
+    """`given` has one row per event under the name of each input, and None under the others."""
+    columns = _columns(signature, given)
+    length = len(next(iter(columns.values())))
+    ticks = unknown = None
+    if ids := signature.ids:
+        columns[ids.name], unknown = _ids(ids, columns[ids.name])
+    if signature.features:
+        columns["x"] = _features(signature.features, columns["x"])
+    if signature.timing:
+        name = "time" if "time" in columns else "gap"
+        columns[name] = _times(signature.timing, name, columns[name])
+        ticks = _ticks(signature.timing, clock, name, columns[name]) if length else None
+    return Checked(length, columns, ticks, unknown)
+
+
+def check_gap(timing: Timing, gap: Any) -> float:
+    gaps = _times(timing, "gap", _array("gap", [gap]))
+    _refuse(~((gaps >= 0) & (gaps <= LARGEST_FLOAT32)), "gap", gaps, "is negative or too large")
+    return float(gaps[0])
+
+
+def _columns(signature: Signature, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    columns = {name: _array(name, value) for name, value in given.items() if value is not None}
+    wanted: list[str] = [signature.ids.name] if signature.ids else []
+    wanted += ["x"] * bool(signature.features) + ["time or gap"] * bool(signature.timing)
+    passed = ["time or gap" if name in ("time", "gap") else name for name in columns]
+    if sorted(passed) != sorted(wanted):
+        raise EventError(f"This model takes {' and '.join(wanted)}, but got {list(columns)}.")
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise EventError(f"Each input needs one row per event, but their lengths are {lengths}.")
+    return columns
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise EventError(f"{name} is not an array: {error}") from None
+    if array.ndim != 1 + (name == "x") and array.shape != (0,):
+        each = "vector" if name == "x" else "value"
+        raise EventError(f"{name} must be one {each} in step(), and one per event in run().")
+    return array
+
+
+def _refuse(bad: np.ndarray, name: str, values: np.ndarray, reason: str) -> None:
+    if bad.any():
+        at = int(bad.argmax())
+        raise EventError(f"{name} {values[at]} {reason}.", index=at if len(bad) > 1 else None)
+
+
+def _numbers(name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "biuf" and values.size:
+        try:
+            return np.array([x + 0.0 for x in values.ravel().tolist()], float).reshape(values.shape)
+        except (TypeError, ValueError, OverflowError):
+            raise EventError(f"{name} must hold numbers, not {values.flat[0]!r}.") from None
+    return values
+
+
+def _ids(ids: Ids, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    unknown = None
+    if ids.labels and values.size and isinstance(values[0], str):
+        known = {label: at for at, label in enumerate(ids.labels)}
+        found = np.array([known.get(label, -1) for label in values.tolist()])
+        unknown = found < 0
+        _refuse(unknown & (ids.unknown is None), ids.name, values, "is not one the model knows")
+        values = np.where(unknown, ids.unknown or 0, found)
+    values = _numbers(ids.name, values)
+    valid = (values >= 0) & (values < ids.count) & (values == np.floor(values))
+    _refuse(~valid, ids.name, values, f"is out of range: the ids are 0 to {ids.count - 1}")
+    return values.astype(np.int32, copy=False), unknown
+
+
+def _features(features: Features, values: np.ndarray) -> np.ndarray:
+    if len(values) and values.shape[1] != features.count:
+        raise EventError(f"x must have {features.count} features, not {values.shape[1]}.")
+    values = _numbers("x", values).reshape(-1, features.count)
+    with np.errstate(over="ignore"):
+        x = values.astype(np.float32, copy=False)
+    _refuse(~np.isfinite(x).all(axis=1), "x", values, "is not finite in float32")
+    return x
+
+
+def _times(timing: Timing, name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == ("M" if name == "time" else "m"):
+        if timing.unit != "s":
+            raise EventError(f"This model was not trained on dates. Pass {name} as a number.")
+        values = (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
+    values = _numbers(name, values).astype(np.float64, copy=False)
+    _refuse(~np.isfinite(values), name, values, "is not finite")
+    return values
+
+
+def _ticks(timing: Timing, clock: Clock, name: str, values: np.ndarray) -> Ticks:
+    with np.errstate(over="ignore", invalid="ignore"):
+        ticks = advance(timing, clock, **{name: values})
+        gaps = values if name == "gap" else np.diff(values, prepend=clock.last_time)
+    backwards = "is negative" if name == "gap" else "is before the last event's"
+    _refuse(gaps < 0, name, values, backwards)
+    too_far = (gaps > LARGEST_FLOAT32) | (np.abs(ticks.gap) > LARGEST_FLOAT32)
+    _refuse(too_far, name, values, "is too far from the last event for float32")
+    if timing.max_time is not None:
+        remedy = "export with --set max_time=SPAN, the span of time that it was trained on"
+        late = ticks.elapsed > timing.max_time
+        _refuse(late, name, values, f"is past {timing.max_time:g}, this model's limit; {remedy}")
+    return ticks

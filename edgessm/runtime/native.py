@@ -1,0 +1,164 @@
+"""The back end that calls a bundle's generated C."""
+
+import os
+from functools import partial
+from operator import index
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cffi import FFI
+
+from edgessm.bundle.manifest import C_PROJECT, WEIGHTS, Manifest
+from edgessm.errors import BundleError
+from edgessm.runtime.engine import Engine, Outputs, Session, aligned_bytes, split, width
+from edgessm.runtime.inputs import Checked
+from edgessm.signature import Signature
+from edgessm.targets.compiler import build_library, library_name
+
+_DECLARATIONS = """
+typedef struct {{ const void *weights; int path; }} model;
+typedef struct {{ {event} }} event;
+int {name}_init(model *, const void *, size_t);
+const char *{name}_path(const model *);
+int {name}_use_path(model *, const char *);
+int {name}_step(const model *, void *, const event *, void *);
+size_t {name}_run(const model *, void *, const void *, void *, size_t);
+int {name}_peek(const model *, const void *, double, void *);
+"""
+_ID, _FEATURES, _TIME = 1, 2, 4  # their sum tells which inputs a call gave
+
+
+class NativeEngine(Engine):
+    backend = "native"
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        super().__init__(folder, manifest)
+        self.ffi = FFI()
+        self.ffi.cdef(_DECLARATIONS.format(name=manifest.name, event=_event_fields(self.signature)))
+        self._library = self.ffi.dlopen(str(_library_path(folder, manifest).absolute()))
+        self._weights = aligned_bytes((folder / WEIGHTS).stat().st_size)
+        with (folder / WEIGHTS).open("rb") as file:  # a mapped file could change under a session
+            file.readinto(self._weights.data)
+        self.model = self.ffi.new("model *")
+        if self.function("init")(self.model, self.pointer(self._weights), self._weights.size):
+            raise BundleError(f"{folder / WEIGHTS} does not match the bundle's library.")
+
+    @property
+    def path(self) -> str:
+        """The instructions in use: avx512, avx2, neon_dot, neon or plain. It can be set."""
+        return str(self.ffi.string(self.function("path")(self.model)), "ascii")  # type: ignore[arg-type]
+
+    @path.setter
+    def path(self, name: str) -> None:
+        if self.function("use_path")(self.model, name.encode()):
+            raise BundleError(f"This CPU cannot run the path {name!r}.")
+
+    def function(self, name: str) -> Any:
+        return getattr(self._library, f"{self.manifest.name}_{name}")
+
+    def pointer(self, array: np.ndarray) -> Any:
+        return self.ffi.cast("void *", self.ffi.from_buffer(array.data))
+
+    def _new_session(self) -> Session:
+        return NativeSession(self)
+
+
+class NativeSession(Session):
+    engine: NativeEngine
+
+    def __init__(self, engine: NativeEngine) -> None:
+        super().__init__(engine)
+        signature = engine.signature
+        self.state = aligned_bytes(engine.state_bytes)
+        self._event = engine.ffi.new("event *")
+        self._needed = _ID * bool(signature.ids) + _TIME * bool(signature.timing)
+        if signature.features:
+            self._needed += _FEATURES
+            self._x = np.frombuffer(engine.ffi.buffer(self._event.x), np.float32)
+        self._row = np.empty(width(engine.outputs), np.float32)
+        self._copiers = [(name, x.copy) for name, x in split(self._row, engine.outputs).items()]
+        self._stream = (engine.model, engine.pointer(self.state))
+        self._step = partial(
+            engine.function("step"), *self._stream, self._event, engine.pointer(self._row)
+        )
+
+    def step(
+        self,
+        *,
+        type: Any = None,
+        token: Any = None,
+        x: Any = None,
+        time: Any = None,
+        gap: Any = None,
+        **others: Any,
+    ) -> Outputs:
+        # The hot path. C does the checking; whatever it or cffi declines goes the general way,
+        # which looks up names and explains refusals.
+        event, given = self._event, 0
+        try:
+            if type is not None:
+                event.type, given = index(type), _ID
+            if token is not None:
+                event.token, given = index(token), _ID
+            if x is not None and len(x) == len(self._x):
+                self._x[:] = x
+                given += _FEATURES
+            if time is not None:
+                event.time, event.time_is_gap = time + 0.0, 0
+                given += _TIME
+            if gap is not None:
+                event.time, event.time_is_gap = gap + 0.0, 1
+                given += _TIME
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            given = 0
+        if given != self._needed or others or self._step():
+            return super().step(type=type, token=token, x=x, time=time, gap=gap, **others)
+        outputs = {}
+        for name, copy in self._copiers:
+            outputs[name] = copy()
+        return outputs
+
+    def _run(self, events: Checked, rows: np.ndarray) -> None:
+        engine, columns = self.engine, dict(events.columns)
+        if "gap" in columns:
+            columns |= {"time": columns.pop("gap"), "time_is_gap": np.ones(1)}
+        records = np.zeros(events.length, _event_dtype(engine.signature))
+        for name, column in columns.items():
+            records[name] = column
+        arguments = (engine.pointer(records), engine.pointer(rows), events.length)
+        taken = engine.function("run")(*self._stream, *arguments)
+        assert taken == events.length, "C refused an event that passed the checks"
+
+    def _peek(self, gap: float, row: np.ndarray) -> None:
+        self.engine.function("peek")(*self._stream, gap, self.engine.pointer(row))
+
+
+def _event_dtype(signature: Signature) -> np.dtype:
+    """The header's event struct."""
+    fields: list[Any] = [("time", "f8"), ("time_is_gap", "i4")] if signature.timing else []
+    if signature.ids:
+        fields.append((signature.ids.name, "i4"))
+    if signature.features:
+        fields.append(("x", "f4", (signature.features.count,)))
+    return np.dtype(fields, align=True)
+
+
+def _event_fields(signature: Signature) -> str:
+    dtype, c_types = _event_dtype(signature), {"f8": "double", "i4": "int32_t", "f4": "float"}
+    return " ".join(
+        f"{c_types[dtype[name].base.str[1:]]} {name}{list(dtype[name].shape) or ''};"
+        for name in dtype.names or ()
+    )
+
+
+def _library_path(folder: Path, manifest: Manifest) -> Path:
+    """The bundle's library for this kind of machine, or one built once from its C project."""
+    name = library_name(manifest)
+    if (folder / name).exists():
+        return folder / name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "edgessm")
+    built = cache / manifest.sha256[f"{C_PROJECT}/src/step.inc"][:16] / name
+    if not built.exists():
+        build_library(folder / C_PROJECT, built)
+    return built
