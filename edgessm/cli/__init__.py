@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from edgessm.cli import evaluate, run, train
 from edgessm.errors import CheckError, EdgessmError
 
 app = typer.Typer(
@@ -12,6 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(train.train)
+app.command()(run.run)
+app.command("eval")(evaluate.evaluate)
 
 
 def main() -> None:

@@ -1,0 +1,91 @@
+"""Running a bundle over an event file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from edgessm.data import Columns, Events, fit_to, read_events
+from edgessm.data.formats.source import STANDARD_STREAM
+from edgessm.data.reading import data_files
+from edgessm.data.results import ResultLayout
+from edgessm.data.writing import is_csv, write_table, writer_for
+from edgessm.errors import DataError, EventError
+from edgessm.runtime import Engine, load
+
+CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
+
+
+@dataclass(frozen=True)
+class RunResult:
+    events: int
+    sequences: int
+    unknown_events: int  # those with a type that the model did not see in training
+    columns: list[str]
+    table: pl.DataFrame | None  # the rows, unless they were written to `output`
+
+
+def run(
+    bundle: str | PathLike[str],
+    events: str | PathLike[str],
+    output: str | PathLike[str] | None = None,
+    *,
+    backend: str = "native",
+    columns: Columns | None = None,
+) -> RunResult:
+    """Step each sequence of `events` in a fresh session, giving one row of outputs per event.
+
+    The rows go to `output`, where `-` is standard output. Without it they are in the result.
+    """
+    if output is not None:
+        _check_output(Path(output), Path(events), Path(bundle))
+    engine = load(Path(bundle), backend=backend)
+    signature = engine.signature
+    stream = fit_to(read_events(events, (columns or Columns()).only_for(signature)), signature)
+    as_text = output is not None and is_csv(Path(output))
+    layout = ResultLayout(stream, signature, engine.outputs, typed=not as_text)
+    parts = _parts(engine, stream, layout)
+    table = None
+    if output is None:
+        table = pl.concat(parts)
+    else:
+        write_table(parts, Path(output))
+    return RunResult(
+        len(stream), len(stream.bounds) - 1, layout.unknown_count, layout.columns, table
+    )
+
+
+def _check_output(output: Path, events: Path, bundle: Path) -> None:
+    if output == STANDARD_STREAM:
+        return
+    writer_for(output)
+    if output.resolve().is_relative_to(bundle.resolve()):
+        raise DataError(f"{output} is inside the bundle. Write it elsewhere.")
+    inputs = [Path("/dev/stdin")] if events == STANDARD_STREAM else data_files(events)
+    if output.is_file() and any(file.exists() and output.samefile(file) for file in inputs):
+        raise DataError(f"{output} is the input. Choose another name for the output.")
+
+
+def _parts(engine: Engine, events: Events, layout: ResultLayout) -> Iterator[pl.DataFrame]:
+    """The result, a bounded number of values at a time, however long or short the sequences."""
+    inputs = events.inputs(engine.signature)
+    starts = set(events.bounds.tolist())
+    chunk_rows = max(1, CHUNK_VALUES // len(layout.columns))
+    for first in range(0, len(events), chunk_rows):
+        last = min(first + chunk_rows, len(events))
+        inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]
+        pieces = []
+        for start, stop in pairwise([first, *inside.tolist(), last]):
+            if start in starts:
+                session = engine.session()
+            try:
+                pieces.append(session.run(**{k: v[start:stop] for k, v in inputs.items()}))
+            except EventError as error:
+                place = events.place(start + (error.index or 0))
+                raise DataError(f"{place}: {error.reason}") from error
+        outputs = {name: np.concatenate([one[name] for one in pieces]) for name in engine.outputs}
+        yield layout.rows(first, last, outputs)
