@@ -56,7 +56,7 @@ def _outputs(folder, arrays):
 
 
 def _running_logits(folder, arrays):
-    """Upstream gives a classifier's logits at the end only. The earlier ones follow from `hidden`."""
+    """Upstream gives a classifier's logits at the end only. The rest follow from `hidden`."""
     weights, hidden = load_file(folder / "model.safetensors"), arrays["hidden"].astype(np.float64)
     means = hidden.cumsum(axis=1) / np.arange(1, hidden.shape[1] + 1)[:, None]
     logits = means @ weights["head.weight"].T + weights["head.bias"]

@@ -82,4 +82,4 @@ def _adaptive_parts(layer: Weights, config: AMHPConfig) -> dict[str, Tensor]:
     }
 
 
-HAWKES = Importer(r"encoder\.event_emb\.|type_predictor\.linear\.", read_hawkes)
+HAWKES = Importer(read_hawkes, [r"encoder\.event_emb\.|type_predictor\.linear\."])

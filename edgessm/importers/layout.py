@@ -16,8 +16,11 @@ class Imported(NamedTuple):
 
 
 class Importer(NamedTuple):
-    marker: str  # a regular expression that starts some key of this layout, and none of another
     read: Callable[[Weights, Settings], Imported]
+    markers: list[str]  # regular expressions that each start some key of this layout
+
+    def matches(self, weights: Weights) -> bool:
+        return all(map(weights.find, self.markers))
 
 
 def read_time_scale(settings: Settings) -> float:

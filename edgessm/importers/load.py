@@ -96,7 +96,7 @@ def _recognize(weights: Weights) -> tuple[Importer, Weights]:
 
 
 def _importer_of(weights: Weights) -> Importer | None:
-    return next((importer for importer in IMPORTERS if weights.find(importer.marker)), None)
+    return next((importer for importer in IMPORTERS if importer.matches(weights)), None)
 
 
 def _children(weights: Weights) -> list[Weights]:

@@ -21,12 +21,12 @@ def read_stack(weights: Weights, settings: Settings) -> Imported:
     found = weights.find(LAYERS)
     assert found
     root, layers = weights.under(found[2] or ""), weights.numbered(found[1])
-    _refuse_attention(layers, settings)
+    _refuse_attention(layers)
     layout = _layout_of(root, found[1], settings)
     settings.known(n_layers=len(layers))
     family = mixers.read_mixer(layers[0].under("mixer."), settings, layout)
     embedding = root.find(r"embeddings?\.weight")
-    whole = bool(found[2] or embedding or "lm_head.weight" in weights)
+    whole = bool(embedding or "lm_head.weight" in weights or "backbone.norm_f.weight" in weights)
     stack = _read_layers(root, layers, settings, family, whole)
 
     width = settings.values["d_model"]
@@ -43,12 +43,12 @@ def read_stack(weights: Weights, settings: Settings) -> Imported:
     return Imported(Pipeline(signature, stack, embed, head, "logits"), family, layout)
 
 
-def _refuse_attention(layers: list[Weights], settings: Settings) -> None:
+def _refuse_attention(layers: list[Weights]) -> None:
     def attends(mixer: Weights) -> bool:
         return "out_proj.weight" in mixer and not mixer.find("A_log|dt_|D$")
 
     found = [index for index, layer in enumerate(layers) if attends(layer.under("mixer."))]
-    if found := found or settings.config.values.get("attn_layer_idx"):  # type: ignore[assignment]
+    if found:
         raise CheckpointError(
             f"layers {found} attend over all earlier events, so the model has no fixed-size state "
             "and cannot stream. Use one whose attn_layer_idx is empty."
@@ -95,7 +95,7 @@ def _read_head(
     untied = settings.stated("tie_embeddings", bool) is False
     if "lm_head.weight" not in weights and may_be_tied and not untied:
         settings.assume("tie_embeddings", bool, True)
-        head.weight = embed.weight  # type: ignore[assignment]
+        head.weight = embed.weight
         return head
     weight = weights.take("lm_head.weight", tokens, width)
     if settings.values.get("mup"):
@@ -129,6 +129,6 @@ def read_mambalite(weights: Weights, settings: Settings) -> Imported:
     return Imported(model, family, "MambaLite-Micro")
 
 
-STACK = Importer(LAYERS, read_stack)
-MIXER = Importer(r"(A_log|dt_bias|dt_proj\.bias|B_bias)$", read_bare_mixer)
-LITE = Importer(r"linear_in\.weight$", read_mambalite)
+STACK = Importer(read_stack, [LAYERS])
+MIXER = Importer(read_bare_mixer, [r"(A_log|dt_bias|dt_proj\.bias|B_bias)$"])
+LITE = Importer(read_mambalite, [r"linear_in\.", r"mamba\.in_proj\.", r"classifier\."])

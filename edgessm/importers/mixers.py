@@ -38,7 +38,7 @@ def read_mixer(mixer: Weights, settings: Settings, layout: str) -> str:
 
 
 def fill(weights: Weights, module: Module, settings: Settings) -> Module:
-    """Fill a module, with ones for the norms that FalconMamba and mambapy's muP leave unweighted."""
+    """Fill a module, with ones for the unweighted norms of FalconMamba and of mambapy's muP."""
     weightless = r".*norm\.weight" if settings.values.get("mup") else None
     if "mixer_rms_eps" in settings.values:
         weightless = r".*_layernorm\.weight"
@@ -104,13 +104,9 @@ def _read_mamba2(mixer: Weights, settings: Settings, layout: str) -> None:
         settings.choose("norm_before_gate", bool, False)
     if rmsnorm and ngroups > 1 and layout == "transformers":
         version = re.findall(r"\d+", settings.stated("transformers_version", str) or "")
-        if (
-            tuple(map(int, version[:2])) >= GROUPED_NORM_SINCE
-            and "grouped_norm" not in settings.overrides
-        ):
-            settings.known(grouped_norm=True)
-        else:  # earlier, its CUDA kernels normalized by group and its CPU code did not
-            settings.require("grouped_norm", bool, True)
+        # Earlier, its CUDA kernels normalized by group and its CPU code did not.
+        earlier = version and tuple(map(int, version[:2])) < GROUPED_NORM_SINCE
+        (settings.require if earlier else settings.assume)("grouped_norm", bool, True)
 
 
 def _read_groups(settings: Settings, heads: int, group_states: int, default: int) -> int:

@@ -85,4 +85,4 @@ def _other_parts(saved: Weights, config: S2P2Config, first: bool) -> dict[str, T
     return parts
 
 
-S2P2 = Importer(r"layers\.\d+\.(E_tilde_PH|C_tilde_HP)$", read_s2p2)
+S2P2 = Importer(read_s2p2, [r"layers\.\d+\.(E_tilde_PH|C_tilde_HP)$"])

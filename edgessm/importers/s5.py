@@ -55,4 +55,4 @@ def _read_ssm(saved: Weights, settings: Settings) -> DiagonalSSM:
     return saved.fill(hollow(DiagonalSSM, config), converted)
 
 
-S5 = Importer(r"((\d+\.)?s5\.)?seq\.(Lambda|log_step)$", read_s5)
+S5 = Importer(read_s5, [r"((\d+\.)?s5\.)?seq\.(Lambda|log_step)$"])

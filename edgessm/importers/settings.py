@@ -62,7 +62,7 @@ class Settings:
             raise CheckpointError(f"{where} {name}={value}. {reason}.") from None
 
     def assume(self, name: str, kind: Any, default: Any) -> Any:
-        """A setting that is seldom changed, such as an epsilon: as stated, or upstream's default."""
+        """A seldom changed setting, such as an epsilon: as stated, or upstream's default."""
         value = self.stated(name, kind)
         if not self._is_stated(name):
             value = self.assumed[name] = default
@@ -76,7 +76,7 @@ class Settings:
         return self.require(name, kind, default)
 
     def require(self, name: str, kind: Any, stand_in: Any) -> Any:
-        """A choice with no default. If it is open, `stand_in` serves until `check` lists them all."""
+        """A choice with no default. While it is open, `stand_in` serves until `check`."""
         if not self._is_stated(name):
             choices = kind if isinstance(kind, Choice) else get_args(kind) or ["NUMBER"]
             self._open[name] = "true|false" if kind is bool else "|".join(map(str, choices))

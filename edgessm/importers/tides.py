@@ -116,4 +116,4 @@ def _read_blocks(root: Weights, config: TIDESConfig, conj_sym: bool) -> Diagonal
     return stack
 
 
-TIDES = Importer(BLOCKS, read_tides)
+TIDES = Importer(read_tides, [BLOCKS])

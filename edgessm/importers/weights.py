@@ -62,7 +62,7 @@ class Weights:
         tensor = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
         if not tensor.isfinite().all():
             raise CheckpointError(
-                f"{name} holds NaN or infinite values. Use a checkpoint from before training diverged."
+                f"{name} holds NaN or infinite values. Use an earlier checkpoint."
             )
         self._used.add(name)
         return tensor

@@ -42,7 +42,7 @@ class Mamba2Config(MambaCoreConfig):
     def build_mixer(self) -> Mamba2:
         channels = self.d_ssm or round(self.expand * self.d_model)
         headdim = self.headdim or fitting_headdim(channels, self.ngroups)
-        return Mamba2(**self.arguments_of(Mamba2) | {"headdim": headdim})
+        return Mamba2(**self.arguments_of(Mamba2, headdim=headdim))
 
 
 def fitting_headdim(channels: int, ngroups: int) -> int:

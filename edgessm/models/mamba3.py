@@ -21,4 +21,4 @@ class Mamba3Config(StackConfig):
 
     def build_mixer(self) -> Mamba3:
         headdim = self.headdim or fitting_headdim(round(self.expand * self.d_model), self.ngroups)
-        return Mamba3(**self.arguments_of(Mamba3) | {"headdim": headdim})
+        return Mamba3(**self.arguments_of(Mamba3, headdim=headdim))

@@ -1,4 +1,4 @@
-"""The complex modes of S5, TIDES and S2P2. Pairs are [..., 2, modes]: real parts, then imaginary."""
+"""The complex modes of S5, TIDES and S2P2, as pairs [..., 2, modes]: real, then imaginary."""
 
 import torch
 from torch import Tensor

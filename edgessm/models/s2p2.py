@@ -101,7 +101,8 @@ class S2P2Layer(nn.Module):
 
     def _output(self, state: Tensor, u: Tensor | None, residual: Tensor | None) -> Tensor:
         y = self.C(state.flatten(-2))
-        y = self._activate(y) if u is None else self._activate(y + self.D * u) + residual
+        y = self._activate(y if u is None else y + self.D * u)
+        y = y if residual is None else y + residual
         return self.norm(y) if self.norm and self.config.post_norm else y
 
     def _activate(self, y: Tensor) -> Tensor:

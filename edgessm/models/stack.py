@@ -17,9 +17,9 @@ class StackConfig(BackboneConfig):
     final_norm: bool = True
     d_mlp: NonNegativeInt = 0  # the width of a gated MLP after each mixer; 0 for none
 
-    def arguments_of(self, block: type[nn.Module]) -> dict[str, Any]:
+    def arguments_of(self, block: type[nn.Module], **more: Any) -> dict[str, Any]:
         """The settings that a block's constructor takes under the same names."""
-        return self.model_dump(include=set(inspect.signature(block).parameters))
+        return self.model_dump(include=set(inspect.signature(block).parameters)) | more
 
     def build_mixer(self) -> nn.Module:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """The Mamba-3 mixer: a rotating state with a trapezoidal input, SISO or MIMO."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -48,7 +49,7 @@ class Mamba3(nn.Module):
                 f"Mamba-3 rotates pairs, so d_state ({d_state}) must be even and rope_fraction "
                 f"({rope_fraction}) must select between one pair and all of them."
             )
-        self.activation = {"softplus": F.softplus, "heavy_tail": _heavy_tail}[a_activation]
+        self.activation = ACTIVATIONS[a_activation]
         self.heads, self.A_floor, self.is_mimo = heads, A_floor, is_mimo
         self.bc_shape = (2, rank, ngroups, d_state)
         self.sizes = [d_inner, d_inner, math.prod(self.bc_shape), heads, heads, heads, angles]
@@ -97,7 +98,7 @@ class Mamba3(nn.Module):
         return x * getattr(self, name).transpose(0, 1) if self.is_mimo else x
 
     def _paired(self, constant: Tensor) -> Tensor:
-        """SISO rotates neighbours. Reordering the constants makes its pairs two halves, as MIMO's."""
+        """SISO rotates neighbours. In this order its pairs are two halves, as MIMO's."""
         if self.is_mimo:
             return constant
         return constant.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
@@ -111,6 +112,12 @@ class Mamba3(nn.Module):
 def _heavy_tail(a: Tensor) -> Tensor:
     """1 + a above zero, and 1 / (1 − a) below."""
     return a.clamp(min=0) + (1 - a.clamp(max=0)).reciprocal()
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "softplus": F.softplus,
+    "heavy_tail": _heavy_tail,
+}
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
