@@ -1,5 +1,6 @@
 """A model's outputs as table rows, beside the user's own values."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,8 @@ from edgessm.signature import Signature
 
 ECHOED_ROLES = ("sequence", "time", "gap", "type", "token")
 PER_ID = {"type": ("type_logits", "intensity"), "token": ("logits",)}
+# Parquet's index grows with columns × rows, so a whole vocabulary is kept as one list column.
+MAX_TYPED_COLUMNS = 1024
 
 
 class ResultLayout:
@@ -24,7 +27,7 @@ class ResultLayout:
         shapes: Mapping[str, tuple[int, ...]],
         typed: bool,
     ) -> None:
-        """With `typed`, numbers that were read as text become numbers again."""
+        """`typed` is for formats that, unlike CSV, have numbers and lists."""
         assert events.table
         self._taken: set[str] = set()
         own = _own_columns(events.table, typed)
@@ -34,10 +37,13 @@ class ResultLayout:
             unknown = events.columns[ids.name] == ids.unknown
             self._inputs.append(pl.Series(self._claim("unknown"), unknown))
             self.unknown_count = int(unknown.sum())
-        self._outputs = {
-            name: [self._claim(column) for column in _output_columns(name, shape, signature)]
-            for name, shape in shapes.items()
-        }
+        self._outputs: dict[str, list[str]] = {}
+        for name, shape in shapes.items():
+            size = math.prod(shape)
+            whole = typed and size > MAX_TYPED_COLUMNS
+            columns = [name] if whole else _output_columns(name, size, signature)
+            self._outputs[name] = list(map(self._claim, columns))
+        self.values_per_row = len(self._inputs) + sum(map(math.prod, shapes.values()))
         self.columns = [column.name for column in self._inputs]
         self.columns += [column for columns in self._outputs.values() for column in columns]
 
@@ -50,13 +56,14 @@ class ResultLayout:
     def rows(self, start: int, stop: int, outputs: Mapping[str, np.ndarray]) -> pl.DataFrame:
         columns = [column[start:stop] for column in self._inputs]
         for output, names in self._outputs.items():
-            values = np.ascontiguousarray(outputs[output].reshape(stop - start, -1).T)
-            columns += map(pl.Series, names, values)
+            values = outputs[output].reshape(stop - start, -1)
+            spread = len(names) == values.shape[1]
+            columns += map(pl.Series, names, np.ascontiguousarray(values.T) if spread else [values])
         return pl.DataFrame(columns)
 
 
-def _output_columns(output: str, shape: tuple[int, ...], signature: Signature) -> list[str]:
-    size, ids = int(np.prod(shape)), signature.ids
+def _output_columns(output: str, size: int, signature: Signature) -> list[str]:
+    ids = signature.ids
     if ids and output in PER_ID[ids.name] and size <= ids.count:
         return [f"{output}_{name}" for name in id_names(ids)[:size]]
     return [output] if size == 1 else [f"{output}_{at}" for at in range(size)]

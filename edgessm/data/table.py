@@ -90,6 +90,7 @@ class Table:
             for role in wanted
         }
         taken = {name for names in roles.values() for name in names}
+        taken -= {name for name in roles.get("x", ()) if plain(name) == "time"}  # it may be both
         for role in wanted:
             roles[role] = roles[role] or [n for n in self._named_as(role) if n not in taken]
         for role, rival in ("time", "gap"), ("type", "token"):

@@ -9,6 +9,7 @@ import polars as pl
 
 from edgessm.data import values
 from edgessm.data.table import Table
+from edgessm.errors import DataError
 
 # Only with the year first is it plain which number is the day and which the month.
 YEAR_FIRST = r"^\d{4}[-/.]\d"
@@ -55,7 +56,10 @@ def _dates(table: Table, columns: Sequence[str]) -> pl.Series:
         words = words.str.replace(r" ([+-]\d\d:?\d\d)$", "$1")
 
     def parse(unit: Literal["us", "ns"]) -> pl.Series:
-        return words.str.to_datetime(layout, time_unit=unit, time_zone="UTC", strict=False)
+        try:
+            return words.str.to_datetime(layout, time_unit=unit, time_zone="UTC", strict=False)
+        except pl.exceptions.ComputeError as error:
+            raise DataError(f"{table.source}: {str(error).splitlines()[0]} {FORMAT_HINT}") from None
 
     dates = parse("us")
     joined.refuse(dates.is_null(), name, f"is not a valid date in the file's layout. {FORMAT_HINT}")

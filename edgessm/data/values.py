@@ -19,8 +19,8 @@ NUMBER = r"^[+-]?(?:\d*\.?\d*|[\d.,]*,[\d.,]*)(?:[eE][+-]?\d+)?$"
 def text(table: Table, name: str) -> pl.Series:
     """A column as trimmed text, with no value missing."""
     column = table.frame[name]
-    if column.dtype.is_nested():
-        table.refuse(np.ones(len(column), bool), name, "is not a single value.")
+    if column.dtype.is_nested() or column.dtype == pl.Binary:
+        table.refuse(np.ones(len(column), bool), name, "is neither a number nor text.")
     if column.dtype.is_float():
         column = column.fill_nan(None)
     words = column.cast(pl.String).str.strip_chars()
@@ -93,10 +93,11 @@ def vectors(table: Table, columns: Sequence[str]) -> np.ndarray:
 
 def _block(table: Table, name: str) -> np.ndarray:
     column = table.frame[name]
-    if column.dtype in (pl.List, pl.Array):
+    if isinstance(column.dtype, pl.List | pl.Array) and column.dtype.inner.is_numeric():
         lists = column.cast(pl.List(pl.Float32), strict=False)
         lengths = lists.list.len().fill_null(0)
-        table.refuse(lengths != (lengths[0] or -1), name, "differs in length from the first row.")
+        table.refuse(lengths == 0, name, "has no values.")
+        table.refuse(lengths != lengths[0], name, "differs in length from the first row.")
         block = lists.list.to_array(lengths[0]).to_numpy()
     else:
         block = numbers(table, name).cast(pl.Float32).to_numpy()[:, None]

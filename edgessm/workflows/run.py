@@ -74,7 +74,7 @@ def _parts(engine: Engine, events: Events, layout: ResultLayout) -> Iterator[pl.
     """The result, a bounded number of values at a time, however long or short the sequences."""
     inputs = events.inputs(engine.signature)
     starts = set(events.bounds.tolist())
-    chunk_rows = max(1, CHUNK_VALUES // len(layout.columns))
+    chunk_rows = max(1, CHUNK_VALUES // layout.values_per_row)
     for first in range(0, len(events), chunk_rows):
         last = min(first + chunk_rows, len(events))
         inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]

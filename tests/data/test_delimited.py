@@ -135,3 +135,7 @@ def test_a_column_that_the_user_names_plays_no_other_part(read):
     events = read("time,x,y,label\n0,1,2,go\n", x=("y", "x"), type="label")
     assert set(events.columns) == {"time", "x", "type"}
     assert events.columns["x"].tolist() == [[2, 1]]
+
+
+def test_time_still_orders_events_when_it_is_also_a_feature(read):
+    assert read("time,v\n2,20\n1,10\n", x=("time", "v")).columns["x"].tolist() == [[1, 10], [2, 20]]

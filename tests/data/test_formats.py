@@ -154,6 +154,8 @@ REFUSED = {
     "unnamed.npz": (saved(np.savez, a=TIME, b=TYPE), "'a', 'b'; choose with"),
     "ragged.jsonl": (lines([{"x": [1, 2]}, {"x": [1]}]), "record 2.*differs in length"),
     "keyless.jsonl": (lines([{"time": 1}, {"time": 2, "sequence": 0}]), "record 1: 'sequence'"),
+    "nested.parquet": (saved(pl.DataFrame({"x": [[[1]]]}).write_parquet), "row 1.*neither"),
+    "hollow.jsonl": (lines([{"x": []}]), "record 1.*has no values"),
     "cut.jsonl": (b'{"time": 1}\n{"time": ', "line 2"),
     "uneven.json": (lines([{"time_since_start": [0], "type_event": []}]), "sequence 1"),
     "hole.ts": (b"@data\n1,2\n1,?,3\n", "line 3: '\\?'"),

@@ -67,3 +67,8 @@ def test_an_impossible_date_or_a_change_of_layout_is_refused(read, second):
 def test_the_scale_multiplies_times_and_gaps(read):
     assert read("time\n1500\n", time_scale=1e-3).columns["time"].tolist() == [1.5]
     assert read("gap\n2\n", time_scale=60).columns["gap"].tolist() == [120]
+
+
+def test_an_unusable_format_is_refused(read):
+    with pytest.raises(DataError, match="--time-format"):
+        read("time\n12\n", time_format="%H")
