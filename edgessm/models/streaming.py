@@ -30,7 +30,8 @@ class ModelSession:
     @torch.no_grad()
     def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
         """Pass one or more events; each output has a row for each. Other columns are ignored."""
-        inputs, timing = {}, self.signature.timing
+        inputs: dict[str, Tensor] = {}
+        timing = self.signature.timing
         if ids := self.signature.ids:
             inputs[ids.name] = torch.tensor(columns[ids.name], dtype=torch.int64)
         if self.signature.features:
@@ -49,15 +50,23 @@ class ModelSession:
             outputs["restarted"] = restarted.astype(np.float32)
         return outputs
 
-    @torch.no_grad()
     def peek(self, gap: float) -> dict[str, np.ndarray]:
         """What the model expects `gap` after the last event. The stream stays as it is."""
+        return {name: rows[0] for name, rows in self.peek_many(np.array([gap])).items()}
+
+    @torch.no_grad()
+    def peek_many(self, gaps: np.ndarray) -> dict[str, np.ndarray]:
+        """`peek` at several gaps in one pass, with a row for each."""
         peek = getattr(self.model, "peek", None)
         if peek is None:
-            raise EventError("This model cannot look ahead, so it has no peek.")
-        with carry(self._state.copy()):
-            outputs = peek(gap=torch.full((1, 1), float(gap)))
-        return {name: value[0, 0].numpy() for name, value in outputs.items()}
+            raise EventError("this model cannot look ahead, so it has no peek.")
+        copies = State()
+        copies.values = {
+            k: x.expand(len(gaps), *x.shape[1:]) for k, x in self._state.values.items()
+        }
+        with carry(copies):
+            outputs = peek(gap=torch.tensor(gaps, dtype=torch.float32)[:, None])
+        return {name: value[:, 0].numpy() for name, value in outputs.items()}
 
     def _tick(self, columns: dict[str, np.ndarray]) -> Ticks:
         timing = self.signature.timing
@@ -66,7 +75,7 @@ class ModelSession:
         ticks = advance(timing, self._clock, **{name: np.asarray(columns[name], np.float64)})
         if timing.max_time is not None and ticks.elapsed.max() > timing.max_time:
             raise EventError(
-                f"This model reads times up to {timing.max_time:g}, and an event is at "
+                f"this model reads times up to {timing.max_time:g}, and an event is at "
                 f"{ticks.elapsed.max():g}. Give the span it was trained on with --set max_time."
             )
         self._clock = ticks.clock

@@ -1,5 +1,6 @@
 """A forecaster of the column `y` or, where the data has none, of the next `x`."""
 
+import torch
 from torch import Tensor, nn
 
 from edgessm.data import Events
@@ -15,17 +16,32 @@ class Forecaster(TaskModel):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         features = spec.signature.features
+        count = features.count if features else 0
         self.column = "y" if spec.targets else "x"
-        self.width = spec.targets or (features.count if features else 0)
+        self.width, self.d_hidden = spec.targets or count, self.d_model + count
         self.target_scale = Standardizer(self.width)
-        self.head = nn.Linear(self.d_model, self.width)
+        self.head = nn.Linear(self.d_hidden, self.width)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         return {"y": self.target_scale.undo(self.head(self.hidden(inputs)))}
 
+    def hidden(self, inputs: dict[str, Tensor]) -> Tensor:
+        """With `x` beside it: a normalized vector alone cannot follow a series to a new level."""
+        hidden = super().hidden(inputs)
+        if not self.signature.features:
+            return hidden
+        return torch.cat([hidden, self.encoder.standardizer(inputs["x"])], dim=-1)
+
+    @torch.no_grad()
     def fit_scales(self, train: Events) -> None:
+        """A forecast of `x` starts as each feature's regression on its previous value."""
         super().fit_scales(train)
         self.target_scale.fit(train.columns[self.column])
+        self.head.weight.zero_()
+        self.head.bias.zero_()
+        if self.column == "x":
+            x = self.target_scale(torch.tensor(train.columns["x"]))
+            self.head.weight[:, self.d_model :] = (x[1:] * x[:-1]).mean(dim=0).diag()
 
     def losses(self, batch: Batch) -> Losses:
         hidden = self.hidden(batch.now)
@@ -47,7 +63,7 @@ class TimedForecaster(Forecaster):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.peek_head = nn.Linear(self.d_model, self.width * BASIS_SIZE)
+        self.peek_head = nn.Linear(self.d_hidden, self.width * BASIS_SIZE)
         self.previous = Delay()
 
     def hidden(self, inputs: dict[str, Tensor]) -> Tensor:
@@ -55,8 +71,14 @@ class TimedForecaster(Forecaster):
         self.previous(hidden)
         return hidden
 
+    @torch.no_grad()
+    def fit_scales(self, train: Events) -> None:
+        super().fit_scales(train)
+        self.peek_head.weight.copy_(self.head.weight.repeat_interleave(BASIS_SIZE, dim=0))
+        self.peek_head.bias.zero_()
+
     def peek(self, gap: Tensor) -> dict[str, Tensor]:
-        (last,) = self.previous(gap.new_zeros(*gap.shape, self.d_model))
+        (last,) = self.previous(gap.new_zeros(*gap.shape, self.d_hidden))
         return {"y": self.target_scale.undo(self._forecast(last, gap))}
 
     def _forecast(self, hidden: Tensor, gap: Tensor) -> Tensor:

@@ -1,0 +1,60 @@
+"""`edgessm eval`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from edgessm.cli import options
+from edgessm.cli.columns import with_column_options
+
+if TYPE_CHECKING:
+    from edgessm.data import Columns
+
+_TITLES = {
+    "log_likelihood": "log-likelihood per event",
+    "type_accuracy": "type accuracy",
+    "gap_rmse": "gap RMSE",
+    "cross_entropy": "cross-entropy",
+    "rmse": "RMSE",
+}
+
+
+@with_column_options
+def evaluate(
+    model: Annotated[str, Argument(help="A checkpoint, or a bundle.")],
+    events: Annotated[Path, Argument(help="An event file, or a folder with a test file.")],
+    split: Annotated[
+        str | None, Option(help="Score only train, dev or test, split as in training.")
+    ] = None,
+    backend: options.Backend = "native",
+    settings: options.Settings = None,
+    integral: Annotated[
+        str, Option(help="How to integrate an imported intensity: gauss, mean or trapezoid.")
+    ] = "gauss",
+    points: Annotated[int, Option(help="The points per gap of that integral.")] = 24,
+    as_json: options.Json = False,
+    columns: "Columns | None" = None,
+) -> None:
+    """Measure how well a model or a bundle predicts events."""
+    from edgessm.report.console import print_table
+    from edgessm.workflows.evaluate import evaluate
+
+    quality = evaluate(
+        model,
+        events,
+        split=split,
+        backend=backend,
+        settings=options.parse_settings(settings),
+        columns=columns,
+        integral=integral,
+        points=points,
+    )
+    if as_json:
+        print(quality.model_dump_json(exclude_none=True))
+        return
+    rows = [
+        (_TITLES.get(name, name), f"{value:,}" if isinstance(value, int) else f"{value:.6g}")
+        for name, value in quality.model_dump(exclude_none=True).items()
+    ]
+    print_table(["", ""], rows)

@@ -1,0 +1,85 @@
+"""`edgessm eval`: the quality of a model or a bundle on an event file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import edgessm
+from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
+from edgessm.data.events import distinct
+from edgessm.data.table import listed
+from edgessm.errors import DataError, EdgessmError
+from edgessm.harness.quality import Quadrature, Quality, Session, measure
+from edgessm.signature import Signature
+
+
+class _Subject(NamedTuple):
+    new_session: Callable[[], Session]
+    signature: Signature
+    classes: tuple[str, ...] | None = None
+
+
+def evaluate(
+    model: str | PathLike[str],
+    events: str | PathLike[str] | Events,
+    *,
+    split: str | None = None,
+    backend: str = "native",
+    settings: Mapping[str, Any] | None = None,
+    columns: Columns | None = None,
+    integral: str = "gauss",
+    points: int = 24,
+) -> Quality:
+    """Score a checkpoint in torch, or a bundle on `backend`.
+
+    `split` picks the part of `events` that training would use under that name. `integral` and
+    `points` apply to a point process with no `surprise`, whose intensity is integrated by peeking.
+    """
+    quadrature = Quadrature.named(integral, points)
+    if (Path(model) / "manifest.json").exists():
+        if settings:
+            raise EdgessmError("a bundle's settings are fixed. Pass --set when you export it.")
+        engine = edgessm.load(model, backend=backend)
+        subject = _Subject(engine.session, engine.signature)
+    else:
+        subject = _load_checkpoint(model, settings or {})
+    if not isinstance(events, Events):
+        events = _read(events, columns, split)
+    events = _number_classes(fit_to(events, subject.signature), subject.classes)
+    return measure(subject.new_session, subject.signature, events, quadrature)
+
+
+def _load_checkpoint(source: str | PathLike[str], settings: Mapping[str, Any]) -> _Subject:
+    from edgessm.importers import load_model  # these load torch, which a bundle does not need
+    from edgessm.models.streaming import ModelSession
+    from edgessm.models.tasks import TaskModel
+
+    model = load_model(str(source), settings).model
+    classes = model.spec.classes if isinstance(model, TaskModel) else None
+    return _Subject(lambda: ModelSession(model), model.signature, classes)
+
+
+def _read(path: str | PathLike[str], columns: Columns | None, split: str | None) -> Events:
+    if split is None:
+        return read_events(path, columns)
+    if split not in Splits._fields:
+        raise EdgessmError(f"--split {split}: choose from {', '.join(Splits._fields)}.")
+    return getattr(read_splits(path, columns), split)
+
+
+def _number_classes(events: Events, classes: tuple[str, ...] | None) -> Events:
+    """Give each label the index of its logit."""
+    if "label" not in events.columns or not (classes or events.class_labels):
+        return events
+    classes = classes or tuple(sorted(events.class_labels or ()))  # the order of training
+    names, codes = distinct(events.columns["label"], events.class_labels)
+    if unseen := [name for name in names if name not in classes]:
+        raise DataError(
+            f"{events.source} has the class {unseen[0]!r}, and the model knows {listed(classes)}."
+        )
+    label = np.array([classes.index(name) for name in names], np.int32)[codes]
+    return replace(events, columns=events.columns | {"label": label}, class_labels=classes)
