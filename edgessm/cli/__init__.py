@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from edgessm.cli import evaluate, run, train
+from edgessm.cli import bench, evaluate, export, inspect, run, train
 from edgessm.errors import CheckError, EdgessmError
 
 app = typer.Typer(
@@ -14,8 +14,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(train.train)
+app.command()(inspect.inspect)
+app.command()(export.export)
 app.command()(run.run)
 app.command("eval")(evaluate.evaluate)
+app.command()(bench.bench)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")
 ]
+Prefix = Annotated[str | None, Option(help="Take only the layers under this key prefix.")]
 TimeColumn = Annotated[
     list[str] | None, Option(help="The column of event times. Twice for a date and a time of day.")
 ]

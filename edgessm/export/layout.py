@@ -33,12 +33,16 @@ def describe(graph: Graph, name: str) -> Manifest:
 def initial_state(graph: Graph, manifest: Manifest) -> bytes:
     parts = {name: slot.to_bytes(slot.initial) for name, slot in graph.slots.items()}
     clock = np.array(Clock(), np.float64).tobytes()
-    return b"".join(clock if field.role == "clock" else parts[field.name] for field in manifest.state)
+    return b"".join(
+        clock if field.role == "clock" else parts[field.name] for field in manifest.state
+    )
 
 
 def _state_fields(graph: Graph) -> tuple[StateField, ...]:
     """Fields whose sizes are the roundest come first, so each is aligned with no padding."""
-    specs = [(s.name, s.role, str(s.storage), s.initial.shape, s.nbytes) for s in graph.slots.values()]
+    specs = [
+        (s.name, s.role, str(s.storage), s.initial.shape, s.nbytes) for s in graph.slots.values()
+    ]
     if graph.signature.timing:
         specs.append(("(clock)", "clock", "float64", (2,), 16))
     fields, offset_bytes = [], 0

@@ -43,7 +43,9 @@ def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> None:
         writer.declare_output(name, node, "float32", (1, *entry.output_shapes[name]))
     for name, node in entry.writes.items():
         writer.declare_output(f"next.{name}", node, slots[name].storage, (1, *node.shape))
-    graph = helper.make_graph(writer.nodes, path.stem, writer.inputs, writer.outputs, writer.weights)
+    graph = helper.make_graph(
+        writer.nodes, path.stem, writer.inputs, writer.outputs, writer.weights
+    )
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgessm"
@@ -99,7 +101,9 @@ class _Writer:
 
     def ranked(self, node: Node, rank: int) -> Value:
         value = self.value(node)
-        return value if value.rank == rank else self.reshape(value, (*[1] * rank, *node.shape)[-rank:])
+        return (
+            value if value.rank == rank else self.reshape(value, (*[1] * rank, *node.shape)[-rank:])
+        )
 
     def reshape(self, value: Value, shape: Shape) -> Value:
         return self.emit("Reshape", value, self.integers(*shape), rank=len(shape))
@@ -117,7 +121,9 @@ class _Writer:
         if storage == "uint8":
             value = self.emit("Round", value)  # the cast alone would truncate
         cast = {"to": ELEMENT_TYPES[storage]} if storage in ("uint8", "bfloat16") else {}
-        self.nodes.append(helper.make_node("Cast" if cast else "Identity", [value.name], [name], **cast))
+        self.nodes.append(
+            helper.make_node("Cast" if cast else "Identity", [value.name], [name], **cast)
+        )
         self.outputs.append(helper.make_tensor_value_info(name, ELEMENT_TYPES[storage], shape))
 
     def lower(self, node: Node) -> Value | None:
@@ -168,10 +174,11 @@ class _Writer:
         matrix = self.constant(table.arg.reshape(node.arg).T, (table.arg_key, "transposed"))
         rows = self.ranked(x, max(self.value(x).rank, 2))
         if node.op == "linear_int8":
-            unit, zero = 1.0, self.constant(np.int8(0))
+            # ONNX Runtime rewrites a zero point in place, and fails on one that is shared.
+            unit, zero = 1.0, self.constant(np.int8(0), key=node)
             rows = self.emit("QuantizeLinear", rows, unit, zero)
             rows = self.emit("DequantizeLinear", rows, unit, zero)
-            matrix = self.emit("DequantizeLinear", matrix, unit, zero)
+            matrix = self.emit("DequantizeLinear", matrix, unit)
         return self.emit("MatMul", rows, matrix)
 
     def _elementwise(self, node: Node, x: Value, *others: Value) -> Value:
@@ -190,7 +197,9 @@ class _Writer:
             case "softplus":  # specified as log(exp(x) + 1), which overflows
                 return emit("Max", x, emit("Softplus", emit("Min", x, 20.0)))
             case "expm1":  # exact in form, and free of cancellation near zero
-                return emit("Mul", emit("Tanh", emit("Mul", x, 0.5)), emit("Add", emit("Exp", x), 1.0))
+                return emit(
+                    "Mul", emit("Tanh", emit("Mul", x, 0.5)), emit("Add", emit("Exp", x), 1.0)
+                )
             case "log1p":  # corrected by the rounding error of 1 + x
                 total = emit("Add", x, 1.0)
                 error = emit("Sub", x, emit("Sub", total, 1.0))

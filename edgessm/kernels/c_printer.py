@@ -69,7 +69,9 @@ class _KernelText:
         for at, buffer in enumerate(self.parameters):
             self.names[buffer] = f"{buffer.space.removesuffix('s')}{at}"
             constness = "" if buffer in written else "const "
-            declarations.append(f"{constness}{C_TYPES[buffer.storage]} *restrict {self.names[buffer]}")
+            declarations.append(
+                f"{constness}{C_TYPES[buffer.storage]} *restrict {self.names[buffer]}"
+            )
         self.undeclared: set[Buffer] = set()
         self.scalars: set[Buffer] = set()
         body = "".join(f"  {line}\n" for line in self._lanes(loop))

@@ -51,7 +51,9 @@ class Access:
         period = stride * loops[depth]
         if not period:
             return loops[depth] == 1
-        others = (pair for at, pair in enumerate(zip(self.strides, loops, strict=True)) if at != depth)
+        others = (
+            pair for at, pair in enumerate(zip(self.strides, loops, strict=True)) if at != depth
+        )
         reach = sum(step * (extent - 1) for step, extent in others if step % period)
         return self.offset % period + reach < stride
 

@@ -56,7 +56,8 @@ def _scaled_codes(slot: Slot, bits: int) -> Codec:
     )
     held = scales.read()
     decoded = _from_bytes([plane.read() for plane in planes], bits) * held + held * -zero
-    return Codec([*planes, scales], decoded, lambda value: encode(value, held, dither(value.shape)))
+    offsets = dither(decoded.extent(-2))
+    return Codec([*planes, scales], decoded, lambda value: encode(value, held, offsets))
 
 
 # TensorRT has no 16-bit integers, so such codes are two planes of bytes.

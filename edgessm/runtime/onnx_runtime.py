@@ -10,7 +10,12 @@ from edgessm.bundle import Manifest
 from edgessm.runtime.engine import Engine, Session, aligned_bytes, split, width
 from edgessm.runtime.inputs import Checked
 
-_ELEMENT_TYPES = {"tensor(float)": 1, "tensor(uint8)": 2, "tensor(int32)": 6, "tensor(bfloat16)": 16}
+_ELEMENT_TYPES = {
+    "tensor(float)": 1,
+    "tensor(uint8)": 2,
+    "tensor(int32)": 6,
+    "tensor(bfloat16)": 16,
+}
 
 
 class OnnxEngine(Engine):

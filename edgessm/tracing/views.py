@@ -120,7 +120,9 @@ def embedding(table: Traced, ids: Traced, *_: Any) -> Node:
 def index_select(x: Traced, dim: int, positions: Traced) -> Node:
     if dim == 0 and positions.node.op != "const":
         return embedding(x, positions)
-    return ops.concat([select(x, dim, int(at)) for at in positions.constant("index").flat], x.axis(dim))
+    return ops.concat(
+        [select(x, dim, int(at)) for at in positions.constant("index").flat], x.axis(dim)
+    )
 
 
 @rule("index")

@@ -1,0 +1,73 @@
+"""`edgessm export`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option
+
+from edgessm.cli import options
+from edgessm.cli.columns import with_column_options
+from edgessm.errors import EdgessmError
+
+if TYPE_CHECKING:
+    from edgessm.data import Columns
+
+
+@with_column_options
+def export(
+    model: Annotated[str, Argument(help="A checkpoint file or folder, or a Hugging Face name.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The bundle; by default <model>.edgessm.")
+    ] = None,
+    int8: Annotated[bool, Option("--int8", help="8-bit weights, matrix inputs and state.")] = False,
+    data: Annotated[
+        Path | None, Option(help="Events to check on, instead of simulated ones.")
+    ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="FRACTION|none", help="The error allowed; 0.03 for --int8.")
+    ] = None,
+    check_events: Annotated[
+        int | None, Option(help="The length of the check; 100,000 unless the model is large.")
+    ] = None,
+    settings: options.Settings = None,
+    prefix: options.Prefix = None,
+    as_json: options.Json = False,
+    columns: "Columns | None" = None,
+) -> None:
+    """Turn a model into a step engine, and check that it tracks the original."""
+    from edgessm.report.bundle import print_export
+    from edgessm.report.console import say, stages
+    from edgessm.workflows.convert import convert
+
+    with stages() as show:
+        result = convert(
+            model,
+            output,
+            precision="int8" if int8 else "float32",
+            data=data,
+            columns=columns,
+            settings=options.parse_settings(settings),
+            prefix=prefix,
+            budget=_parse_budget(budget),
+            check_events=check_events,
+            on_progress=show,
+        )
+    manifest = result.manifest
+    if as_json:
+        fields = manifest.model_dump(mode="json", exclude={"sha256", "state"})
+        print(
+            json.dumps({"bundle": str(result.path), "state_bytes": manifest.state_bytes, **fields})
+        )
+        return
+    print_export(manifest)
+    say(f"Wrote {result.path}.")
+
+
+def _parse_budget(text: str | None) -> float | Literal["default"] | None:
+    if text is None:
+        return "default"
+    try:
+        return None if text.lower() == "none" else float(text)
+    except ValueError:
+        raise EdgessmError(f"--budget {text}: pass a fraction such as 0.03, or none.") from None

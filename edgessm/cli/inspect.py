@@ -1,0 +1,24 @@
+"""`edgessm inspect`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from edgessm.cli import options
+
+
+def inspect(
+    source: Annotated[str, Argument(metavar="MODEL|BUNDLE", help="A checkpoint or a bundle.")],
+    settings: options.Settings = None,
+    prefix: options.Prefix = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a model or a bundle is, its state, and what was assumed."""
+    from edgessm.report.bundle import print_inspection
+    from edgessm.workflows.inspect import inspect
+
+    result = inspect(source, settings=options.parse_settings(settings), prefix=prefix)
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        print_inspection(result)

@@ -1,0 +1,120 @@
+"""A bundle, its check and its latency, as tables."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from edgessm.bundle.manifest import Check, Manifest, Shape
+from edgessm.report.console import print_table, say
+from edgessm.signature import Signature
+
+if TYPE_CHECKING:
+    from edgessm.workflows.bench import Benchmark
+    from edgessm.workflows.inspect import Inspection
+
+
+def print_export(manifest: Manifest) -> None:
+    """The check, and the bits really used."""
+    if manifest.check is None:
+        say("Not checked against the float model.")
+    else:
+        _print_check(manifest, manifest.check)
+    if manifest.precision != "float32":
+        share = manifest.state_bytes / (manifest.float32_state_bytes or 1)
+        say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
+        counts = Counter(manifest.formats.values())
+        say(
+            "Formats: " + "; ".join(f"{count} × {format}" for format, count in counts.items()) + "."
+        )
+    for part in manifest.widened:
+        say(f"Widened to meet the budget: {part}, to {manifest.formats[part]}.")
+    if manifest.assumed:
+        say(f"Assumed, as upstream does: {_pairs(manifest.assumed)}.")
+
+
+def _print_check(manifest: Manifest, check: Check) -> None:
+    budget = "no budget" if check.budget is None else f"a budget of {_percent(check.budget)}"
+    events = f"{check.results[0].events:,} "
+    events += check.source if check.simulated else f"events of {check.source}"
+    say(f"Checked against the float model on {events}, with {budget}.")
+    print_table(
+        ["back end", "error", "last tenth", "worst output", "state bytes", "latency"],
+        [
+            [
+                result.backend,
+                _percent(max(result.errors.values())),
+                _percent(max(result.errors_last_tenth.values())),
+                max(result.errors, key=result.errors.__getitem__),
+                f"{manifest.state_bytes:,}",
+                f"{result.latency_us:,.1f} µs",
+            ]
+            for result in check.results
+        ],
+    )
+
+
+def print_inspection(inspection: "Inspection") -> None:
+    manifest = inspection.engine
+    rows = [("family", manifest.family)]
+    if inspection.layout is None:
+        rows.append(("bundle", f"{manifest.precision}, format {manifest.format_version}"))
+    else:
+        rows += [("layout", inspection.layout), ("parameters", f"{inspection.parameters:,}")]
+        rows += [("settings", _pairs(inspection.settings))]
+        rows += [("assumed", _pairs(manifest.assumed) or "nothing")]
+    rows.append(("inputs", _inputs(manifest.signature)))
+    for entry, outputs in manifest.outputs.items():
+        rows.append((f"{entry} gives", ", ".join(_shaped(*pair) for pair in outputs.items())))
+    print_table(["", ""], [*rows, ("state bytes", f"{manifest.state_bytes:,}")])
+    say("")
+    print_table(
+        ["state", "stored as", "bytes"],
+        [(f.name, _shaped(f.storage, f.shape), f"{f.size_bytes:,}") for f in manifest.state],
+    )
+    if inspection.layout is None:
+        say("")
+        print_export(manifest)
+
+
+def print_benchmark(result: "Benchmark") -> None:
+    path = f" ({result.path})" if result.path else ""
+    say(f"{result.precision} on {result.backend}{path}, {result.device}")
+    times_us = (result.p50_us, result.p95_us, result.p99_us, result.max_us, result.run_us)
+    print_table(
+        ["step p50", "p95", "p99", "max", "run, per event", "load", "state bytes"],
+        [
+            [
+                *(f"{us:,.1f} µs" for us in times_us),
+                f"{result.load_ms:.0f} ms",
+                f"{result.state_bytes:,}",
+            ]
+        ],
+    )
+    say(f"From Python, over {result.events:,} simulated events.")
+
+
+def _inputs(signature: Signature) -> str:
+    inputs = []
+    if ids := signature.ids:
+        names = (
+            f": {', '.join(ids.labels[:8])}{', …' * (len(ids.labels) > 8)}" if ids.labels else ""
+        )
+        inputs.append(f"{ids.name} (0 to {ids.count - 1}{names})")
+    if signature.features:
+        inputs.append(f"x[{signature.features.count}]")
+    if timing := signature.timing:
+        beyond = "restarts" if timing.restarts else "refused"
+        limit = "" if timing.max_time is None else f" ({beyond} past {timing.max_time:g})"
+        inputs.append(f"time or gap{' in seconds' * (timing.unit == 's')}{limit}")
+    return ", ".join(inputs)
+
+
+def _shaped(name: str, shape: Shape) -> str:
+    return f"{name}{list(shape) or ''}"
+
+
+def _pairs(values: dict) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _percent(fraction: float) -> str:
+    return f"{fraction * 100:.3g}%" if fraction >= 1e-5 else "<0.001%"
