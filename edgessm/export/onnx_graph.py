@@ -171,15 +171,13 @@ class _Writer:
         if node.op == "lookup":
             rows = self.constant(table.arg.reshape(node.arg, *node.shape), table.arg_key)
             return self.emit("Gather", rows, self.ranked(x, 1), rank=rows.rank)
-        matrix = self.constant(table.arg.reshape(node.arg).T, (table.arg_key, "transposed"))
-        rows = self.ranked(x, max(self.value(x).rank, 2))
-        if node.op == "linear_int8":
-            # ONNX Runtime rewrites a zero point in place, and fails on one that is shared.
-            unit, zero = 1.0, self.constant(np.int8(0), key=node)
-            rows = self.emit("QuantizeLinear", rows, unit, zero)
-            rows = self.emit("DequantizeLinear", rows, unit, zero)
-            matrix = self.emit("DequantizeLinear", matrix, unit)
-        return self.emit("MatMul", rows, matrix)
+        matrix, rows = table.arg.reshape(node.arg).T, self.ranked(x, max(self.value(x).rank, 2))
+        if node.op == "linear":
+            return self.emit("MatMul", rows, self.constant(matrix, (table.arg_key, "transposed")))
+        # Each product has its own integers: ONNX Runtime rewrites them, and fails on shared ones.
+        codes, zero = self.constant(matrix, key=node), self.constant(np.int8(0), key=node)
+        rows = self.emit("DequantizeLinear", self.emit("QuantizeLinear", rows, 1, zero), 1, zero)
+        return self.emit("MatMul", rows, self.emit("DequantizeLinear", codes, 1))
 
     def _elementwise(self, node: Node, x: Value, *others: Value) -> Value:
         emit = self.emit

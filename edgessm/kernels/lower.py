@@ -1,4 +1,4 @@
-"""From graph nodes to statements, each in loops of its own. Views cost nothing: they are strides."""
+"""From graph nodes to statements, each in loops of its own. Views become strides."""
 
 import math
 from collections import Counter

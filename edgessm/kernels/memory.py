@@ -1,4 +1,4 @@
-"""Where buffers live: weights packed in the order they are read, and a scratch area that is reused."""
+"""Where buffers live: weights packed in reading order, and a scratch area that is reused."""
 
 import hashlib
 from collections.abc import Sequence

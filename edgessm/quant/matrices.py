@@ -34,10 +34,13 @@ class Matrix:
         # The range is measured at every event, so no data is needed to fix one.
         peak = ops.apply("max", ops.reduce("amax", abs(x), -1), SMALLEST_PEAK)
         steps = x * (LARGEST_CODE / peak)
-        total = ops.linear(steps, codes)
-        if format.input_bits == 16:  # a second pass takes what the first rounded away
+        if format.input_bits == 8:
+            total = ops.linear(steps, codes)
+        else:  # a second row takes what the first rounds away
             rest = (steps - ops.apply("round", steps)) * (2 * LARGEST_CODE)
-            total += ops.linear(rest, codes) * (0.5 / LARGEST_CODE)
+            axis = -len(x.shape) - 1
+            both = ops.linear(ops.concat([steps, rest], axis), codes)
+            total = ops.take(both, axis, 1, 2) * (0.5 / LARGEST_CODE) + ops.take(both, axis, 0, 1)
         return total * (scales / LARGEST_CODE) * peak
 
 

@@ -158,7 +158,7 @@ def _enforce(check: Check) -> None:
             raise CheckError(
                 f"On {check.source}, the model or its {result.backend} engine gave values that are "
                 "not finite, so nothing was written. Is the model stable over "
-                f"{result.events:,} events? Try real events with --data, or fewer with --check-events."
+                f"{result.events:,} events? Try real ones with --data, or a lower --check-events."
             )
         if check.budget is not None and result.worst_error > check.budget:
             raise CheckError(
