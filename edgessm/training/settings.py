@@ -10,7 +10,7 @@ from edgessm.models.base import BackboneConfig
 from edgessm.models.families import FAMILIES
 from edgessm.signature import Record
 
-_BUDGET_EVENTS = 3_000_000  # over all epochs
+_BUDGET_EVENTS = 2_000_000  # over all epochs
 _MAX_EPOCHS = 60
 _BATCH_EVENTS = (64, 1024)
 _STEPS_PER_EPOCH = 16  # at least, where the smallest batch allows

@@ -43,7 +43,7 @@ class PointProcess(TaskModel):
         outputs = {"type_logits": self.type_head(hidden)} if self.types > 1 else {}
         return outputs | {
             "time_pred": self._gap_ratio(hidden) * self.encoder.basis.mean_gap,
-            "intensity": self._intensity_at_zero(hidden),
+            "intensity": self._mix(self._weights(hidden), self.encoder.basis.at_zero()),
             "surprise": torch.where(scored, surprise, 0.0),
             "anomaly": torch.where(scored, self.tail(surprise), 1.0),
         }
@@ -65,12 +65,6 @@ class PointProcess(TaskModel):
 
     def _mix(self, weights: Tensor, basis: Tensor) -> Tensor:
         return (weights * (basis * self.scales)[..., None, :]).sum(dim=-1)
-
-    def _intensity_at_zero(self, hidden: Tensor) -> Tensor:
-        """Only the first basis function counts there, which spares an engine the other rows."""
-        head = self.intensity_head
-        logits = F.linear(hidden, head.weight[::BASIS_SIZE], head.bias[::BASIS_SIZE])
-        return (F.softplus(logits) + _MIN_WEIGHT) * self.scales[0]
 
     def _surprise(self, before: Tensor, event: dict[str, Tensor]) -> Tensor:
         """The negative log-likelihood of an event, from the hidden vector of the one before."""
