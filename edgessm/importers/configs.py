@@ -12,6 +12,8 @@ import yaml
 from edgessm.errors import CheckpointError
 
 SYNONYMS = {
+    "bias": ("use_bias",),
+    "conv_bias": ("use_conv_bias",),
     "d_model": ("hidden_size", "d_hidden", "width", "dim"),
     "n_layers": ("n_layer", "num_hidden_layers", "num_layers", "num_blocks"),
     "d_state": ("state_size", "ssm_state_size", "state_width", "state_dim", "P"),

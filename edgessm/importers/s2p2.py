@@ -21,11 +21,12 @@ def read_s2p2(weights: Weights, settings: Settings) -> Imported:
     config = _read_config(weights.under("layers.0."), settings)
     model = hollow(EasyTPPProcess, config, types, read_time_scale(settings))
 
+    biased = "bias" in head or settings.require("bias", bool, False)
     rows = max(types, weights.shape("layers_mark_emb.weight", 2)[0])  # the last one pads
     converted = {
         "embed.weight": weights.take("layers_mark_emb.weight", rows, width)[:types],
         "level_head.weight": head.take("weight", types, width),
-        "level_head.bias": head.take("bias", types) if "bias" in head else torch.zeros(types),
+        "level_head.bias": head.take("bias", types) if biased else torch.zeros(types),
         "log_beta": weights.take("intensity_net.softplus.log_beta", types),
     }
     for index, (saved, layer) in enumerate(zip(layers, model.backbone.layers, strict=True)):

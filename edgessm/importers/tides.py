@@ -111,7 +111,8 @@ def _read_blocks(root: Weights, config: TIDESConfig, conj_sym: bool) -> Diagonal
             )
         if not config.ff_mult:
             converted["glu.value"] = saved.take("glu.proj.bias", config.d_model)
-            saved.skip("glu.")
+            saved.take("glu.proj.weight", config.d_model, 0)
+            saved.skip("glu.w1.", "glu.w2.")
         saved.fill(block, converted)
     return stack
 

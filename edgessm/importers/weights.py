@@ -85,9 +85,8 @@ class Weights:
         return module
 
     def linear(self, inputs: int) -> nn.Linear:
-        """These weights as a linear layer, with a bias if there is one."""
-        outputs = self.shape("weight", 2)[0]
-        return self.fill(hollow(nn.Linear, inputs, outputs, bias="bias" in self))
+        """These weights as a linear layer with a bias."""
+        return self.fill(hollow(nn.Linear, inputs, self.shape("weight", 2)[0]))
 
     def check_used(self) -> None:
         if unused := [self.prefix + key for key in self if self.prefix + key not in self._used]:

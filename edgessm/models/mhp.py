@@ -54,7 +54,7 @@ class MHP(Stack):
 
     def forward(self, x: Tensor, gap: Tensor | None = None) -> Tensor:
         assert gap is not None
-        return super().forward(x, F.softplus(gap).clamp(1e-3, 1) if self.released else gap)
+        return super().forward(x, F.softplus(gap).clamp(1e-3, 1.0) if self.released else gap)
 
 
 def _initial_log_rates(channels: int, d_state: int) -> Tensor:

@@ -7,6 +7,8 @@ from edgessm.nn.mamba import log_uniform
 from edgessm.nn.rotating_scan import multiply
 
 INITIAL_DECAY = 0.5  # the real part of every eigenvalue of the normal HiPPO matrix is −1/2
+# Larger blocks add modes that turn many times in one gap, which train and quantize worse.
+HIPPO_BLOCK = 2
 
 
 def pair(re: Tensor, im: Tensor) -> Tensor:
@@ -43,11 +45,11 @@ def _inverse(re: Tensor, im: Tensor) -> Tensor:
     return pair(re * scale, -im * scale)
 
 
-def initial_frequencies(modes: int, block: int = 4) -> Tensor:
+def initial_frequencies(modes: int) -> Tensor:
     """The positive frequencies of the normal HiPPO matrix, repeated in blocks as S5 does."""
-    root = torch.arange(0.5, 2 * block, device="cpu").sqrt()
+    root = torch.arange(0.5, 2 * HIPPO_BLOCK, device="cpu").sqrt()
     products = root[:, None] * root
-    frequencies = torch.linalg.eigvalsh(1j * (products.triu() - products.tril()))[block:]
+    frequencies = torch.linalg.eigvalsh(1j * (products.triu() - products.tril()))[HIPPO_BLOCK:]
     return frequencies.repeat(modes)[:modes].clone()
 
 

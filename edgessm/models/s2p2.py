@@ -52,6 +52,7 @@ class S2P2Layer(nn.Module):
             self.D = nn.Parameter(torch.zeros(width))
         if not first and config.relative_time:
             self.delta_net = nn.Linear(width, count, bias=False)
+            nn.init.zeros_(self.delta_net.weight)
             self.previous_delta = Delay()  # narrower than the input that it comes from
         self.norm = (
             nn.LayerNorm(width) if config.post_norm or (config.pre_norm and not first) else None

@@ -16,12 +16,12 @@ class MambaCore(nn.Module):
     def __init__(
         self,
         d_model: int,
-        d_state: int = 16,
-        d_conv: int = 4,
-        expand: float = 2,
+        d_state: int,
+        d_conv: int,
+        expand: float,
         *,
-        bias: bool = False,
-        conv_bias: bool = True,
+        bias: bool,
+        conv_bias: bool,
         hold: bool = False,
     ) -> None:
         super().__init__()
