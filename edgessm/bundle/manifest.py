@@ -71,6 +71,8 @@ class Manifest(Record):
     formats: dict[str, str] = {}  # the bits really used, by part
     widened: tuple[str, ...] = ()  # the parts that were given more bits to meet the budget
     assumed: dict[str, str] = {}  # settings that the checkpoint left to upstream's defaults
+    window: int | None = None  # the events in each window, if the model runs on windows
+    hop: int | None = None  # the events from one window's start to the next's
     float32_state_bytes: int | None = None
     check: Check | None = None
     sha256: dict[str, str] = {}  # of every other file, by relative path

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @with_column_options
 def export(
-    model: Annotated[str, Argument(help="A checkpoint file or folder, or a Hugging Face name.")],
+    model: Annotated[str, Argument(help="A checkpoint, a Hugging Face name or my_file.py:build.")],
     output: Annotated[
         Path | None, Option("--output", "-o", help="The bundle; by default <model>.edgessm.")
     ] = None,
@@ -30,6 +30,13 @@ def export(
     check_events: Annotated[
         int | None, Option(help="The length of the check; 100,000 unless the model is large.")
     ] = None,
+    window: Annotated[
+        int | None, Option(help="Run on windows of this many events, each from a fresh state.")
+    ] = None,
+    hop: Annotated[
+        int | None, Option(help="Events between the starts of windows; by default --window.")
+    ] = None,
+    weights: options.Weights = None,
     settings: options.Settings = None,
     prefix: options.Prefix = None,
     as_json: options.Json = False,
@@ -49,6 +56,9 @@ def export(
             columns=columns,
             settings=options.parse_settings(settings),
             prefix=prefix,
+            weights=weights,
+            window=window,
+            hop=hop,
             budget=_parse_budget(budget),
             check_events=check_events,
             on_progress=show,

@@ -8,7 +8,10 @@ from edgessm.cli import options
 
 
 def inspect(
-    source: Annotated[str, Argument(metavar="MODEL|BUNDLE", help="A checkpoint or a bundle.")],
+    source: Annotated[
+        str, Argument(metavar="MODEL|BUNDLE", help="A checkpoint, my_file.py:build or a bundle.")
+    ],
+    weights: options.Weights = None,
     settings: options.Settings = None,
     prefix: options.Prefix = None,
     as_json: options.Json = False,
@@ -17,7 +20,9 @@ def inspect(
     from edgessm.report.bundle import print_inspection
     from edgessm.workflows.inspect import inspect
 
-    result = inspect(source, settings=options.parse_settings(settings), prefix=prefix)
+    result = inspect(
+        source, settings=options.parse_settings(settings), prefix=prefix, weights=weights
+    )
     if as_json:
         print(result.model_dump_json())
     else:

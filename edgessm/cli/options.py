@@ -14,6 +14,7 @@ Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")
 ]
 Prefix = Annotated[str | None, Option(help="Take only the layers under this key prefix.")]
+Weights = Annotated[str | None, Option(help="The checkpoint to load into my_file.py:build.")]
 TimeColumn = Annotated[
     list[str] | None, Option(help="The column of event times. Twice for a date and a time of day.")
 ]

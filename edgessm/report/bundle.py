@@ -62,6 +62,8 @@ def print_inspection(inspection: "Inspection") -> None:
         rows += [("settings", _pairs(inspection.settings))]
         rows += [("assumed", _pairs(manifest.assumed) or "nothing")]
     rows.append(("inputs", _inputs(manifest.signature)))
+    if manifest.window:
+        rows.append(("windows", f"of {manifest.window:,} events, one every {manifest.hop:,}"))
     for entry, outputs in manifest.outputs.items():
         rows.append((f"{entry} gives", ", ".join(_shaped(*pair) for pair in outputs.items())))
     print_table(["", ""], [*rows, ("state bytes", f"{manifest.state_bytes:,}")])

@@ -1,4 +1,4 @@
-"""ATen operators as graph nodes.
+"""ATen operators as graph nodes: the table of rules, and the elementwise ones.
 
 A rule takes the operator's own arguments, with each tensor as a `Traced`, and returns a node in
 any shape of the right size. Booleans are the floats 0 and 1.
@@ -6,13 +6,15 @@ any shape of the right size. Booleans are the floats 0 and 1.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce as fold
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from edgessm.graph import node as ops
-from edgessm.graph.node import Node, apply, as_float, reshape
+from edgessm.graph.node import Node, apply, as_float
+
+EXACT_INTEGERS = 2**24  # up to here, float32 and int32 both hold every integer
 
 
 class UnsupportedError(Exception):
@@ -24,6 +26,7 @@ class Traced(NamedTuple):
 
     node: Node
     shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
 
     def axis(self, dim: int) -> int:
         return dim - max(len(self.shape), 1) if dim >= 0 else dim
@@ -50,6 +53,10 @@ def real(x: Value) -> Node:
     return as_float(x.node) if isinstance(x, Traced) else ops.const(x)
 
 
+def truth(x: Value) -> Node:
+    return apply("if_equal", real(x), 0, 0, 1)
+
+
 def _elementwise(op: str) -> Callable[..., Node]:
     return lambda *operands: apply(op, *map(real, operands))
 
@@ -61,6 +68,8 @@ def _arithmetic(op: str) -> Callable[..., Node]:
         nodes = [x.node if isinstance(x, Traced) else x for x in (a, b)]
         if not all(x.dtype == "int32" if isinstance(x, Node) else type(x) is int for x in nodes):
             nodes = [real(a), real(b)]
+        elif any(abs(x) > EXACT_INTEGERS for x in (a, b, alpha) if isinstance(x, int)):
+            raise UnsupportedError(f"an engine's integers are exact up to {EXACT_INTEGERS:,}")
         return apply(op, nodes[0], nodes[1] * alpha)
 
     return build
@@ -83,8 +92,9 @@ RULES.update(
     minimum=_elementwise("min"),
     clamp_min=_elementwise("max"),
     clamp_max=_elementwise("min"),
-    logical_or=lambda a, b: apply("if_equal", abs(real(a)) + abs(real(b)), 0, 0, 1),
-    logical_and=lambda a, b: apply("if_equal", apply("min", abs(real(a)), abs(real(b))), 0, 0, 1),
+    logical_or=lambda a, b: apply("max", truth(a), truth(b)),
+    logical_and=lambda a, b: truth(a) * truth(b),
+    logical_xor=lambda a, b: apply("if_equal", truth(a), truth(b), 0, 1),
     logical_not=lambda x: apply("if_equal", real(x), 0, 1, 0),
     lt=_comparison("if_less", swap=False, holds=1),
     gt=_comparison("if_less", swap=True, holds=1),
@@ -105,6 +115,8 @@ RULES.update(
     leaky_relu=lambda x, slope=0.01: apply("if_less", real(x), 0, real(x) * slope, real(x)),
     silu=lambda x: real(x) * apply("sigmoid", real(x)),
     masked_fill=lambda x, mask, value: where(mask, value, x),
+    hardtanh=lambda x, low=-1, high=1: clamp(x, low, high),
+    floor_divide=lambda a, b: divide(a, b, "floor"),
     lerp=lambda a, b, weight: real(a) + real(weight) * (real(b) - real(a)),
     remainder=lambda a, b: real(a) - real(b) * apply("floor", real(a) / real(b)),
     addcmul=lambda x, a, b, value=1: real(x) + real(a) * real(b) * value,
@@ -122,14 +134,27 @@ def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Node:
 @rule("pow")
 def power(base: Value, exponent: Value) -> Node:
     x = real(base)
-    if isinstance(exponent, Traced) or exponent * 2 % 1 or abs(exponent) > 8:
-        return apply("exp", apply("log", x) * real(exponent))
-    factors = [x] * int(abs(exponent)) + [apply("sqrt", x)] * (exponent % 1 != 0)
-    product = fold(Node.__mul__, factors, ops.const(1))
-    return 1 / product if exponent < 0 else ops.expand(product, x.shape)
+    if isinstance(exponent, Traced):
+        return _varying_power(x, real(exponent))
+    if exponent * 2 % 1:
+        return apply("exp", apply("log", x) * exponent)
+    product = ops.const(np.ones(x.shape)) if exponent == 0 else ops.const(1)
+    for bit in f"{int(abs(exponent)):b}":
+        product = product * product * (x if bit == "1" else 1)
+    if exponent % 1:
+        product *= apply("sqrt", x)
+    return 1 / product if exponent < 0 else product
 
 
-@rule("clamp", "hardtanh")
+def _varying_power(x: Node, exponent: Node) -> Node:
+    """Through logarithms, which alone would fail on a negative base and on 0 ** 0."""
+    base = apply("if_equal", apply("floor", exponent), exponent, abs(x), x)
+    size = apply("if_equal", exponent, 0, 1, apply("exp", apply("log", base) * exponent))
+    sign = apply("if_equal", apply("floor", exponent * 0.5) * 2, exponent, 1, -1)
+    return apply("if_less", x, 0, size * sign, size)
+
+
+@rule("clamp")
 def clamp(x: Traced, min: Value | None = None, max: Value | None = None) -> Node:
     raised = real(x) if min is None else apply("max", real(x), real(min))
     return raised if max is None else apply("min", raised, real(max))
@@ -161,91 +186,3 @@ def gelu(value: Traced, approximate: str = "none") -> Node:
     else:
         gate = apply("erf", x * math.sqrt(0.5))
     return x * (gate * 0.5 + 0.5)
-
-
-def _axes(x: Traced, dim: int | Sequence[int] | None) -> list[int]:
-    dims = [dim] if isinstance(dim, int) else dim or range(len(x.shape))
-    return sorted(x.axis(d) for d in dims)
-
-
-def _reduced(op: Literal["sum", "amax"], x: Node, axes: Sequence[int]) -> Node:
-    return fold(lambda partial, axis: ops.reduce(op, partial, axis), axes, x)
-
-
-def _average(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
-    return _reduced("sum", x, axes) * (1 / (math.prod(map(x.extent, axes)) - correction))
-
-
-RULES.update(
-    sum=lambda x, dim=None, keepdim=False, dtype=None: _reduced("sum", real(x), _axes(x, dim)),
-    mean=lambda x, dim=None, keepdim=False, dtype=None: _average(real(x), _axes(x, dim)),
-    amax=lambda x, dim=None, keepdim=False: _reduced("amax", real(x), _axes(x, dim)),
-    amin=lambda x, dim=None, keepdim=False: -_reduced("amax", -real(x), _axes(x, dim)),
-)
-
-
-@rule("var")
-def variance(x: Traced, dim: Any = None, correction: float | None = None, **_: Any) -> Node:
-    centred = real(x) - _average(real(x), _axes(x, dim))
-    return _average(centred * centred, _axes(x, dim), 1 if correction is None else correction)
-
-
-@rule("linalg_vector_norm")
-def vector_norm(x: Traced, order: float = 2, dim: Any = None, *_: Any, **__: Any) -> Node:
-    if order != 2:
-        raise UnsupportedError("only the Euclidean norm is supported")
-    return apply("sqrt", _reduced("sum", real(x) * real(x), _axes(x, dim)))
-
-
-@rule("native_layer_norm")
-def layer_norm(
-    x: Traced, shape: Sequence[int], weight: Traced | None, bias: Traced | None, eps: float
-) -> list[Node]:
-    axes = range(-len(shape), 0)
-    mean = _average(real(x), axes)
-    centred = real(x) - mean
-    inverse = 1 / apply("sqrt", _average(centred * centred, axes) + eps)
-    return [centred * inverse * real(weight or 1) + real(bias or 0), mean, inverse]
-
-
-@rule("addmm")
-def add_product(bias: Traced, a: Traced, b: Traced, beta: float = 1, alpha: float = 1) -> Node:
-    return product(a, b) * alpha + real(bias) * beta
-
-
-@rule("mm", "bmm", "mv", "dot")
-def product(a: Traced, b: Traced) -> Node:
-    inner = a.shape[-1]
-    *batch, _, columns = b.shape if len(b.shape) > 1 else (inner, 1)
-    if math.prod(batch) == 1 and b.node.op == "const":
-        return ops.linear(real(a), real(b).arg.reshape(inner, columns).T)
-    if math.prod(batch) == columns == 1 and a.node.op == "const":
-        return ops.linear(reshape(real(b), [inner]), real(a).arg.reshape(-1, inner))
-    if columns == 1:
-        return ops.reduce("sum", real(a) * reshape(real(b), [*batch, 1, inner]), -1)
-    left = reshape(real(a), [*a.shape, 1])
-    return ops.reduce("sum", left * reshape(real(b), [*batch, 1, inner, columns]), -2)
-
-
-@rule("convolution")
-def convolution(x: Traced, weight: Traced, bias: Traced | None, *options: Any) -> Node:
-    stride, padding, dilation, transposed, _, groups = options
-    if transposed or len(x.shape) != 3:
-        raise UnsupportedError("only plain one-dimensional convolutions are supported")
-    kernel = weight.constant("kernel")
-    outputs, inputs, taps = kernel.shape
-    margin = ops.const(np.zeros((x.shape[0], padding[0], x.shape[1])))
-    padded = ops.concat([margin, ops.transpose(real(x), [-3, -1, -2]), margin], -2)
-    starts = padded.extent(-2) - dilation[0] * (taps - 1)
-    total = real(bias or 0)
-    for tap in range(taps):
-        rows = ops.take(padded, -2, tap * dilation[0], tap * dilation[0] + starts, stride[0])
-        if inputs == 1 and outputs == groups:
-            total += rows * kernel[:, 0, tap]
-            continue
-        parts = [
-            ops.linear(ops.take(rows, -1, group * inputs, (group + 1) * inputs), block)
-            for group, block in enumerate(np.split(kernel[:, :, tap], groups))
-        ]
-        total += ops.concat(parts, -1)
-    return ops.transpose(total, [-3, -1, -2])

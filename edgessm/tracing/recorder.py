@@ -4,36 +4,43 @@ The pass runs on real tensors. Whatever does not depend on the event or on the s
 computed, and enters the graph as a constant.
 """
 
-import traceback
-from pathlib import Path
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgessm.errors import ExportError
 from edgessm.graph.node import Node, as_float, const, origin, reshape
-from edgessm.tracing import views as views  # registers its rules
-from edgessm.tracing.operators import RULES, Traced, UnsupportedError
+from edgessm.tracing import aliasing
+from edgessm.tracing import reductions as reductions  # these two register their rules
+from edgessm.tracing import views as views
+from edgessm.tracing.layers import Whereabouts, current_line
+from edgessm.tracing.operators import EXACT_INTEGERS, RULES, Traced, UnsupportedError
 
 _SHAPE_ONLY = {f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")} | {
     f"{kind}_like" for kind in ("zeros", "ones", "full", "empty")
 }
-_ON_BOOLEANS = {f"bitwise_{kind}": f"logical_{kind}" for kind in ("and", "or", "not")}
-_INTERNAL = (Path(torch.__file__).parent, Path(__file__).parent)
+_ON_BOOLEANS = {
+    "add": "logical_or",
+    **{f"bitwise_{kind}": f"logical_{kind}" for kind in ("and", "or", "xor", "not")},
+}
+_READS_A_VALUE = "Python code reads a value of the event; use torch operators such as torch.where"
 
 
 class Recorder(TorchDispatchMode):
     """Follows the tensors that `bind` names through every operator that uses them."""
 
-    def __init__(self) -> None:
+    def __init__(self, where: Whereabouts) -> None:
         super().__init__()
-        self.layers = [""]  # the names of the modules now running, outermost first
+        self.where = where
         self._nodes: dict[int, tuple[Tensor, Node, int]] = {}  # by id: tensor, node, writes seen
-        self._writes: dict[int, list[tuple[Tensor, Node]]] = {}  # in-place results, by storage
+        self._writes: dict[int, list[aliasing.Write]] = {}  # by storage
         self._decomposing = False
 
     def bind(self, tensor: Tensor, node: Node) -> Tensor:
@@ -44,84 +51,116 @@ class Recorder(TorchDispatchMode):
 
     def node(self, tensor: Tensor) -> Node:
         """The node of any tensor: a constant, unless it depends on a bound one."""
-        _, node, seen = self._nodes.get(id(tensor), (tensor, None, 0))
-        if writes := self._written(tensor)[seen:]:
-            target, node = writes[-1]
-            if _span(target) is None or _span(target) != _span(tensor):
-                raise UnsupportedError("part of its input was overwritten; use torch.cat instead")
-            return reshape(node, tensor.shape)
-        if node is not None:
-            return node
-        if tensor.is_complex():
-            raise UnsupportedError("it is complex; write it with real pairs")
-        whole = not tensor.is_floating_point() and tensor.dtype is not torch.bool
-        return const(tensor.detach().numpy(), "int32" if whole else "float32")
+        _, node, seen = self._nodes.get(id(tensor)) or (tensor, _constant(tensor), 0)
+        for write in self._written(tensor)[seen:]:
+            node = aliasing.after(write, aliasing.places(tensor), node)
+        return node
 
-    def _written(self, tensor: Tensor) -> list[tuple[Tensor, Node]]:
-        return self._writes.get(tensor.untyped_storage().data_ptr(), [])
-
-    def _follows(self, value: object) -> bool:
+    def follows(self, value: object) -> bool:
         return isinstance(value, Tensor) and bool(id(value) in self._nodes or self._written(value))
+
+    def refusal(self, operator: str, reason: object) -> ExportError:
+        return ExportError(
+            f"The operator {operator} in {self.where} cannot be exported: {reason}.{current_line()}"
+        )
+
+    def _written(self, tensor: Tensor) -> list[aliasing.Write]:
+        return self._writes.get(tensor.untyped_storage().data_ptr(), [])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
-        if name in _SHAPE_ONLY or not any(map(self._follows, tree_leaves((args, kwargs)))):
+        if name in _SHAPE_ONLY or not any(map(self.follows, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         try:
-            with origin(self.layers[-1]):
-                return self._record(func, name, args, kwargs)
+            with origin(self.where.layer):
+                return self._record(func, name.removesuffix("_"), args, kwargs)
         except UnsupportedError as reason:
             if self._decomposing:
                 raise
-            raise ExportError(
-                f"The operator {name} in {self.layers[-1] or 'the model'} cannot be exported: "
-                f"{reason}.\n  {_source_line()}"
-            ) from None
+            raise self.refusal(name, reason) from None
 
     def _record(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name in ("_local_scalar_dense", "is_nonzero"):
-            raise UnsupportedError("Python code reads a value of the event; use torch.where")
-        if name in _ON_BOOLEANS and args[0].dtype is torch.bool:
+        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+            raise UnsupportedError(_READS_A_VALUE)
+        if name in _ON_BOOLEANS and all(getattr(x, "dtype", type(x)) in _BOOLEAN for x in args):
             name = _ON_BOOLEANS[name]
-        rule = RULES.get(name.removesuffix("_"))
-        if rule is None:
+        if name not in RULES:
             return self._decompose(func, args, kwargs)
-        traced_args, traced_kwargs = tree_map_only(
-            Tensor, lambda tensor: Traced(self.node(tensor), tuple(tensor.shape)), (args, kwargs)
-        )
-        target = traced_kwargs.pop("out", None)
-        nodes = rule(*traced_args, **traced_kwargs)
+        nodes = self._apply_rule(name, args, {k: v for k, v in kwargs.items() if k != "out"})
         result = func(*args, **kwargs)
-        if isinstance(nodes, Node):
-            if target or name.endswith("_"):
-                storage = result.untyped_storage().data_ptr()
-                self._writes.setdefault(storage, []).append((result, nodes))
-            return self.bind(result, nodes)
-        for tensor, node in zip(result, nodes, strict=True):
-            self.bind(tensor, node)
-        return result
+        if not isinstance(nodes, Node):
+            for tensor, node in zip(result, nodes, strict=True):
+                self.bind(tensor, node)
+            return result
+        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags and result.numel():
+            write = aliasing.Write(result, aliasing.places(result), nodes)
+            self._writes.setdefault(result.untyped_storage().data_ptr(), []).append(write)
+        return self.bind(result, nodes)
+
+    def _apply_rule(self, name: str, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: Traced(self.node(x), tuple(x.shape), x.dtype), (args, kwargs)
+        )
+        try:
+            inspect.signature(RULES[name]).bind(*args, **kwargs)
+        except TypeError:
+            raise UnsupportedError("there is no rule for it with these options") from None
+        return RULES[name](*args, **kwargs)
 
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Fall back on torch's own definition of an operator in terms of simpler ones."""
-        if func not in decomposition_table:
+        pure = _out_of_place(func)
+        if pure not in decomposition_table:
             raise UnsupportedError("there is no rule for it")
         outer, self._decomposing = self._decomposing, True
         try:
             with self:
-                return decomposition_table[func](*args, **kwargs)
+                result = decomposition_table[pure](*args, **kwargs)
+                return result if pure is func else args[0].copy_(result)
         finally:
             self._decomposing = outer
 
 
-def _span(tensor: Tensor) -> tuple[Any, int] | None:
-    return (tensor.storage_offset(), tensor.numel()) if tensor.is_contiguous() else None
+class Escapes(TorchFunctionMode):
+    """Watches the calls that reach a tensor's values without passing the recorder."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("numpy", "tolist", "__array__", "__dlpack__") and self.recorder.follows(
+            args[0]
+        ):
+            raise self.recorder.refusal(name, _READS_A_VALUE)
+        return (self._one_hot if func is F.one_hot else func)(*args, **kwargs or {})
+
+    def _one_hot(self, ids: Tensor, num_classes: int = -1) -> Tensor:
+        if not self.recorder.follows(ids):
+            return F.one_hot(ids, num_classes)
+        if num_classes < 0:
+            raise self.recorder.refusal("one_hot", "its size depends on the ids; pass num_classes")
+        return (ids[..., None] == torch.arange(num_classes)).long()
 
 
-def _source_line() -> str:
-    frame = next(
-        frame
-        for frame in reversed(traceback.extract_stack())
-        if not any(map(Path(frame.filename).is_relative_to, _INTERNAL))
-    )
-    return f"{frame.filename}:{frame.lineno}: {frame.line}"
+_BOOLEAN = (torch.bool, bool)
+
+
+def _out_of_place(func: Any) -> Any:
+    name = func.overloadpacket.__name__
+    if not name.endswith("_") or name.endswith("__"):
+        return func
+    return getattr(getattr(torch.ops.aten, name[:-1], None), func._overloadname, None)
+
+
+def _constant(tensor: Tensor) -> Node:
+    if tensor.is_complex():
+        raise UnsupportedError("it is complex; write it with real pairs")
+    is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        values = (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+    whole = values.dtype.kind in "iu" and abs(values).max(initial=0) <= EXACT_INTEGERS
+    # The pass may yet overwrite any other tensor.
+    return const(values if is_weight else values.copy(), "int32" if whole else "float32")

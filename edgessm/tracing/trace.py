@@ -1,7 +1,7 @@
 """A model's step graph is its forward pass at batch 1 and length 1, with slots as state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -10,11 +10,17 @@ from torch import Tensor
 from edgessm import nn
 from edgessm.errors import ExportError
 from edgessm.graph import Entry, Graph, Node, Slot
-from edgessm.graph.node import as_float, expand, leaf
+from edgessm.graph.node import as_float, const, expand, leaf
 from edgessm.models.base import StreamModel
 from edgessm.signature import Signature
-from edgessm.tracing.operators import UnsupportedError
-from edgessm.tracing.recorder import Recorder
+from edgessm.tracing.integers import check_integers
+from edgessm.tracing.layers import Whereabouts
+from edgessm.tracing.recorder import Escapes, Recorder
+
+REMEDY = (
+    "An engine sees one event at a time: build whatever spans several from edgessm.nn blocks, "
+    "such as CausalConv1d, Delay, RunningSum or Slot."
+)
 
 
 def trace(model: StreamModel) -> Graph:
@@ -24,7 +30,23 @@ def trace(model: StreamModel) -> Graph:
     if peek := getattr(model, "peek", None):
         entry = _trace_entry(model, peek, {"gap": torch.ones(1, 1)}, slots)
         entries["peek"] = replace(entry, writes={})
-    return Graph(model.signature, slots, entries)
+    if ids := model.signature.ids:
+        check_integers(entries["step"], ids.count)
+    return _without_idle_slots(Graph(model.signature, slots, entries))
+
+
+def _without_idle_slots(graph: Graph) -> Graph:
+    """A slot is state only if some entry reads it and `step` writes it."""
+    step = graph.entries["step"]
+    writes = {name: node for name, node in step.writes.items() if name in graph.slots}
+
+    def fixed(node: Node) -> Node:
+        idle = node.op == "slot" and node.arg not in writes
+        return const(graph.slots[node.arg].initial) if idle else node
+
+    entries = graph.entries | {"step": replace(step, writes=writes)}
+    slots = {name: slot for name, slot in graph.slots.items() if name in writes}
+    return Graph(graph.signature, slots, {name: e.rewrite(fixed) for name, e in entries.items()})
 
 
 def _example_event(signature: Signature) -> dict[str, Tensor]:
@@ -43,9 +65,9 @@ def _example_event(signature: Signature) -> dict[str, Tensor]:
 class _TracedState(nn.State):
     """Turns each slot that the model touches into a slot of the graph."""
 
-    def __init__(self, model: StreamModel, recorder: Recorder, slots: dict[str, Slot]) -> None:
+    def __init__(self, recorder: Recorder, slots: dict[str, Slot]) -> None:
         super().__init__()
-        self.names = {module: name for name, module in model.named_modules()}
+        self.names = recorder.where.names
         self.recorder = recorder
         self.slots = slots
         self.writes: dict[str, Node] = {}
@@ -74,37 +96,44 @@ def _trace_entry(
     event: dict[str, Tensor],
     slots: dict[str, Slot],
 ) -> Entry:
-    recorder = Recorder()
-    state = _TracedState(model, recorder, slots)
+    where = Whereabouts(model)
+    recorder = Recorder(where)
+    state = _TracedState(recorder, slots)
     inputs = {}
     for name, tensor in event.items():
         floating = tensor.is_floating_point()
         inputs[name] = leaf("input", name, tensor.shape, "float32" if floating else "int32")
         recorder.bind(tensor, inputs[name])
-    with torch.no_grad(), _naming_layers(model, recorder.layers), nn.carry(state), recorder:
-        results = function(**event)
-    try:
+    with (
+        where.explaining("On a single event", REMEDY),
+        torch.no_grad(),
+        _without_fused_kernels(),
+        nn.carry(state),
+    ):
+        with Escapes(recorder), recorder:
+            results = function(**event)
+        _check_outputs(results)
         outputs = {name: as_float(recorder.node(tensor)) for name, tensor in results.items()}
-    except UnsupportedError as reason:
-        raise ExportError(f"An output cannot be exported: {reason}.") from None
     shapes = {name: tuple(tensor.shape[2:]) for name, tensor in results.items()}
-    writes = {name: node for name, node in state.writes.items() if name in slots}
-    return Entry(inputs, outputs, shapes, writes).rewrite()
+    return Entry(inputs, outputs, shapes, state.writes).rewrite()
+
+
+def _check_outputs(results: object) -> None:
+    if not isinstance(results, dict) or not all(map(torch.is_tensor, results.values())):
+        raise ExportError("A StreamModel must return a dict of tensors [batch, length, ...].")
+    for name, tensor in results.items():
+        if tensor.shape[:2] != (1, 1):
+            raise ExportError(
+                f"One event gives {name} the shape {list(tensor.shape)}, not [1, 1, ...]. {REMEDY}"
+            )
 
 
 @contextmanager
-def _naming_layers(model: StreamModel, running: list[str]) -> Iterator[None]:
-    """Keep the names of the modules that are running in `running`."""
-    names = {module: name for name, module in model.named_modules()}
-
-    def enter(module: torch.nn.Module, *_: object) -> None:
-        running.append(names[module])
-
-    def leave(*_: object) -> None:
-        running.pop()
-
-    with ExitStack() as hooks:
-        for module in names:
-            hooks.enter_context(module.register_forward_pre_hook(enter))
-            hooks.enter_context(module.register_forward_hook(leave))
+def _without_fused_kernels() -> Iterator[None]:
+    """oneDNN would run a whole LSTM as one operator."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
         yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)

@@ -9,28 +9,44 @@ import torch
 
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node
-from edgessm.tracing.operators import Traced, UnsupportedError, real, rule
+from edgessm.tracing.operators import Traced, UnsupportedError, real, rule, truth
+
+_WIDE_INTEGERS = (torch.int32, torch.int64)
 
 
-@rule("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach", "lift_fresh")
+@rule("_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach", "lift_fresh")
 def unchanged(x: Traced, *_: Any, **__: Any) -> Node:
+    return x.node
+
+
+@rule("view")
+def view(x: Traced, shape: Sequence[int] | torch.dtype) -> Node:
+    if isinstance(shape, torch.dtype):
+        raise UnsupportedError("it reads the bits of a value as another type")
     return x.node
 
 
 @rule("_to_copy")
 def convert(x: Traced, dtype: torch.dtype | None = None, **_: Any) -> Node:
+    if dtype is None or dtype is x.dtype:
+        return x.node
     if dtype is torch.bool:
-        return ops.apply("if_equal", real(x), 0, 0, 1)
-    if dtype is not None and dtype.is_floating_point:
+        return truth(x)
+    if dtype.is_floating_point:
         return real(x)
-    if dtype is not None and x.node.dtype != "int32":
-        raise UnsupportedError(f"it converts a computed value to {dtype}")
-    return x.node
+    if x.dtype is torch.bool or (dtype in _WIDE_INTEGERS and not x.dtype.is_floating_point):
+        return x.node
+    raise UnsupportedError(f"it converts a computed value to {dtype}")
 
 
 @rule("copy")
 def copy(target: Traced, source: Traced, non_blocking: bool = False) -> Node:
-    return ops.expand(source.node, target.shape)
+    return ops.expand(convert(source, target.dtype), target.shape)
+
+
+@rule("fill", "zero")
+def fill(target: Traced, value: Traced | float = 0) -> Node:
+    return ops.expand(real(value), target.shape)
 
 
 @rule("expand")
@@ -53,7 +69,7 @@ def permute(x: Traced, dims: Sequence[int]) -> Node:
 
 @rule("transpose", "t")
 def transpose(x: Traced, first: int = 0, second: int = -1) -> Node:
-    order = list(range(-len(x.shape), 0))
+    order = list(range(-max(len(x.shape), 1), 0))
     order[first], order[second] = order[second], order[first]
     return ops.transpose(x.node, order)
 
@@ -70,7 +86,7 @@ def select(x: Traced, dim: int, index: int) -> Node:
     return take(x, dim, index, index + 1 or None)
 
 
-@rule("split", "split_with_sizes", "unsafe_split")
+@rule("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def split(x: Traced, sizes: int | Sequence[int], dim: int = 0) -> list[Node]:
     if isinstance(sizes, int):
         sizes = [sizes] * -(-x.shape[dim] // sizes)

@@ -5,20 +5,55 @@ from pathlib import Path
 
 import numpy as np
 
+from edgessm import nn
 from edgessm.bundle.manifest import Check, Manifest, Tracking
 from edgessm.data import Events, simulate
+from edgessm.errors import ExportError
 from edgessm.graph import Graph
+from edgessm.graph.windows import Windows
 from edgessm.harness.latency import step_latencies_us
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner, track
+from edgessm.models.base import StreamModel
+from edgessm.models.streaming import ModelSession
 from edgessm.runtime import BACKENDS, start
 from edgessm.runtime.engine import width
 from edgessm.targets.host import processor_name
+from edgessm.tracing.adapter import UserModel
+from edgessm.workflows.windowing import WindowSession
 
 FULL_CHECK_EVENTS = 100_000
 FEWEST_CHECK_EVENTS = 256
 MOST_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
 SIMULATED_CLIP_EVENTS = 128
+POOLED_CHECK_EVENTS = 10_000  # a user's module that pools runs one event at a time, in torch too
+FEWEST_WINDOWS, MOST_WINDOWS = 50, 2_000
+
+
+def plan_check(
+    model: StreamModel,
+    graph: Graph,
+    events: Events | None,
+    length: int | None,
+    windows: Windows | None,
+) -> tuple[Runner, Stream | None]:
+    """The float reference for `graph`, and the stream to compare on. A `length` of 0 gives none."""
+    reference = WindowSession(model, graph, windows) if windows else ModelSession(model)
+    if length is None:
+        length = _default_length(model, graph, windows)
+    if windows and 0 < length < windows.length:
+        raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
+    clips = not windows and any(isinstance(layer, nn.RunningMean) for layer in model.modules())
+    return reference, check_stream(graph, events, length, clips) if length else None
+
+
+def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -> int:
+    length = check_length(graph)
+    if windows:
+        count = min(max(length // windows.hop // windows.lanes, FEWEST_WINDOWS), MOST_WINDOWS)
+        return windows.length + (count - 1) * windows.hop
+    pools = isinstance(model, UserModel) and model.pools
+    return min(length, POOLED_CHECK_EVENTS) if pools else length
 
 
 def check_length(graph: Graph) -> int:

@@ -9,21 +9,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from edgessm import nn
 from edgessm.bundle import Manifest, drafting, write_manifest
 from edgessm.bundle.manifest import TWIN, Check
 from edgessm.data import Columns, Events
 from edgessm.errors import CheckError, ExportError
 from edgessm.export.engine_files import write_native, write_onnx_graphs
+from edgessm.graph.windows import Windows, windowed
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import track
-from edgessm.models.streaming import ModelSession
 from edgessm.quant import Plan, Quantizer
 from edgessm.runtime import Engine, start
 from edgessm.runtime.engine import width
-from edgessm.tracing import trace
-from edgessm.workflows.checking import check_backends, check_length, check_stream
-from edgessm.workflows.sources import Model, load_source
+from edgessm.tracing.arguments import Example
+from edgessm.workflows.checking import check_backends, plan_check
+from edgessm.workflows.sources import Model, load_source, step_graph
 from edgessm.workflows.widening import widen
 
 BUDGETS = {"float32": 0.001, "int8": 0.03}
@@ -51,6 +50,10 @@ def convert(
     columns: Columns | None = None,
     settings: Mapping[str, object] | None = None,
     prefix: str | None = None,
+    weights: str | PathLike[str] | None = None,
+    example: Example | None = None,
+    window: int | None = None,
+    hop: int | None = None,
     budget: float | Literal["default"] | None = "default",
     check_events: int | None = None,
     on_progress: Callable[[str], None] = lambda stage: None,
@@ -59,20 +62,24 @@ def convert(
 
     Parts that break the error `budget` get more bits; with None, the formats stay as asked. If
     the check fails, `CheckError` is raised and nothing is written. `check_events=0` skips it.
+
+    A module, or `my_file.py:build`, takes its `weights` from a file if one is named; `example`
+    inputs settle what its code leaves open. With `window`, the engine runs the model afresh on
+    that many events, every `hop` events.
     """
     limit = _limit(precision, budget)
     if check_events is not None and check_events < 0:
         raise ExportError("--check-events must not be negative.")
+    windows = Windows.from_options(window, hop)
     on_progress("reading the model")
-    loaded, events = load_source(model, settings, prefix, data, columns)
+    loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
     path = Path(bundle or f"{loaded.name}.edgessm")
     name = path.resolve().name.removesuffix(".edgessm")
     with drafting(path) as draft:
         on_progress("tracing")
-        quantizer = Quantizer(graph := trace(loaded.model))
-        length = check_length(graph) if check_events is None else check_events
-        clips = any(isinstance(module, nn.RunningMean) for module in loaded.model.modules())
-        stream = check_stream(graph, events, length, clips) if length else None
+        graph = step_graph(loaded, events)
+        quantizer = Quantizer(graph := windowed(graph, windows) if windows else graph)
+        reference, stream = plan_check(loaded.model, graph, events, check_events, windows)
 
         on_progress("compiling")
         asked = plan = quantizer.plan(precision)
@@ -87,10 +94,8 @@ def convert(
 
         check = None
         if stream:
-            on_progress(f"checking {length:,} events")
-            check = check_backends(
-                draft, manifest, ModelSession(loaded.model), stream, events, limit
-            )
+            on_progress(f"checking {stream.length:,} events")
+            check = check_backends(draft, manifest, reference, stream, events, limit)
             _enforce(check)
         facts = {
             "family": loaded.family,
@@ -98,6 +103,7 @@ def convert(
             "formats": {part: str(format) for part, format in plan.items()},
             "widened": tuple(part for part in plan if plan[part] != asked[part]),
             "assumed": {key: str(value) for key, value in loaded.assumed.items()},
+            **({"window": windows.length, "hop": windows.hop} if windows else {}),
             "float32_state_bytes": exact.state_bytes,
             "check": check,
         }

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgessm.bundle import Manifest, open_bundle
 from edgessm.bundle.manifest import MANIFEST
 from edgessm.errors import EdgessmError
 from edgessm.signature import Record
+
+if TYPE_CHECKING:
+    from edgessm.importers import LoadedModel
+    from edgessm.tracing.arguments import Example
+    from edgessm.workflows.sources import Model
 
 
 class Inspection(Record):
@@ -22,30 +27,31 @@ class Inspection(Record):
 
 
 def inspect(
-    source: str | PathLike[str],
+    source: "Model",
     *,
     settings: Mapping[str, object] | None = None,
     prefix: str | None = None,
+    weights: str | PathLike[str] | None = None,
+    example: "Example | None" = None,
 ) -> Inspection:
-    if not (Path(source) / MANIFEST).is_file():
-        return _inspect_model(source, settings, prefix)
-    if settings or prefix:
-        raise EdgessmError("A bundle's settings are fixed. Pass --set and --prefix to `export`.")
+    if not (isinstance(source, str | PathLike) and (Path(source) / MANIFEST).is_file()):
+        from edgessm.workflows.sources import load_source  # a bundle is inspected without torch
+
+        return _inspect_model(
+            load_source(source, settings, prefix, None, None, weights, example)[0]
+        )
+    if settings or prefix or weights:
+        raise EdgessmError("A bundle's settings are fixed. Pass such options to `export`.")
     manifest = open_bundle(Path(source))
     return Inspection(engine=manifest, state_bytes=manifest.state_bytes)
 
 
-def _inspect_model(
-    source: str | PathLike[str], settings: Mapping[str, object] | None, prefix: str | None
-) -> Inspection:
-    # A bundle is inspected without torch.
+def _inspect_model(loaded: "LoadedModel") -> Inspection:
     from edgessm.export.layout import describe
-    from edgessm.tracing import trace
-    from edgessm.workflows.sources import load_source
+    from edgessm.workflows.sources import step_graph
 
-    loaded, _ = load_source(source, settings, prefix, data=None, columns=None)
     facts = {"family": loaded.family, "assumed": {k: str(v) for k, v in loaded.assumed.items()}}
-    manifest = describe(trace(loaded.model), loaded.name).model_copy(update=facts)
+    manifest = describe(step_graph(loaded), loaded.name).model_copy(update=facts)
     return Inspection(
         engine=manifest,
         state_bytes=manifest.state_bytes,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -10,8 +11,13 @@ import torch
 
 from edgessm.data import Columns, Events, fit_to, read_events
 from edgessm.errors import ExportError
+from edgessm.graph import Graph
 from edgessm.importers import LoadedModel, load_model
-from edgessm.models.base import StreamModel
+from edgessm.importers.user_file import build_module, split_reference
+from edgessm.tracing import trace
+from edgessm.tracing.arguments import Example
+from edgessm.tracing.fidelity import check_fidelity
+from edgessm.workflows.own_module import LAYOUT, load_module
 
 Model = str | PathLike[str] | torch.nn.Module
 
@@ -22,13 +28,16 @@ def load_source(
     prefix: str | None,
     data: str | PathLike[str] | Events | None,
     columns: Columns | None,
+    weights: str | PathLike[str] | None = None,
+    example: Example | None = None,
 ) -> tuple[LoadedModel, Events | None]:
     settings, columns = dict(settings or {}), columns or Columns()
-    loaded = _load(model, settings, prefix)
+    load = partial(_load, model, prefix=prefix, weights=weights, example=example)
+    loaded = load(settings)
     if columns.time_scale is not None and "time_scale" in loaded.settings:
         # An imported model takes the factor in, so that its bundle reads the user's own times.
         settings["time_scale"] = 1 / columns.time_scale
-        loaded, columns = _load(model, settings, prefix), replace(columns, time_scale=1.0)
+        loaded, columns = load(settings), replace(columns, time_scale=1.0)
     if data is None:
         return loaded, None
 
@@ -37,16 +46,39 @@ def load_source(
         data = read_events(data, columns.only_for(signature), split="train")
     events = fit_to(data, signature)
     timing = signature.timing
-    if timing and timing.max_time is not None and not timing.restarts:
-        loaded = _load(model, settings | {"max_time": _span(events)}, prefix)
+    has_open_span = timing and timing.max_time is not None and not timing.restarts
+    if has_open_span and (loaded.layout != LAYOUT or "max_time" in loaded.assumed):
+        loaded = load(settings | {"max_time": _span(events)})
     return loaded, events
 
 
-def _load(model: Model, settings: Mapping[str, object], prefix: str | None) -> LoadedModel:
-    if isinstance(model, StreamModel):
-        return LoadedModel(model.eval(), "custom", "module", {}, {}, type(model).__name__.lower())
+def step_graph(loaded: LoadedModel, events: Events | None = None) -> Graph:
+    """Trace a model. One that the user wrote must show that it runs event by event."""
+    graph = trace(loaded.model)
+    if loaded.layout == LAYOUT:
+        check_fidelity(graph, loaded.model, events)
+    return graph
+
+
+def _load(
+    model: Model,
+    settings: Mapping[str, object],
+    prefix: str | None,
+    weights: str | PathLike[str] | None,
+    example: Example | None,
+) -> LoadedModel:
     if isinstance(model, torch.nn.Module):
-        raise ExportError("The module must be a StreamModel.")
+        return load_module(model, type(model).__name__.lower(), settings, weights, prefix, example)
+    if not isinstance(model, str | PathLike):
+        raise ExportError(f"The model must be a path or a torch module, not {type(model)}.")
+    if reference := split_reference(str(model)):
+        module, name = build_module(*reference), reference[0].stem
+        loaded = load_module(module, name, settings, weights, prefix, example)
+        if weights is None:
+            loaded.assumed["weights"] = f"those that {reference[1]} gives"
+        return loaded
+    if weights is not None or example is not None:
+        raise ExportError("--weights and example= go with a module, such as my_file.py:build.")
     return load_model(model if isinstance(model, str) else Path(model), settings, prefix=prefix)
 
 

@@ -1,0 +1,105 @@
+"""Runs a step graph on windows of a stream, each from a fresh state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgessm.errors import ExportError
+from edgessm.graph.graph import Entry, Graph, Slot
+from edgessm.graph.node import Node, apply
+
+READY = "ready"
+MOST_EVENTS = 100_000
+MOST_LANES = 32
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Runs of `length` events. The first starts with the stream, and the next `hop` events on."""
+
+    length: int
+    hop: int
+
+    def __post_init__(self) -> None:
+        for option, count in (("--window", self.length), ("--hop", self.hop)):
+            if not isinstance(count, int) or not 1 <= count <= MOST_EVENTS:
+                raise ExportError(f"{option} {count}: pass from 1 to {MOST_EVENTS:,} events.")
+        if self.lanes > MOST_LANES:
+            raise ExportError(
+                f"--window {self.length} --hop {self.hop} keeps {self.lanes} windows open at once, "
+                f"each with its own state and work. The limit is {MOST_LANES}: pass --hop "
+                f"{-(-self.length // MOST_LANES)} or more."
+            )
+
+    @staticmethod
+    def from_options(window: int | None, hop: int | None) -> "Windows | None":
+        if window is None and hop is not None:
+            raise ExportError("--hop needs --window, the number of events in a window.")
+        return None if window is None else Windows(window, window if hop is None else hop)
+
+    @property
+    def lanes(self) -> int:
+        """How many windows are open at once. Lane k takes windows k, k + lanes, and so on."""
+        return -(-self.length // self.hop)
+
+
+def windowed(graph: Graph, windows: Windows) -> Graph:
+    """A graph whose outputs are those of `graph` at the end of the latest whole window.
+
+    They are zero until one is whole. The output `ready` is 1 at each event that completes one.
+    """
+    step = graph.entries["step"]
+    _check(graph)
+    position = Slot("(window position)", "exact", np.zeros((), np.float32))
+    held = {
+        name: Slot(f"(latest {name})", "exact", np.zeros(node.shape, np.float32))
+        for name, node in step.outputs.items()
+    }
+    slots, writes = [position, *held.values()], {}
+    outputs = {name: slot.read() for name, slot in held.items()}
+
+    # The position counts up to the first window's end, and from there on goes round in a cycle.
+    now, first_end, period = position.read(), windows.length - 1, windows.lanes * windows.hop
+    writes[position.name] = apply("if_less", now + 1, first_end + period, now + 1, first_end)
+    in_period = apply("if_less", now, period, now, now - period)
+    ready: Node | float = 0.0
+    for lane in range(windows.lanes):
+        start = lane * windows.hop
+        own = {n: Slot(f"{n}[{lane}]", s.role, s.initial) for n, s in graph.slots.items()}
+        entry = _restarting(graph, own, in_period, start)
+        slots += own.values()
+        writes |= {own[name].name: value for name, value in entry.writes.items()}
+        ready = apply("if_equal", now, first_end + start, 1, ready)
+        for name, value in entry.outputs.items():
+            outputs[name] = apply("if_equal", now, first_end + start, value, outputs[name])
+
+    assert isinstance(ready, Node)
+    writes |= {held[name].name: value for name, value in outputs.items()}
+    entry = Entry(step.inputs, outputs | {READY: ready}, step.output_shapes | {READY: ()}, writes)
+    # Rewriting merges the lanes' equal nodes, so what reads no state is computed once.
+    return Graph(graph.signature, {slot.name: slot for slot in slots}, {"step": entry.rewrite()})
+
+
+def _restarting(graph: Graph, own: dict[str, Slot], position: Node, start: int) -> Entry:
+    """The step on a lane's `own` slots. At `start`, it sees what a new session would."""
+
+    def fresh_at_start(node: Node) -> Node:
+        if node.op == "slot":
+            slot = own[node.arg]
+            return apply("if_equal", position, start, slot.initial, slot.read())
+        if node.op == "input" and node.arg == "gap" and graph.signature.timing:
+            return apply("if_equal", position, start, graph.signature.timing.first_gap, node)
+        return node
+
+    return graph.entries["step"].rewrite(fresh_at_start)
+
+
+def _check(graph: Graph) -> None:
+    timing = graph.signature.timing
+    if timing and (timing.max_time is not None or timing.origin is not None):
+        raise ExportError(
+            "This model counts time from a fixed origin, so its windows cannot start afresh. "
+            "Export it without --window, or let it read only the gaps between events."
+        )
+    if READY in graph.entries["step"].outputs:
+        raise ExportError(f"Rename the output {READY!r}: --window adds one of that name.")

@@ -1,0 +1,94 @@
+"""A trace at length 1 drops whatever works across time. This is the check that nothing did."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgessm.clock import Clock, advance
+from edgessm.data import Events, simulate
+from edgessm.errors import ExportError
+from edgessm.graph import Graph
+from edgessm.graph.interpreter import Interpreter
+from edgessm.models.base import StreamModel
+from edgessm.signature import Signature
+from edgessm.tracing.adapter import as_batch, as_written
+from edgessm.tracing.blame import blame
+from edgessm.tracing.layers import Whereabouts
+from edgessm.tracing.trace import REMEDY
+
+FEWEST_EVENTS, MOST_EVENTS = 16, 128
+MOST_WORK = 2e9  # weights times events
+PREFIX_EVENTS = 3  # a mean over the whole sequence would dilute an error at its edges
+SHARE_OF_SPREAD, SHARE_OF_SIZE = 1e-3, 1e-5  # what float32's rounding may account for
+
+
+@torch.no_grad()
+def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = None) -> None:
+    """Refuse a graph whose steps do not give what the module gives for the whole sequence."""
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    length = int(np.clip(MOST_WORK / max(weights, 1), FEWEST_EVENTS, MOST_EVENTS))
+    inputs = _finite_sample(model, length, events)
+    stepped = _step_through(graph, inputs)
+    length = len(next(iter(stepped.values())))
+    for count in sorted({min(PREFIX_EVENTS, length), length}):
+        prefix = {name: x[:, :count].clone() for name, x in inputs.items()}
+        for name, expected in _whole_outputs(model, prefix).items():
+            if not _agrees(stepped[name], count, expected):
+                raise ExportError(
+                    f"Event by event, the model does not give the {name} that it gives for a "
+                    f"whole sequence. {blame(as_written(model), model, prefix)}"
+                )
+
+
+def _finite_sample(model: StreamModel, length: int, events: Events | None) -> dict[str, Tensor]:
+    """Simulated events vary most. Real ones serve a model that is not defined on those."""
+    for source in (simulate(model.signature, length), events):
+        if source is not None:
+            inputs = _first_inputs(source, model.signature, length)
+            if all(np.isfinite(x).all() for x in _whole_outputs(model, inputs).values()):
+                return inputs
+    raise ExportError(
+        "The model's outputs are not finite, so its engine cannot be compared with it. Check its "
+        "weights; if it is defined only on real events, pass some with --data."
+    )
+
+
+def _first_inputs(events: Events, signature: Signature, length: int) -> dict[str, Tensor]:
+    length = min(length, int(events.bounds[1]))
+    columns = {name: x[:length] for name, x in events.inputs(signature).items()}
+    if timing := signature.timing:
+        times = {name: columns.pop(name) for name in ("time", "gap") if name in columns}
+        ticks = advance(timing, Clock(), **times)
+        columns["gap"] = ticks.gap
+        if timing.max_time is not None:
+            columns["elapsed"] = ticks.elapsed
+    return as_batch(columns)
+
+
+def _whole_outputs(model: StreamModel, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    whole = as_written(model)
+    with Whereabouts(whole).explaining("On a whole sequence", REMEDY):
+        outputs = whole(**{name: x.clone() for name, x in inputs.items()})
+    return {name: x[0].float().numpy() for name, x in outputs.items()}
+
+
+def _step_through(graph: Graph, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    interpreter = Interpreter(graph)
+    events = zip(*(x[0].numpy() for x in inputs.values()), strict=True)
+    rows = [interpreter.call("step", dict(zip(inputs, event, strict=True))) for event in events]
+    return {name: np.stack([row[name] for row in rows]).astype(np.float64) for name in rows[0]}
+
+
+def _agrees(stepped: np.ndarray, count: int, expected: np.ndarray) -> bool:
+    """`expected` is for the first `count` events: a row for each, or one row if it pools them."""
+    actual = stepped[count - 1 : count] if len(expected) == 1 else stepped[:count]
+    if actual.shape != expected.shape:
+        return False
+    allowed = SHARE_OF_SPREAD * _rms(stepped - stepped.mean(axis=0)) + SHARE_OF_SIZE * _rms(stepped)
+    return _rms(actual - expected) <= allowed
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.sqrt(np.square(x).mean()))

@@ -1,0 +1,71 @@
+"""Where a forward pass is: in which layer, and at which line of the user's code."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from edgessm.errors import EdgessmError, ExportError
+from edgessm.tracebacks import describe, users_line
+
+
+def layer_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Each layer's name, as the user knows it: without the `module` of a wrapper around it."""
+    return {
+        layer: "" if name == "module" else name.removeprefix("module.")
+        for name, layer in model.named_modules()
+    }
+
+
+class Whereabouts:
+    """The layers of `model` that are running, within `following`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.names = layer_names(model)
+        self.running = [model]  # outermost first
+
+    @property
+    def layer(self) -> str:
+        return self.names[self.running[-1]]
+
+    def __str__(self) -> str:
+        return f"{self.layer} ({type(self.running[-1]).__name__})" if self.layer else "the model"
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        def enter(layer: nn.Module, *_: object) -> None:
+            self.running.append(layer)
+
+        def leave(*_: object) -> None:
+            self.running.pop()
+
+        with ExitStack() as hooks:
+            for layer in self.names:
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(leave))
+            yield
+
+    @contextmanager
+    def explaining(self, doing: str, remedy: str) -> Iterator[None]:
+        """Follow a pass, and turn whatever the model raises into one message."""
+        try:
+            with self.following():
+                yield
+        except EdgessmError:
+            raise
+        except Exception as error:
+            raise ExportError(f"{doing}, {self} fails. {remedy}\n  {describe(error)}") from error
+
+
+def current_line() -> str:
+    """The user's line within the running forward pass, ready to append to a message."""
+    frames = []
+    for frame, number in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in _CALLERS:
+            break
+        frames.append((frame, number))
+    return users_line(frames)
+
+
+_CALLERS = ("edgessm.tracing.trace", "edgessm.tracing.fidelity")  # above these, nothing is traced
