@@ -129,7 +129,7 @@ def test_mambalite(name, public_data):
 def test_cleanumamba(public_data):
     path = public_data / "checkpoints" / "cleanumamba_mamba.pt"
     weights = torch.load(path, map_location="cpu", weights_only=True)["model_state_dict"]
-    expected = x = torch.randn(1, 30, 64)
+    expected = x = 0.01 * torch.randn(1, 30, 64)  # as small as what the layers add to it
     for layer in (f"tsfm_Mamba_layers.{index}." for index in range(3)):
         norm = (weights[f"{layer}norm.{key}"].float() for key in ("weight", "bias"))
         normed = torch.nn.functional.layer_norm(expected, [64], *norm)

@@ -107,6 +107,11 @@ def test_a_damaged_config_is_not_passed_over(golden_weights, save):
         load_model(path)
 
 
+def test_a_model_trained_here_keeps_its_own_settings(save):
+    with pytest.raises(CheckpointError, match="d_model does not apply"):
+        load_model(save({"edgessm_format": 1}), {"d_model": "8"})
+
+
 def test_another_activation_is_refused(golden_weights, save):
     with pytest.raises(CheckpointError, match="hidden_act is gelu"):
         load_model(save(golden_weights("mamba1_hf"), {"model_type": "mamba", "hidden_act": "gelu"}))
