@@ -126,8 +126,8 @@ def _parameters(module: nn.Module) -> list[inspect.Parameter]:
 def _by_argument(module: nn.Module, example: Example | None) -> dict[str, Tensor]:
     names = [parameter.name for parameter in _parameters(module)]
     if not isinstance(example, Mapping):
-        values = [] if example is None else example if type(example) in (list, tuple) else [example]
-        example = dict(zip([*names, "more"], values, strict=False))
+        values = example if isinstance(example, Sequence) else [] if example is None else [example]
+        example = dict(zip([*names, "one too many"], values, strict=False))
     if not all(name in names and torch.is_tensor(x) for name, x in example.items()):
         raise ExportError(f"example= must hold tensors for forward({', '.join(names)}).")
     return dict(example)

@@ -1,54 +1,51 @@
 """Gives state to the torch layers and calls that work across time and can run on a stream."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from edgessm import nn
 
+_RECURRENT = (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN)
 _MEANS = ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 
 
+class _Carrying(torch.nn.RNNBase):
+    """Goes before torch's GRU, LSTM or RNN among a layer's classes."""
+
+    hidden: nn.Slot
+    cell: nn.Slot  # of an LSTM
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        slots = [self.hidden, self.cell] if self.mode == "LSTM" else [self.hidden]
+        if hx is None:
+            batch = input.shape[0 if self.batch_first else 1]
+            sizes = [self.proj_size or self.hidden_size, self.hidden_size]
+            hx = [input.new_zeros(self.num_layers, batch, size) for size in sizes]
+        starts = tuple(  # a slot has the batch first, and torch the layers
+            slot.read(initial.transpose(0, 1)).transpose(0, 1).contiguous()
+            for slot, initial in zip(slots, tree_leaves(hx), strict=False)
+        )
+        output, ends = super().forward(input, starts if len(starts) > 1 else starts[0])
+        for slot, end in zip(slots, tree_leaves(ends), strict=True):
+            slot.write(end.transpose(0, 1))
+        return output, ends
+
+
 def carry_recurrent_layers(module: torch.nn.Module) -> None:
-    """Make each one-way GRU, LSTM and RNN of torch start from where it last ended."""
-    for layer in list(module.modules()):
-        ours = isinstance(layer, nn.GRU)
-        if isinstance(layer, torch.nn.RNNBase) and not layer.bidirectional and not ours:
-            layer.hidden = nn.Slot("recurrent")
-            if isinstance(layer, torch.nn.LSTM):
-                layer.cell = nn.Slot("recurrent")
-            layer.register_forward_pre_hook(_read_hidden, with_kwargs=True)
-            layer.register_forward_hook(_write_hidden)
-
-
-def _slots(layer: torch.nn.Module) -> list[nn.Slot]:
-    return [child for child in layer.children() if isinstance(child, nn.Slot)]
-
-
-def _each(hidden: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    return [hidden] if isinstance(hidden, Tensor) else hidden
-
-
-def _read_hidden(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
-    x, initial = given["input"], given.get("hx")
-    if initial is None:
-        batch = x.shape[0 if layer.batch_first else 1]
-        sizes = [layer.proj_size or layer.hidden_size, layer.hidden_size]
-        initial = [x.new_zeros(layer.num_layers, batch, size) for size in sizes]
-    hidden = tuple(  # a slot has the batch first, and torch the layers
-        slot.read(start.transpose(0, 1)).transpose(0, 1).contiguous()
-        for slot, start in zip(_slots(layer), _each(initial), strict=False)
-    )
-    return (x, hidden if len(hidden) > 1 else hidden[0]), {}
-
-
-def _write_hidden(layer: torch.nn.Module, args: object, output: tuple[Tensor, Any]) -> None:
-    for slot, value in zip(_slots(layer), _each(output[1]), strict=True):
-        slot.write(value.transpose(0, 1))
+    """Make each one-way GRU, LSTM and RNN of torch, or subclass of one, go on where it ended."""
+    for layer, base in product(list(module.modules()), _RECURRENT):
+        if isinstance(layer, base) and not layer.bidirectional and not isinstance(layer, nn.GRU):
+            kind, carrying = type(layer), type(base.__name__, (_Carrying, base), {})
+            layer.__class__ = (
+                carrying if kind is base else type(kind.__name__, (kind, carrying), {})
+            )
+            layer.hidden, layer.cell = nn.Slot("recurrent"), nn.Slot("recurrent")
 
 
 class MeanOverTime(nn.RunningMean):

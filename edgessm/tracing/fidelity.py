@@ -12,6 +12,7 @@ from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.graph.interpreter import Interpreter
 from edgessm.models.base import StreamModel
+from edgessm.nn import CausalConv1d
 from edgessm.signature import Signature
 from edgessm.tracing.adapter import as_batch, as_written
 from edgessm.tracing.blame import blame
@@ -27,9 +28,7 @@ SHARE_OF_SPREAD, SHARE_OF_SIZE = 1e-3, 1e-5  # what float32's rounding may accou
 @torch.no_grad()
 def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = None) -> None:
     """Refuse a graph whose steps do not give what the module gives for the whole sequence."""
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    length = int(np.clip(MOST_WORK / max(weights, 1), FEWEST_EVENTS, MOST_EVENTS))
-    inputs = _finite_sample(model, length, events)
+    inputs = _finite_sample(model, _telling_length(model), events)
     stepped = _step_through(graph, inputs)
     length = len(next(iter(stepped.values())))
     for count in sorted({min(PREFIX_EVENTS, length), length}):
@@ -40,6 +39,17 @@ def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = Non
                     f"Event by event, the model does not give the {name} that it gives for a "
                     f"whole sequence. {blame(as_written(model), model, prefix)}"
                 )
+
+
+def _telling_length(model: StreamModel) -> int:
+    """As many events as are cheap, and more than any of torch's convolutions spans."""
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    spans = [
+        layer.dilation[0] * (layer.kernel_size[0] - 1) + FEWEST_EVENTS
+        for layer in model.modules()
+        if isinstance(layer, torch.nn.Conv1d) and not isinstance(layer, CausalConv1d)
+    ]
+    return max([int(np.clip(MOST_WORK / max(weights, 1), FEWEST_EVENTS, MOST_EVENTS)), *spans])
 
 
 def _finite_sample(model: StreamModel, length: int, events: Events | None) -> dict[str, Tensor]:

@@ -61,15 +61,25 @@ def _elementwise(op: str) -> Callable[..., Node]:
     return lambda *operands: apply(op, *map(real, operands))
 
 
+def _is_whole(x: Value) -> bool:
+    return not x.dtype.is_floating_point if isinstance(x, Traced) else isinstance(x, int)
+
+
+def _is_too_large(x: Value) -> bool:
+    if isinstance(x, Traced):
+        return x.node.op == "const" and bool((abs(x.node.arg) > EXACT_INTEGERS).any())
+    return abs(x) > EXACT_INTEGERS
+
+
 def _arithmetic(op: str) -> Callable[..., Node]:
     """Ids stay integers through sums and products, so that they can still index a table."""
 
     def build(a: Value, b: Value, alpha: float = 1) -> Node:
+        if all(map(_is_whole, (a, b))) and any(map(_is_too_large, (a, b, alpha))):
+            raise UnsupportedError(f"an engine's integers are exact up to {EXACT_INTEGERS:,}")
         nodes = [x.node if isinstance(x, Traced) else x for x in (a, b)]
         if not all(x.dtype == "int32" if isinstance(x, Node) else type(x) is int for x in nodes):
             nodes = [real(a), real(b)]
-        elif any(abs(x) > EXACT_INTEGERS for x in (a, b, alpha) if isinstance(x, int)):
-            raise UnsupportedError(f"an engine's integers are exact up to {EXACT_INTEGERS:,}")
         return apply(op, nodes[0], nodes[1] * alpha)
 
     return build
@@ -102,7 +112,7 @@ RULES.update(
     le=_comparison("if_less", swap=True, holds=0),
     eq=_comparison("if_equal", swap=False, holds=1),
     ne=_comparison("if_equal", swap=False, holds=0),
-    rsub=lambda a, b, alpha=1: real(b) - real(a) * alpha,
+    rsub=lambda a, b, alpha=1: _arithmetic("sub")(b, a, alpha),
     neg=lambda x: -x.node,
     reciprocal=lambda x: 1 / real(x),
     rsqrt=lambda x: 1 / apply("sqrt", real(x)),
@@ -115,6 +125,9 @@ RULES.update(
     leaky_relu=lambda x, slope=0.01: apply("if_less", real(x), 0, real(x) * slope, real(x)),
     silu=lambda x: real(x) * apply("sigmoid", real(x)),
     masked_fill=lambda x, mask, value: where(mask, value, x),
+    rrelu_with_noise=lambda x, noise, lower=1 / 8, upper=1 / 3, training=False: RULES["leaky_relu"](
+        x, (lower + upper) / 2
+    ),
     hardtanh=lambda x, low=-1, high=1: clamp(x, low, high),
     floor_divide=lambda a, b: divide(a, b, "floor"),
     lerp=lambda a, b, weight: real(a) + real(weight) * (real(b) - real(a)),

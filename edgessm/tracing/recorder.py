@@ -7,6 +7,7 @@ computed, and enters the graph as a constant.
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
@@ -85,6 +86,8 @@ class Recorder(TorchDispatchMode):
             raise UnsupportedError(_READS_A_VALUE)
         if name in _ON_BOOLEANS and all(getattr(x, "dtype", type(x)) in _BOOLEAN for x in args):
             name = _ON_BOOLEANS[name]
+        if name == "as_strided":
+            return self._restride(func, args, kwargs)
         if name not in RULES:
             return self._decompose(func, args, kwargs)
         nodes = self._apply_rule(name, args, {k: v for k, v in kwargs.items() if k != "out"})
@@ -111,15 +114,27 @@ class Recorder(TorchDispatchMode):
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Fall back on torch's own definition of an operator in terms of simpler ones."""
         pure = _out_of_place(func)
-        if pure not in decomposition_table:
+        definition = decomposition_table.get(pure)
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            pure, definition = func, func.decompose
+        if definition is None:
             raise UnsupportedError("there is no rule for it")
         outer, self._decomposing = self._decomposing, True
         try:
             with self:
-                result = decomposition_table[pure](*args, **kwargs)
+                result = definition(*args, **kwargs)
                 return result if pure is func else args[0].copy_(result)
         finally:
             self._decomposing = outer
+
+    def _restride(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """`as_strided` names places in memory, which only the recorder knows."""
+        source = aliasing.Write(args[0], aliasing.places(args[0]), self.node(args[0]))
+        result = func(*args, **kwargs)
+        view = aliasing.places(result)
+        if not np.isin(view, source.places).all():
+            raise UnsupportedError("it reaches outside its input")
+        return self.bind(result, aliasing.after(source, view, const(np.zeros(result.shape))))
 
 
 class Escapes(TorchFunctionMode):

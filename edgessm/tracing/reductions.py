@@ -98,6 +98,16 @@ def layer_norm(
     return [centred * inverse * real(weight or 1) + real(bias or 0), mean, inverse]
 
 
+@rule("native_group_norm")
+def group_norm(x: Traced, weight: Traced | None, bias: Traced | None, *sizes: Any) -> list[Node]:
+    batch, channels, rest, groups, eps = sizes
+    shape = (batch, groups, channels // groups * rest)
+    grouped = Traced(reshape(real(x), shape), shape)
+    normed, *statistics = layer_norm(grouped, shape[-1:], None, None, eps)
+    scale, shift = (reshape(y, [y.size, 1]) for y in (real(weight or 1), real(bias or 0)))
+    return [reshape(normed, [batch, channels, rest]) * scale + shift, *statistics]
+
+
 @rule("addmm")
 def add_product(bias: Traced, a: Traced, b: Traced, beta: float = 1, alpha: float = 1) -> Node:
     return product(a, b) * alpha + real(bias) * beta

@@ -50,7 +50,7 @@ def _without_idle_slots(graph: Graph) -> Graph:
 
 
 def _example_event(signature: Signature) -> dict[str, Tensor]:
-    event = {}
+    event: dict[str, Tensor] = {}
     if signature.ids:
         event[signature.ids.name] = torch.zeros(1, 1, dtype=torch.int64)
     if signature.features:
@@ -59,7 +59,7 @@ def _example_event(signature: Signature) -> dict[str, Tensor]:
         event["gap"] = torch.ones(1, 1)
     if signature.timing and signature.timing.max_time is not None:
         event["elapsed"] = torch.ones(1, 1)
-    return {str(name): tensor for name, tensor in event.items()}
+    return event
 
 
 class _TracedState(nn.State):
