@@ -75,7 +75,9 @@ PER_EVENT = {
 POOLED = {
     "mean": lambda: around(lambda layer, h: layer(h).mean(1), blocks.Mamba(6)),
     "mamba2": lambda: around(lambda layer, h: layer(h).mean(1), blocks.Mamba2(6, headdim=4)),
-    "mamba3": lambda: around(lambda layer, h: layer(h).mean(1), blocks.Mamba3(6, headdim=4)),
+    "mamba3": lambda: around(
+        lambda layer, h: layer(h).mean(1), blocks.Mamba3(6, 8, headdim=4, a_activation="softplus")
+    ),
     "transposed": lambda: around(lambda _, h: torch.mean(h.relu().transpose(1, 2), dim=-1)),
     "adaptive": lambda: around(lambda pool, h: pool(h.mT).flatten(1), nn.AdaptiveAvgPool1d(1)),
     "two axes": lambda: around(lambda _, h: h.mean(1) * h.square().mean(dim=(1, 2))[:, None]),
