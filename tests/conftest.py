@@ -16,3 +16,16 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def int8_bundle(tmp_path_factory):
+    """A small point process with named types. Tests must not change it."""
+    import edgessm
+    from edgessm.signature import Ids, Signature, Timing
+    from tests.engines import point_process
+
+    ids = Ids(name="type", count=5, labels=("open", "read", "write", "close"), unknown=4)
+    model = point_process(signature=Signature(ids=ids, timing=Timing(unit="s")), d_model=24)
+    path = tmp_path_factory.mktemp("bundles") / "log.edgessm"
+    return edgessm.convert(model, path, precision="int8", budget=None, check_events=500).path

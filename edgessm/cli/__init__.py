@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from edgessm.cli import bench, evaluate, export, inspect, run, train
+from edgessm.cli import bench, demo, evaluate, export, inspect, run, train
 from edgessm.errors import CheckError, EdgessmError
 
 app = typer.Typer(
@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(demo.demo)
 app.command()(train.train)
 app.command()(inspect.inspect)
 app.command()(export.export)

@@ -1,0 +1,166 @@
+"""General runtimes, each stepping a plain PyTorch export of a model on one thread.
+
+Each peer returns `step(event)`, which carries the state, and gets its fastest interface: buffers
+bound once, with the state alternating between two sets of them.
+"""
+
+import itertools
+import logging
+import sys
+import warnings
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from edgessm import nn
+
+logging.disable(logging.WARNING)
+warnings.simplefilter("ignore")
+
+
+class ExplicitStep(torch.nn.Module):
+    """(*event, *state) to (*outputs, *state)."""
+
+    def __init__(self, model, event):
+        super().__init__()
+        self.model, self.input_names = model, list(event)
+        with torch.no_grad(), nn.carry(nn.State()) as state:
+            self.output_names = list(model(**event))
+        self.keys = list(state.values)
+        self.example = (*event.values(), *(x.clone().zero_() for x in state.values.values()))
+
+    def forward(self, *tensors):
+        state = nn.State()
+        state.values = dict(zip(self.keys, tensors[len(self.input_names) :], strict=True))
+        with nn.carry(state):
+            outputs = self.model(**dict(zip(self.input_names, tensors, strict=False)))
+        return (*outputs.values(), *(state.values[key].contiguous() for key in self.keys))
+
+
+class Peers:
+    """An event is a tuple of Python numbers: the type, and the gap."""
+
+    NAMES = ("pytorch", "aotinductor", "openvino", "onnxruntime", "onnxruntime-int8")
+
+    def __init__(self, model, folder):
+        event = {"type": torch.zeros(1, 1, dtype=torch.int64), "gap": torch.ones(1, 1)}
+        self.module, self.folder = ExplicitStep(model, event).eval(), folder
+        self.inputs, self.outputs = len(event), len(self.module.output_names)
+
+    def build(self, name):
+        """The step function. It returns the first output."""
+        return getattr(self, name.replace("-", "_"))()
+
+    @cached_property
+    def exported(self):
+        with torch.no_grad():
+            return torch.export.export(self.module, self.module.example, strict=False)
+
+    @cached_property
+    def onnx_file(self):
+        import onnxscript.optimizer
+
+        program = torch.onnx.export(self.exported, verbose=False)
+        # Fold what depends on the weights alone, however large it is.
+        onnxscript.optimizer.optimize(
+            program.model, input_size_limit=2**30, output_size_limit=2**30
+        )
+        program.save(self.folder / "plain.onnx")
+        return self.folder / "plain.onnx"
+
+    def pytorch(self):
+        return self._torch_step(lambda tensors: self.module(*tensors))
+
+    def aotinductor(self):
+        package = torch._inductor.aoti_compile_and_package(
+            self.exported,
+            package_path=str(self.folder / "step.pt2"),
+            inductor_configs={"freezing": True, "cpp.threads": 1},
+        )
+        loader = torch._inductor.aoti_load_package(package, run_single_threaded=True).loader
+        return self._torch_step(loader.run)
+
+    def _torch_step(self, run):
+        tensors = [x.clone() for x in self.module.example]
+        kind, gap = (x.numpy() for x in tensors[: self.inputs])
+
+        def step(event):
+            kind[0, 0], gap[0, 0] = event
+            results = run(tensors)
+            tensors[self.inputs :] = results[self.outputs :]
+            return results[0]
+
+        return step
+
+    def _buffers(self):
+        """The inputs and outputs of the even steps and of the odd ones."""
+        arrays = [x.numpy().copy() for x in self.module.example]
+        event, state = arrays[: self.inputs], arrays[self.inputs :]
+        results = [x.numpy().copy() for x in self.module(*self.module.example)]
+        outputs, spare = results[: self.outputs], results[self.outputs :]
+        return [(event + state, outputs + spare), (event + spare, outputs + state)]
+
+    def _bound_step(self, run, handles, buffers):
+        (kind, gap, *_), (first, *_) = buffers[0]
+        turns = itertools.cycle(handles)
+
+        def step(event, keep_alive=buffers):
+            kind[0, 0], gap[0, 0] = event
+            run(next(turns))
+            return first
+
+        return step
+
+    def onnxruntime(self, path=None):
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 3
+        session = ort.InferenceSession(path or self.onnx_file, options, ["CPUExecutionProvider"])
+        buffers, bindings = self._buffers(), [session.io_binding(), session.io_binding()]
+        for binding, (inputs, outputs) in zip(bindings, buffers, strict=True):
+            for bind, tensors, arrays in (
+                (binding.bind_input, session.get_inputs(), inputs),
+                (binding.bind_output, session.get_outputs(), outputs),
+            ):
+                for tensor, x in zip(tensors, arrays, strict=True):
+                    bind(tensor.name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+        return self._bound_step(session.run_with_iobinding, bindings, buffers)
+
+    def onnxruntime_int8(self):
+        import onnx
+        from onnxruntime.quantization import QuantType, quantize_dynamic
+
+        model, path = onnx.load(self.onnx_file), self.folder / "dynamic.onnx"
+        del model.graph.value_info[:]  # the quantizer transposes weights and trips on their shapes
+        quantize_dynamic(
+            model, path, op_types_to_quantize=["MatMul", "Gemm"], weight_type=QuantType.QInt8
+        )
+        return self.onnxruntime(path)
+
+    def openvino(self):
+        sys.modules["openvino_telemetry"] = None  # so that the import reports to nobody
+        from openvino import Core, Tensor
+
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": 1,
+            "INFERENCE_PRECISION_HINT": "f32",
+        }
+        compiled = Core().compile_model(self.onnx_file, "CPU", settings)
+        buffers, requests = self._buffers(), [compiled.create_infer_request() for _ in range(2)]
+        for request, (inputs, outputs) in zip(requests, buffers, strict=True):
+            for place, arrays in (
+                (request.set_input_tensor, inputs),
+                (request.set_output_tensor, outputs),
+            ):
+                for at, x in enumerate(arrays):
+                    place(at, Tensor(x, shared_memory=True))
+        infer = type(requests[0]).__mro__[1].infer  # without the wrapper that builds a dict
+        return self._bound_step(lambda request: infer(request, {}, True, False), requests, buffers)
+
+
+def first_outputs(step, events):
+    return np.array([np.asarray(step(event)).ravel().copy() for event in events])

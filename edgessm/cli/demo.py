@@ -1,0 +1,39 @@
+"""`edgessm demo`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edgessm.cli import options
+
+
+def demo(
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Where to make the demo's folder.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Simulate events, then train, export and time a model, with no input."""
+    from pydantic_core import to_jsonable_python
+
+    from edgessm.report.bundle import print_benchmark, print_export
+    from edgessm.report.console import say, stages
+    from edgessm.workflows.demo import demo
+
+    with stages() as show:
+        result = demo(output, show)
+    if as_json:
+        print(json.dumps(to_jsonable_python(result)))
+        return
+    trained = result.trained
+    say(
+        f"Trained an MHP on {trained.train_events:,} events of a simulated service log. "
+        f"Its {trained.loss_name} on dev is {trained.dev_loss:.3f}.\n"
+    )
+    print_export(result.exported.manifest)
+    say("")
+    print_benchmark(result.benchmark)
+    say("\nNext: " + shlex.join(["edgessm", "run", str(result.exported.path), str(result.events)]))

@@ -1,0 +1,45 @@
+"""`edgessm demo`: the whole road, with no input."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from edgessm.data import simulate_hawkes, write_events
+from edgessm.workflows.bench import Benchmark, bench
+from edgessm.workflows.convert import Exported, convert
+from edgessm.workflows.train import Trained, train
+
+EVENTS = 30_000
+EPOCHS = 2
+SETTINGS = {"d_model": 32, "n_layers": 2}
+
+
+@dataclass(frozen=True)
+class Demo:
+    events: Path
+    trained: Trained
+    exported: Exported
+    benchmark: Benchmark
+
+
+def demo(
+    folder: str | PathLike[str] | None = None,
+    on_progress: Callable[[str], None] = lambda stage: None,
+) -> Demo:
+    """Simulate a service's log, train an MHP on it, export it at int8, and time it.
+
+    The files go into a new folder inside `folder`, or among the system's temporary files.
+    """
+    if folder is not None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    home = Path(tempfile.mkdtemp(prefix="edgessm-demo-", dir=folder))
+    events = home / "events.csv"
+    write_events(simulate_hawkes(EVENTS), events)
+    on_progress("training")
+    trained = train("mhp", events, home / "model.pt", settings=SETTINGS, epochs=EPOCHS)
+    bundle = home / "model.edgessm"
+    exported = convert(trained.path, bundle, precision="int8", data=events, on_progress=on_progress)
+    on_progress("timing")
+    return Demo(events, trained, exported, bench(bundle))

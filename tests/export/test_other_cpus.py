@@ -1,0 +1,71 @@
+"""Emulated processors pick the best path that they have, and give the same bits as this one."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import edgessm
+from edgessm.data import simulate
+from edgessm.targets.compiler import C_FLAGS
+from tests.engines import LOG, point_process
+
+EVENTS = 150
+PROCESSORS = {
+    "aarch64": {"cortex-a76": "neon_dot", "cortex-a57": "neon"},
+    "x86_64": {"Haswell": "avx2", "SandyBridge": "plain", "Nehalem": "plain"},
+}
+REPLAY = f"""
+#include <stdio.h>
+#include "model.h"
+int main(void) {{
+  static _Alignas(64) char weights[MODEL_WEIGHTS_BYTES];
+  static unsigned char saved[MODEL_SAVED_BYTES];
+  static model_event events[{EVENTS}];
+  static model_outputs outputs[{EVENTS}];
+  static model_state state;
+  model_model model;
+  if (!fread(weights, sizeof weights, 1, stdin) || !fread(events, sizeof events, 1, stdin)) return 1;
+  if (model_init(&model, weights, sizeof weights)) return 2;
+  model_reset(&model, &state);
+  model_run(&model, &state, events, outputs, {EVENTS});
+  model_save(&state, saved);
+  puts(model_path(&model));
+  fwrite(outputs, sizeof outputs, 1, stdout);
+  fwrite(saved, sizeof saved, 1, stdout);
+}}
+"""
+
+
+@pytest.mark.parametrize("machine", PROCESSORS)
+@pytest.mark.parametrize(
+    ("family", "precision", "settings"),
+    [
+        ("mhp", "int8", {"d_model": 35, "d_state": 5}),
+        ("mamba3", "int8", {"d_model": 21, "headdim": 21}),
+        ("tides", "float32", {"d_model": 19, "d_state": 6}),
+    ],
+)
+def test_same_bits(machine, family, precision, settings, tmp_path):
+    if not shutil.which(f"qemu-{machine}"):
+        pytest.skip(f"qemu-{machine} is not installed")
+    model = point_process(family, **settings)
+    bundle = edgessm.convert(model, tmp_path / "model", precision=precision, check_events=0).path
+    (tmp_path / "replay.c").write_text(REPLAY)
+    sources = [tmp_path / "replay.c", *bundle.glob("c/src/*.c")]
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl", "-g0"]
+    options = [*C_FLAGS, "-I", bundle / "c", "-o", tmp_path / "replay"]
+    subprocess.run([*compiler, *options, *sources], check=True)
+
+    events = simulate(LOG, EVENTS).inputs(LOG)
+    events["time"][EVENTS // 2 :] += 1e9  # a long silence
+    records = np.zeros(EVENTS, [("time", "f8"), ("time_is_gap", "i4"), ("type", "i4")])
+    records["time"], records["type"] = events["time"], events["type"]
+    session = edgessm.load(bundle).session()
+    expected = np.column_stack(list(session.run(**events).values())).tobytes() + session.save()
+    given = (bundle / "c/weights.bin").read_bytes() + records.tobytes()
+    for processor, path in PROCESSORS[machine].items():
+        command = [f"qemu-{machine}", "-cpu", processor, tmp_path / "replay"]
+        assert subprocess.check_output(command, input=given) == f"{path}\n".encode() + expected
