@@ -68,6 +68,7 @@ class Manifest(Record):
 
     family: str = "custom"
     precision: str = "float32"
+    target: str | None = None  # the device that it was cross-compiled for
     formats: dict[str, str] = {}  # the bits really used, by part
     widened: tuple[str, ...] = ()  # the parts that were given more bits to meet the budget
     assumed: dict[str, str] = {}  # settings that the checkpoint left to upstream's defaults

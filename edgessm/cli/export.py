@@ -21,6 +21,7 @@ def export(
         Path | None, Option("--output", "-o", help="The bundle; by default <model>.edgessm.")
     ] = None,
     int8: Annotated[bool, Option("--int8", help="8-bit weights, matrix inputs and state.")] = False,
+    target: options.Target = None,
     data: Annotated[
         Path | None, Option(help="Events to check on, instead of simulated ones.")
     ] = None,
@@ -52,6 +53,7 @@ def export(
             model,
             output,
             precision="int8" if int8 else "float32",
+            target=target,
             data=data,
             columns=columns,
             settings=options.parse_settings(settings),

@@ -9,6 +9,10 @@ from edgessm.errors import EdgessmError
 
 Bundle = Annotated[Path, Argument(help="A folder written by `edgessm export`.")]
 Backend = Annotated[str, Option(help="native or onnx.")]
+Target = Annotated[
+    str | None,
+    Option(help="Also build for jetson-orin, jetson-xavier, jetson-thor, aarch64, x86-64 or cuda."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")

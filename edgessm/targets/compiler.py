@@ -14,40 +14,47 @@ from pathlib import Path
 from edgessm.bundle import Manifest
 from edgessm.errors import ExportError
 from edgessm.files import replacing
+from edgessm.targets.profiles import Target
 
 C_FLAGS = ["-O2", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
+GLIBC = "2.17"  # the first for aarch64: a library linked against it loads with any later one
 
 
-def library_name(manifest: Manifest) -> str:
-    """Where a bundle keeps its library for this kind of machine.
+def library_name(manifest: Manifest, target: Target | None = None) -> str:
+    """Where a bundle keeps its library for `target`, or for this kind of machine.
 
     The loader hands back an open library for a path that it has seen, even if the file has been
     replaced since. So the path names the model.
     """
-    machine = f"{platform.system()}-{platform.machine()}".lower()
-    return f"lib/{machine}/lib{manifest.name}-{manifest.fingerprint[:16]}.so"
+    machine = f"linux-{target.machine}" if target else f"{platform.system()}-{platform.machine()}"
+    return f"lib/{machine.lower()}/lib{manifest.name}-{manifest.fingerprint[:16]}.so"
 
 
-def find_compiler() -> list[str]:
-    """`$CC`, else the system's compiler, else the one in the ziglang package."""
+def find_compiler(target: Target | None = None) -> list[str]:
+    """For this machine `$CC`, else the system's compiler, else zig. For a target, always zig."""
+    # Left alone, zig would use this CPU's instructions everywhere.
+    zig = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"]
+    if target:
+        if not find_spec("ziglang"):
+            raise ExportError(f"--target {target.name} needs `pip install ziglang`.")
+        return [*zig, "-target", f"{target.machine}-linux-gnu.{GLIBC}"]
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
     if system := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
         return [system]
     if find_spec("ziglang"):
-        # Left alone, zig would use this CPU's instructions everywhere.
-        return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"]
+        return zig
     raise ExportError("There is no C compiler here. Install one, or run `pip install ziglang`.")
 
 
-def build_library(project: Path, library: Path) -> None:
-    compiler = [*find_compiler(), "-std=c11", "-fPIC", *C_FLAGS]
+def build_library(project: Path, library: Path, target: Target | None = None) -> None:
+    compiler = [*find_compiler(target), "-std=c11", "-fPIC", *C_FLAGS]
     with tempfile.TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def compile_one(source: Path) -> Path:
-            target = Path(objects, f"{source.stem}.o")
-            _run([*compiler, "-c", source.absolute(), "-o", target])
-            return target
+            output = Path(objects, f"{source.stem}.o")
+            _run([*compiler, "-c", source.absolute(), "-o", output])
+            return output
 
         compiled = list(pool.map(compile_one, sorted(project.glob("src/*.c"))))
         linked = Path(objects, "engine.so")

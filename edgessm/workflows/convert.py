@@ -13,6 +13,7 @@ from edgessm.bundle import Manifest, drafting, write_manifest
 from edgessm.bundle.manifest import TWIN, Check
 from edgessm.data import Columns, Events
 from edgessm.errors import CheckError, ExportError
+from edgessm.export.cross import cross_compile
 from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph.windows import Windows, windowed
 from edgessm.harness.stream import Stream
@@ -20,6 +21,7 @@ from edgessm.harness.tracking import track
 from edgessm.quant import Plan, Quantizer
 from edgessm.runtime import Engine, start
 from edgessm.runtime.engine import width
+from edgessm.targets.profiles import find_target
 from edgessm.tracing.arguments import Example
 from edgessm.workflows.checking import check_backends, plan_check
 from edgessm.workflows.sources import Model, load_source, step_graph
@@ -46,6 +48,7 @@ def convert(
     bundle: str | PathLike[str] | None = None,
     *,
     precision: str = "float32",
+    target: str | None = None,
     data: str | PathLike[str] | Events | None = None,
     columns: Columns | None = None,
     settings: Mapping[str, object] | None = None,
@@ -70,6 +73,7 @@ def convert(
     limit = _limit(precision, budget)
     if check_events is not None and check_events < 0:
         raise ExportError("--check-events must not be negative.")
+    device = find_target(target)
     windows = Windows.from_options(window, hop)
     on_progress("reading the model")
     loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
@@ -91,6 +95,9 @@ def convert(
             plan, manifest = _write_narrow(
                 quantizer, asked, twin, stream, limit, draft, on_progress
             )
+        if device:
+            on_progress(f"compiling for {device.name}")
+            cross_compile(draft, manifest, device)
 
         check = None
         if stream:
@@ -100,6 +107,7 @@ def convert(
         facts = {
             "family": loaded.family,
             "precision": precision,
+            "target": device and device.name,
             "formats": {part: str(format) for part, format in plan.items()},
             "widened": tuple(part for part in plan if plan[part] != asked[part]),
             "assumed": {key: str(value) for key, value in loaded.assumed.items()},
