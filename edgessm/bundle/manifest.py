@@ -13,6 +13,8 @@ MANIFEST = "manifest.json"
 INITIAL_STATE = "initial_state.bin"
 C_PROJECT = "c"
 WEIGHTS = "c/weights.bin"
+VECTORS = "vectors.npz"
+CUDA_PROJECT = "cuda"
 TWIN = "twin"  # the float32 bundle inside a quantized one
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]

@@ -6,16 +6,18 @@ from edgessm.bundle.manifest import C_PROJECT, INITIAL_STATE, Manifest
 from edgessm.export.c_project import write_c_project
 from edgessm.export.layout import describe, initial_state
 from edgessm.export.onnx_graph import write_onnx
+from edgessm.export.vectors import write_vectors
 from edgessm.graph import Graph
 from edgessm.targets.compiler import build_library, library_name
 
 
 def write_native(graph: Graph, name: str, folder: Path) -> Manifest:
-    """The C project, and its library for this machine."""
+    """The C project, its library for this machine, and the test vectors that it gives."""
     manifest = describe(graph, name)
     write_c_project(graph, manifest, folder / C_PROJECT)
     (folder / INITIAL_STATE).write_bytes(initial_state(graph, manifest))
     build_library(folder / C_PROJECT, folder / library_name(manifest))
+    write_vectors(graph, manifest, folder)
     return manifest
 
 

@@ -1,0 +1,109 @@
+"""A bundle's test vectors: a few events, and what its native engine made of them at export."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from edgessm.bundle.manifest import VECTORS
+from edgessm.errors import BundleError, CheckError
+from edgessm.runtime.engine import Engine, Outputs
+
+MOST_COLUMNS = 256  # kept of each output; the digest covers them all
+# Another order of addition moves a float32 output by far less than this; TF32 does not always.
+FLOAT_TOLERANCE = 1e-3
+# A back end that rounds a tie the other way picks a neighbouring code. That costs at most what
+# rounding itself does: the 8-bit budget, or the error that the export measured if that is more.
+ROUNDING_TOLERANCE = 0.03
+LEAST_SPREAD = 0.01  # an output that hardly varies is judged against this share of its size
+
+
+class Verified(NamedTuple):
+    events: int
+    error: float  # of the worst output
+    same_bits: bool  # of all outputs and of the final state
+
+
+def record(engine: Engine, events: Outputs, laps: int, rounds: bool) -> None:
+    """Write the vectors for `laps` runs through `events`. A quantized engine `rounds`."""
+    outputs, digest = _replay(engine, events, laps)
+    arrays = {f"event.{name}": column for name, column in events.items()}
+    arrays |= {f"output.{name}": values for name, values in outputs.items()}
+    np.savez(engine.folder / VECTORS, laps=laps, rounds=rounds, digest=digest, **arrays)  # type: ignore[arg-type]
+
+
+def verify(engine: Engine) -> Verified:
+    """Replay the vectors, and raise `CheckError` if the engine does not reproduce them.
+
+    The native engine must give the very same bits. The others are held to a tolerance.
+    """
+    if not (engine.folder / VECTORS).is_file():
+        raise BundleError(f"{engine.folder} has no test vectors. Export it anew.")
+    with np.load(engine.folder / VECTORS) as file:
+        stored = dict(file)
+    events, laps = _named(stored, "event."), int(stored["laps"])
+    actual, digest = _replay(engine, events, laps)
+    errors = {name: _error(actual[name], x) for name, x in _named(stored, "output.").items()}
+    worst, same_bits = max(errors, key=errors.__getitem__), digest == str(stored["digest"])
+
+    failure = f"The {engine.backend} engine of {engine.folder} fails the bundle's test vectors"
+    if engine.backend == "native" and not same_bits:
+        raise CheckError(
+            f"{failure}: its bits differ, and {worst} is {errors[worst]:.2%} off. "
+            "Build it with another C compiler, named in $CC."
+        )
+    if errors[worst] > (tolerance := _tolerance(engine, bool(stored["rounds"]))):
+        raise CheckError(
+            f"{failure}: {worst} is {errors[worst]:.2%} off, and {tolerance:.2%} is allowed. "
+            "Use the native back end."
+        )
+    return Verified(laps * len(next(iter(events.values()))), errors[worst], same_bits)
+
+
+def _replay(engine: Engine, events: Outputs, laps: int) -> tuple[Outputs, str]:
+    """A sample of the last lap's outputs and of a peek, and a digest of everything."""
+    session = engine.session()
+    for _ in range(laps - 1):
+        session.run(**events)
+    # Single steps and runs take different roads through most back ends.
+    first = session.step(**{name: column[0] for name, column in events.items()})
+    rest = session.run(**{name: column[1:] for name, column in events.items()})
+    outputs = {name: np.concatenate([first[name][None], rest[name]]) for name in engine.outputs}
+    if "peek" in engine.manifest.outputs and engine.signature.timing:
+        ahead = [session.peek(gap) for gap in events["gap"][:8]]
+        outputs |= {f"peek.{name}": np.stack([x[name] for x in ahead]) for name in ahead[0]}
+
+    digest = hashlib.sha256()
+    for values in outputs.values():
+        digest.update(np.nan_to_num(values).tobytes())  # processors differ in the bits of a NaN
+    if all(np.isfinite(values).all() for values in outputs.values()):
+        digest.update(session.state.tobytes())
+    return {name: _sample(values) for name, values in outputs.items()}, digest.hexdigest()
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    rows = values.reshape(len(values), -1)
+    return rows[:, :: max(-(-rows.shape[1] // MOST_COLUMNS), 1)]
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """RMS(actual − expected) over the RMS of `expected` about its mean over events."""
+    finite = np.isfinite(expected)
+    if (np.isfinite(actual) != finite).any():
+        return np.inf
+    actual, expected = (np.where(finite, x, 0).astype(np.float64) for x in (actual, expected))
+    norm = np.linalg.norm
+    spread = max(norm(expected - expected.mean(axis=0)), LEAST_SPREAD * norm(expected), 1e-30)
+    return float(norm(actual - expected) / spread)
+
+
+def _tolerance(engine: Engine, rounds: bool) -> float:
+    if not rounds:
+        return FLOAT_TOLERANCE
+    results = engine.manifest.check.results if engine.manifest.check else ()
+    return max([ROUNDING_TOLERANCE, *(result.worst_error for result in results)])
+
+
+def _named(stored: Mapping[str, np.ndarray], prefix: str) -> Outputs:
+    return {name.removeprefix(prefix): x for name, x in stored.items() if name.startswith(prefix)}
