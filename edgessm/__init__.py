@@ -4,17 +4,22 @@ from importlib import import_module
 from typing import Any
 
 from edgessm.errors import EdgessmError
+from edgessm.targets.packages import naming_missing_packages
 
 # Imported on first use, so that running a bundle never loads torch.
 _HOMES = {
+    "Remote": "edgessm.targets.remote",
     "bench": "edgessm.workflows.bench",
     "convert": "edgessm.workflows.convert",
     "demo": "edgessm.workflows.demo",
+    "deploy": "edgessm.workflows.deploy",
+    "doctor": "edgessm.workflows.doctor",
     "evaluate": "edgessm.workflows.evaluate",
     "inspect": "edgessm.workflows.inspect",
     "load": "edgessm.runtime",
     "run": "edgessm.workflows.run",
     "train": "edgessm.workflows.train",
+    "verify": "edgessm.workflows.verify",
 }
 
 __all__ = ["EdgessmError"]
@@ -23,4 +28,5 @@ __all__ = ["EdgessmError"]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'edgessm' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name]), name)
+    with naming_missing_packages():
+        return getattr(import_module(_HOMES[name]), name)

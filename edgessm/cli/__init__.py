@@ -4,8 +4,9 @@ import sys
 
 import typer
 
-from edgessm.cli import bench, demo, evaluate, export, inspect, run, train
+from edgessm.cli import bench, demo, deploy, doctor, evaluate, export, inspect, run, train, verify
 from edgessm.errors import CheckError, EdgessmError
+from edgessm.targets.packages import naming_missing_packages
 
 app = typer.Typer(
     help="Turn trained state-space models into checked, per-event step engines.",
@@ -20,12 +21,16 @@ app.command()(export.export)
 app.command()(run.run)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
+app.command()(verify.verify)
+app.command()(deploy.deploy)
+app.command()(doctor.doctor)
 
 
 def main() -> None:
     """Exit with 0 when done, 1 when a check fails, and 2 on bad input or a missing requirement."""
     try:
-        app()
+        with naming_missing_packages():
+            app()
     except (EdgessmError, OSError) as error:
         print(f"edgessm: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckError) else 2)

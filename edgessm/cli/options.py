@@ -13,6 +13,9 @@ Target = Annotated[
     str | None,
     Option(help="Also build for jetson-orin, jetson-xavier, jetson-thor, aarch64, x86-64 or cuda."),
 ]
+NeededBackends = Annotated[
+    list[str] | None, Option("--backend", help="Fail unless this back end can run, besides native.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")

@@ -13,6 +13,9 @@ from edgessm.harness.stream import Stream
 from edgessm.runtime import load
 from edgessm.signature import Record
 from edgessm.targets.host import processor_name
+from edgessm.targets.messages import Progress
+from edgessm.targets.remote import Remote
+from edgessm.workflows.remote_call import call_on
 
 SIMULATED_EVENTS = 20_000
 
@@ -35,11 +38,20 @@ class Benchmark(Record):
 
 
 def bench(
-    bundle: str | PathLike[str], *, backend: str = "native", seconds: float = 1.0
+    bundle: str | PathLike[str],
+    *,
+    backend: str = "native",
+    seconds: float = 1.0,
+    on: str | Remote | None = None,
+    on_progress: Progress = lambda stage: None,
 ) -> Benchmark:
-    """Time single steps, then runs of many events, for about `seconds` each."""
+    """Time single steps, then long runs, for about `seconds` each, perhaps `on` a device."""
     if not 0 < seconds <= 3600:
         raise EdgessmError(f"--seconds {seconds}: pass a time of up to an hour.")
+    if on is not None:
+        return Benchmark(
+            **call_on(on, "bench", bundle, on_progress, backend=backend, seconds=seconds)
+        )
     started_s = perf_counter()
     engine = load(bundle, backend)
     load_ms = (perf_counter() - started_s) * 1e3

@@ -27,7 +27,8 @@ int main(void) {{
   static model_outputs outputs[{EVENTS}];
   static model_state state;
   model_model model;
-  if (!fread(weights, sizeof weights, 1, stdin) || !fread(events, sizeof events, 1, stdin)) return 1;
+  if (!fread(weights, sizeof weights, 1, stdin)) return 1;
+  if (!fread(events, sizeof events, 1, stdin)) return 1;
   if (model_init(&model, weights, sizeof weights)) return 2;
   model_reset(&model, &state);
   model_run(&model, &state, events, outputs, {EVENTS});
@@ -37,6 +38,17 @@ int main(void) {{
   fwrite(saved, sizeof saved, 1, stdout);
 }}
 """
+
+
+def replay_here(bundle):
+    """The input of `REPLAY`, and what it must write after the name of its path."""
+    events = simulate(LOG, EVENTS).inputs(LOG)
+    events["time"][EVENTS // 2 :] += 1e9  # a long silence
+    records = np.zeros(EVENTS, [("time", "f8"), ("time_is_gap", "i4"), ("type", "i4")])
+    records["time"], records["type"] = events["time"], events["type"]
+    session = edgessm.load(bundle).session()
+    expected = np.column_stack(list(session.run(**events).values())).tobytes() + session.save()
+    return (bundle / "c/weights.bin").read_bytes() + records.tobytes(), expected
 
 
 @pytest.mark.parametrize("machine", PROCESSORS)
@@ -59,13 +71,7 @@ def test_same_bits(machine, family, precision, settings, tmp_path):
     options = [*C_FLAGS, "-I", bundle / "c", "-o", tmp_path / "replay"]
     subprocess.run([*compiler, *options, *sources], check=True)
 
-    events = simulate(LOG, EVENTS).inputs(LOG)
-    events["time"][EVENTS // 2 :] += 1e9  # a long silence
-    records = np.zeros(EVENTS, [("time", "f8"), ("time_is_gap", "i4"), ("type", "i4")])
-    records["time"], records["type"] = events["time"], events["type"]
-    session = edgessm.load(bundle).session()
-    expected = np.column_stack(list(session.run(**events).values())).tobytes() + session.save()
-    given = (bundle / "c/weights.bin").read_bytes() + records.tobytes()
+    given, expected = replay_here(bundle)
     for processor, path in PROCESSORS[machine].items():
         command = [f"qemu-{machine}", "-cpu", processor, tmp_path / "replay"]
         assert subprocess.check_output(command, input=given) == f"{path}\n".encode() + expected

@@ -1,0 +1,40 @@
+"""`edgessm deploy`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from edgessm.cli import device, options
+
+
+def deploy(
+    bundle: options.Bundle,
+    host: Annotated[str, Argument(metavar="USER@HOST", help="The device, as ssh names it.")],
+    rollback: Annotated[
+        bool, Option("--rollback", help="Go back to the release before the live one.")
+    ] = False,
+    folder: Annotated[
+        str | None, Option(help="Where releases are kept there; ~/edgessm-engines/<bundle>.")
+    ] = None,
+    backends: options.NeededBackends = None,
+    ssh: device.Ssh = "ssh",
+    python: device.Python = "python3",
+    as_json: options.Json = False,
+) -> None:
+    """Copy a bundle to a device, check it there, and only then make it live."""
+    from edgessm.report.device import print_deployed
+    from edgessm.targets.remote import Remote
+    from edgessm.workflows.deploy import deploy
+
+    result = deploy(
+        bundle,
+        Remote(host, ssh, python),
+        rollback=rollback,
+        folder=folder,
+        backends=backends or (),
+        on_progress=device.show_stage,
+    )
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        print_deployed(result)

@@ -1,0 +1,73 @@
+"""A Python that can run bundles, without torch and without touching the system's packages."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from edgessm.errors import EdgessmError
+from edgessm.targets.board import find_gpu
+from edgessm.targets.locks import locked
+from edgessm.targets.messages import Progress, last_lines
+from edgessm.targets.packages import gpu_requirement, requirements, unmet_requirements
+
+
+def prepare_python(on_progress: Progress) -> Path:
+    """This interpreter if it has what it takes, or else that of an environment made once."""
+    if not (unmet := unmet_requirements()):
+        return Path(sys.executable)
+    # Live releases use an environment, so other requirements get another one.
+    key = hashlib.sha256(repr((sys.executable, sys.version, requirements(), unmet)).encode())
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    folder = data / "edgessm/environments" / key.hexdigest()[:12]
+    python, complete = folder / "bin/python", folder / "complete"
+    with locked(folder.with_suffix(".lock")):
+        if not complete.exists():
+            on_progress(f"installing the runtime in {folder}")
+            _create(folder)
+            _install(python, unmet)
+            complete.touch()
+        if gpu := find_gpu():
+            _add_if_possible(folder, gpu_requirement(gpu.cuda_major), on_progress)
+    return python
+
+
+def _add_if_possible(folder: Path, package: str, on_progress: Progress) -> None:
+    """The CPU's back ends run without it, and the check reports those that cannot."""
+    if (installed := folder / f"complete-{package}").exists():
+        return
+    on_progress(f"installing {package}")
+    try:
+        _install(folder / "bin/python", [package])
+    except EdgessmError:
+        on_progress(f"pip could not install {package}; going on without it")
+    else:
+        installed.touch()
+
+
+def _create(folder: Path) -> None:
+    """It sees the system's packages, since JetPack's TensorRT is installed nowhere else."""
+    options = ["--clear", "--system-site-packages"]
+    # Ubuntu ships pip and ensurepip in separate packages. Either will do.
+    if find_spec("pip") and sys.prefix == sys.base_prefix:
+        options.append("--without-pip")
+    _run(
+        [sys.executable, "-m", "venv", *options, folder],
+        "A virtual environment could not be made. Run `sudo apt install python3-venv` there.",
+    )
+
+
+def _install(python: Path, packages: list[str]) -> None:
+    _run(
+        [python, "-m", "pip", "install", "--quiet", "--no-input", "--prefer-binary", *packages],
+        "pip could not install the runtime. Give the device a network, or prepare an environment "
+        f"with {' '.join(packages)} there and name it with --python.",
+    )
+
+
+def _run(command: list[str | Path], failure: str) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise EdgessmError(f"{failure}\n{last_lines(done.stderr or done.stdout)}")

@@ -1,0 +1,80 @@
+"""How a job in another process, here or over ssh, reports its progress and its end."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from edgessm.errors import CheckError, EdgessmError
+
+Progress = Callable[[str], None]
+
+_MARK = b"@edgessm "  # login scripts and libraries print to standard output too
+
+
+class NoAnswerError(EdgessmError):
+    """A job ended with neither a result nor an error of its own."""
+
+    def __init__(self, status: int, log: str) -> None:
+        super().__init__(last_lines(log) or f"It ended with status {status}.")
+        self.status = status
+
+
+def tell(stage: str) -> None:
+    _send({"progress": stage})
+
+
+def answer(job: Callable[[], Any]) -> None:
+    """Do a job, and send its result or its error."""
+    try:
+        _send({"result": job()})
+    except (EdgessmError, OSError) as error:
+        _send({"error": str(error), "failed_check": isinstance(error, CheckError)})
+
+
+def ask(
+    command: Sequence[str | Path],
+    write_input: Callable[[IO[bytes]], object],
+    on_progress: Progress,
+    **options: Any,
+) -> Any:
+    """Run a command that reads all its input and then calls `answer`. Its error is raised here."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with tempfile.TemporaryFile() as log:
+        with subprocess.Popen(command, stderr=log, **pipes, **options) as process:
+            assert process.stdin and process.stdout
+            try:
+                with suppress(BrokenPipeError), process.stdin:  # the log then says why
+                    write_input(process.stdin)
+                end = _listen(process.stdout, on_progress)
+            except BaseException:
+                process.terminate()
+                raise
+        if "result" in end:
+            return end["result"]
+        if "error" in end:
+            raise (CheckError if end["failed_check"] else EdgessmError)(end["error"])
+        log.seek(0)
+        raise NoAnswerError(process.returncode, log.read().decode(errors="replace"))
+
+
+def last_lines(log: str) -> str:
+    return "\n".join(log.strip().splitlines()[-8:])
+
+
+def _send(message: dict[str, Any]) -> None:
+    print(f"\n{_MARK.decode()}{json.dumps(message)}", flush=True)
+
+
+def _listen(lines: Iterable[bytes], on_progress: Progress) -> dict[str, Any]:
+    """Pass on the progress, and give the last message."""
+    message = {}
+    for line in lines:
+        if line.startswith(_MARK) and line.endswith(b"\n"):  # else the connection broke within it
+            message = json.loads(line.removeprefix(_MARK))
+            if "progress" in message:
+                on_progress(message["progress"])
+    return message
