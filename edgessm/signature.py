@@ -38,11 +38,27 @@ class Timing(Record):
     # whether a session then restarts with a new origin or refuses the event.
     max_time: float | None = None
     restarts: bool = False
+    unit_confirmed: bool = False  # the user gave an imported model's `time_scale`
+
+
+class FileOptions(Record):
+    """What the user said about a model's event file, as in `Columns`. Later files need not."""
+
+    key: str | None = None
+    time: tuple[str, ...] = ()
+    type: str | None = None
+    x: tuple[str, ...] = ()
+    time_format: str | None = None
+    time_scale: float | None = None
+    decimal: str | None = None
+    encoding: str | None = None
 
 
 class Signature(Record):
-    """The inputs of one event."""
+    """The inputs of one event, and the user's names around them."""
 
     ids: Ids | None = None
     features: Features | None = None
     timing: Timing | None = None
+    classes: tuple[str, ...] | None = None  # a classifier's, in the order of its logits
+    file_options: FileOptions = FileOptions()

@@ -43,7 +43,7 @@ def assemble(table: Table, options: Columns) -> Events:
         type_labels=labels.get("type") or labels.get("token"),
         feature_labels=tuple(roles["x"]) if named else None,
         class_labels=labels.get("label"),
-        time_unit="s" if dated and options.time_scale in (None, 1) else None,
+        time_unit="s" if dated and options.time_factor == 1 else None,
         time_scale=options.time_scale,
         table=table,
     )
@@ -66,6 +66,6 @@ def _in_order(table: Table) -> tuple[Table, np.ndarray, pl.Series | None]:
 
 def _scaled(table: Table, role: str, times: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        scaled = times.astype(np.float64) * (table.options.time_scale or 1.0)
+        scaled = times.astype(np.float64) * table.options.time_factor
     table.refuse(np.isinf(scaled), table.roles[role][0], "overflows with this --time-scale.")
     return scaled

@@ -1,12 +1,12 @@
 """What the user says about a file: which columns play which part, and how values are written."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgessm.errors import DataError
-from edgessm.signature import Signature
+from edgessm.signature import FileOptions, Signature
 
 # The parts that a column can play. A column with the name of a part needs no option.
 ROLES = ("sequence", "time", "gap", "type", "token", "x", "label", "y")
@@ -16,6 +16,7 @@ OPTIONS = {
     "type": "--type-column",
     "x": "--x-columns",
 }
+_FIELDS = {"sequence": "key", "time": "time", "type": "type", "x": "x"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Columns:
     decimal: str | None = None  # "." or ","; the other one then groups thousands
     encoding: str | None = None
     ignored: frozenset[str] = frozenset()  # roles to leave unread
+    remembered: FileOptions = field(default_factory=FileOptions)  # stand in for those not given
 
     def __post_init__(self) -> None:
         if len(self.given("time")) > 2:
@@ -53,8 +55,12 @@ class Columns:
         features = tuple(x_columns.split(",")) if x_columns else None
         return cls(time_column, type_column, features, key, **others)
 
+    def defaulting_to(self, signature: Signature) -> "Columns":
+        """Fall back on the options that a model remembers, as far as they fit the file."""
+        return replace(self, remembered=signature.file_options)
+
     def only_for(self, signature: Signature) -> "Columns":
-        """Leave unread the targets and whatever else the model does not take.
+        """`defaulting_to`, but leave unread the targets and all else that the model does not take.
 
         Times are read in any case, since they put the events in order.
         """
@@ -65,9 +71,38 @@ class Columns:
             unread.add("x")
         if not signature.timing:
             unread.add("gap")
-        return replace(self, ignored=frozenset(unread))
+        return replace(self.defaulting_to(signature), ignored=frozenset(unread))
 
     def given(self, role: str) -> list[str]:
         """The names that the user gave for a role."""
-        names = {"sequence": self.key, "time": self.time, "type": self.type, "x": self.x}.get(role)
-        return [names] if isinstance(names, str) else list(names or ())
+        return _names(self, role)
+
+    def sought(self, role: str) -> list[str]:
+        """The names that may stand for a role in a file."""
+        return [role, *(self.given(role) or _names(self.remembered, role))]
+
+    def settled(self, has_column: Callable[[str], object]) -> "Columns":
+        """Give each open role its remembered columns, if the file has them and they are free."""
+        taken = {name for role in _FIELDS for name in self.given(role)}
+        recalled: dict[str, Any] = {
+            _FIELDS[role]: getattr(self.remembered, _FIELDS[role])
+            for role in _FIELDS
+            if not self.given(role)
+            and (names := _names(self.remembered, role))
+            and all(map(has_column, names))
+            and taken.isdisjoint(names)
+        }
+        return replace(self, **recalled)
+
+    @property
+    def time_factor(self) -> float:
+        return self.time_scale or self.remembered.time_scale or 1.0
+
+    def to_remember(self) -> FileOptions:
+        options = {name: getattr(self, name) for name in FileOptions.model_fields}
+        return FileOptions(**options | {"time": self.given("time"), "x": self.given("x")})
+
+
+def _names(options: Columns | FileOptions, role: str) -> list[str]:
+    names = getattr(options, _FIELDS[role]) if role in _FIELDS else None
+    return [names] if isinstance(names, str) else list(names or ())

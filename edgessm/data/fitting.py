@@ -102,7 +102,7 @@ def _features_by_name(events: Events, wanted: tuple[str, ...]) -> np.ndarray | N
 def _check_times(events: Events, timing: Timing) -> None:
     if not events.columns.keys() & {"time", "gap"}:
         raise _missing(events, "a time for each event", "--time-column")
-    if events.time_scale is not None or events.table is None:
+    if events.time_scale is not None or events.table is None or timing.unit_confirmed:
         return
     if doubt := _doubt_about_unit(events, timing):
         raise DataError(

@@ -64,6 +64,8 @@ class ResultLayout:
 
 def _output_columns(output: str, size: int, signature: Signature) -> list[str]:
     ids = signature.ids
+    if signature.classes and output == "logits":
+        return [f"{output}_{name}" for name in signature.classes]
     if ids and output in PER_ID[ids.name] and size <= ids.count:
         return [f"{output}_{name}" for name in id_names(ids)[:size]]
     return [output] if size == 1 else [f"{output}_{at}" for at in range(size)]

@@ -84,6 +84,7 @@ class Table:
 
     def with_roles(self, options: Columns) -> "Table":
         """Settle which columns play which part. A column that the user named plays no other."""
+        options = options.settled(self.find)
         wanted = [role for role in ROLES if role not in options.ignored]
         roles = {
             role: [self.require(name, OPTIONS[role]) for name in options.given(role)]

@@ -22,9 +22,10 @@ def read_times(table: Table, columns: Sequence[str]) -> pl.Series:
     if len(columns) == 1 and column.dtype in (pl.Datetime, pl.Date):
         table.refuse(column.is_null(), name, "is missing.")
         return column.cast(pl.Datetime("ms")) if column.dtype == pl.Date else column
-    if len(columns) == 1 and not table.options.time_format and _are_numbers(column):
+    layout = table.options.time_format or _remembered_layout(table, columns)
+    if len(columns) == 1 and not layout and _are_numbers(column):
         return values.numbers(table, name)
-    return _dates(table, columns)
+    return _dates(table, columns, layout)
 
 
 def as_float(times: pl.Series) -> np.ndarray:
@@ -42,11 +43,20 @@ def _are_numbers(column: pl.Series) -> bool:
     return 2 * numeric.sum() > len(numeric)
 
 
-def _dates(table: Table, columns: Sequence[str]) -> pl.Series:
+def _remembered_layout(table: Table, columns: Sequence[str]) -> str | None:
+    """The layout of the model's own dates, if the first row is written in it."""
+    if layout := table.options.remembered.time_format:
+        try:
+            _dates(table.take(np.arange(1)), columns, layout)
+        except DataError:
+            return None
+    return layout
+
+
+def _dates(table: Table, columns: Sequence[str], layout: str | None) -> pl.Series:
     parts = [values.text(table, name) for name in columns]
     words = pl.select(pl.concat_str(parts, separator=" ")).to_series()
     joined = replace(table, frame=words.alias(name := " ".join(columns)).to_frame())
-    layout = table.options.time_format
     if layout:
         layout = layout.replace(".%f", "%.f")  # Python's notation for a fraction of a second
     else:

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from edgessm.data.table import Table, grouped_by
+from edgessm.errors import DataError
 
 MAX_ID = 2**24  # a larger integer is a name, such as a serial number, and not an index
 # Data frames write the id 3 as 3.0, and NumPy as 3.000e+00.
@@ -69,7 +70,18 @@ def numbers(table: Table, name: str) -> pl.Series:
 
 
 def _with_decimal_point(table: Table, name: str) -> pl.Series:
-    words, decimal = text(table, name), table.options.decimal
+    """A remembered decimal mark settles only what the numbers leave open."""
+    options = table.options
+    try:
+        return _normalized(table, name, options.decimal)
+    except DataError:
+        if options.decimal or not options.remembered.decimal:
+            raise
+    return _normalized(table, name, options.remembered.decimal)
+
+
+def _normalized(table: Table, name: str, decimal: str | None) -> pl.Series:
+    words = text(table, name)
     marked = {mark: words.str.contains(mark, literal=True) for mark in ".,"}
     if decimal:
         thousands = "," if decimal == "." else "."

@@ -30,7 +30,7 @@ def read_hawkes(weights: Weights, settings: Settings) -> Imported:
     settings.known(n_layers=len(layers), num_types=types, form="released", final_norm=False)
     settings.assume("norm_eps", Positive, 1e-5)
     time_scale = read_time_scale(settings)
-    timing = Timing(origin=0, typical_gap=time_scale)
+    timing = Timing(origin=0, typical_gap=1 / time_scale)
     if adaptive:
         timing = _read_adaptive(first.under("mixer."), settings, timing)
 

@@ -68,6 +68,10 @@ def _import(
     model, family, layout = importer.read(weights, settings)
     weights.check_used()
     settings.check()
+    timing = model.signature.timing
+    if timing and "time_scale" in settings.values.keys() - settings.assumed:
+        confirmed = timing.model_copy(update={"unit_confirmed": True})
+        model.signature = model.signature.model_copy(update={"timing": confirmed})
     if config.ignored:
         settings.assumed["config"] = f"{config.ignored} is about another model, and was not read"
     return LoadedModel(model.eval(), family, layout, settings.values, settings.assumed, source.name)

@@ -25,7 +25,7 @@ def read_s5(weights: Weights, settings: Settings) -> Imported:
     if not settings.assume("timed", bool, True):
         return Imported(Pipeline(feature_signature(width), UnitSteps(ssm)), "s5", "s5-pytorch")
     scale = read_time_scale(settings)
-    signature = feature_signature(width, Timing(first_gap=scale, typical_gap=scale))
+    signature = feature_signature(width, Timing(first_gap=1 / scale, typical_gap=1 / scale))
     return Imported(Pipeline(signature, ssm, time_scale=scale), "s5", "s5-pytorch")
 
 

@@ -36,9 +36,9 @@ def read_tides(weights: Weights, settings: Settings) -> Imported:
 
     scale, forecasts = read_time_scale(settings), found[1] == "tides."
     # Upstream's forecasting data counts the first gap from time 0. Elsewhere it is 1.
-    first_gap = settings.assume("first_gap", NonNegative, None if forecasts else scale)
+    first_gap = settings.assume("first_gap", NonNegative, None if forecasts else 1 / scale)
     timing = Timing(
-        origin=0 if first_gap is None else None, first_gap=first_gap or 0, typical_gap=scale
+        origin=0 if first_gap is None else None, first_gap=first_gap or 0, typical_gap=1 / scale
     )
     parts = feature_signature(features, timing), stack, encoder
     if forecasts:

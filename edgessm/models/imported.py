@@ -1,6 +1,6 @@
 """The embeddings and heads that other people's code puts around a backbone.
 
-`time_scale` is the user's time units per unit that the model was trained in.
+`time_scale` multiplies the user's times, to give those of the unit that the model was trained in.
 """
 
 import math
@@ -40,7 +40,7 @@ class Pipeline(StreamModel):
     def forward(
         self, token: Tensor | None = None, x: Tensor | None = None, gap: Tensor | None = None
     ) -> dict[str, Tensor]:
-        timing = [] if gap is None else [gap / self.time_scale]
+        timing = [] if gap is None else [gap * self.time_scale]
         hidden = self.backbone(self.embed(x if token is None else token), *timing)
         return {self.output: self.head(hidden)}
 
@@ -72,38 +72,38 @@ class ReleasedHawkes(StreamModel):
     ) -> dict[str, Tensor]:
         if isinstance(self.backbone, AMHP):
             assert elapsed is not None
-            time = (elapsed / self.time_scale).clamp(*RELEASED_TIME_RANGE)
+            time = (elapsed * self.time_scale).clamp(*RELEASED_TIME_RANGE)
             hidden, scale = self.backbone.encode(self.embed(type), time)
             # The authors divide by the scale of a batch's last event. A stream has the current one.
             time_pred = self.time_head(hidden) / scale
         else:
-            hidden = self.backbone(self.embed(type), gap / self.time_scale)
+            hidden = self.backbone(self.embed(type), gap * self.time_scale)
             time_pred = self.time_head(hidden)
         self._last_level(gap)  # a slot is read before it is written
         level = self.level_head(hidden)
         self.level.write(level[:, -1])
         return {
             "type_logits": self.type_head(hidden),
-            "time_pred": time_pred * self.time_scale,
+            "time_pred": time_pred / self.time_scale,
             "intensity": self._intensity(level),
         }
 
     def peek(self, gap: Tensor) -> dict[str, Tensor]:
-        drift = gap[..., None] * (self.alpha / self.time_scale)
+        drift = gap[..., None] * (self.alpha * self.time_scale)
         return {"intensity": self._intensity(self._last_level(gap)[:, None] + drift)}
 
     def _last_level(self, gap: Tensor) -> Tensor:
         return self.level.read(gap.new_zeros(len(gap), self.level_head.out_features))
 
     def _intensity(self, level: Tensor) -> Tensor:
-        return F.softplus((self.beta * level).clamp(max=20)) / (self.beta * self.time_scale)
+        return F.softplus((self.beta * level).clamp(max=20)) * (self.time_scale / self.beta)
 
 
 class EasyTPPProcess(StreamModel):
     """S2P2 with EasyTPP's intensity."""
 
     def __init__(self, config: S2P2Config, types: int, time_scale: float) -> None:
-        timing = Timing(typical_gap=time_scale)
+        timing = Timing(typical_gap=1 / time_scale)
         super().__init__(Signature(ids=Ids(name="type", count=types), timing=timing))
         self.time_scale = time_scale
         self.embed = nn.Embedding(types, config.d_model)
@@ -112,15 +112,15 @@ class EasyTPPProcess(StreamModel):
         self.log_beta = nn.Parameter(torch.zeros(types))
 
     def forward(self, type: Tensor, gap: Tensor) -> dict[str, Tensor]:
-        return self._intensity(self.backbone(self.embed(type), gap / self.time_scale))
+        return self._intensity(self.backbone(self.embed(type), gap * self.time_scale))
 
     def peek(self, gap: Tensor) -> dict[str, Tensor]:
-        return self._intensity(self.backbone.look_ahead(gap / self.time_scale))
+        return self._intensity(self.backbone.look_ahead(gap * self.time_scale))
 
     def _intensity(self, hidden: Tensor) -> dict[str, Tensor]:
         level, beta = self.level_head(hidden), self.log_beta.exp()
         capped = F.softplus((beta * level).clamp(max=math.log(1e5))) / beta
-        return {"intensity": torch.where(beta * level <= 20, capped, level) / self.time_scale}
+        return {"intensity": torch.where(beta * level <= 20, capped, level) * self.time_scale}
 
 
 class UnitSteps(nn.Module):

@@ -35,6 +35,8 @@ def describe(family: str, config: BackboneConfig, splits: Splits, task: str | No
         )
     if signature == Signature():
         raise DataError(f"{train.source} has no inputs. Name them with --x-columns.")
+    if train.table:
+        signature = signature.model_copy(update={"file_options": train.table.options.to_remember()})
     return Spec(
         family=family,
         task=chosen,

@@ -20,7 +20,6 @@ from edgessm.signature import Signature
 class _Subject(NamedTuple):
     new_session: Callable[[], Session]
     signature: Signature
-    classes: tuple[str, ...] | None = None
 
 
 def evaluate(
@@ -48,22 +47,20 @@ def evaluate(
     else:
         subject = _load_checkpoint(model, settings or {})
     if not isinstance(events, Events):
-        events = _read(events, columns, split)
-    events = _number_classes(fit_to(events, subject.signature), subject.classes)
+        events = _read(events, (columns or Columns()).defaulting_to(subject.signature), split)
+    events = _number_classes(fit_to(events, subject.signature), subject.signature.classes)
     return measure(subject.new_session, subject.signature, events, quadrature)
 
 
 def _load_checkpoint(source: str | PathLike[str], settings: Mapping[str, Any]) -> _Subject:
     from edgessm.importers import load_model  # these load torch, which a bundle does not need
     from edgessm.models.streaming import ModelSession
-    from edgessm.models.tasks import TaskModel
 
     model = load_model(str(source), settings).model
-    classes = model.spec.classes if isinstance(model, TaskModel) else None
-    return _Subject(lambda: ModelSession(model), model.signature, classes)
+    return _Subject(lambda: ModelSession(model), model.signature)
 
 
-def _read(path: str | PathLike[str], columns: Columns | None, split: str | None) -> Events:
+def _read(path: str | PathLike[str], columns: Columns, split: str | None) -> Events:
     if split is None:
         return read_events(path, columns)
     if split not in Splits._fields:

@@ -14,6 +14,7 @@ from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.importers import LoadedModel, load_model
 from edgessm.importers.user_file import build_module, split_reference
+from edgessm.models.tasks import TaskModel
 from edgessm.tracing import trace
 from edgessm.tracing.arguments import Example
 from edgessm.tracing.fidelity import check_fidelity
@@ -36,10 +37,12 @@ def load_source(
     loaded = load(settings)
     if columns.time_scale is not None and "time_scale" in loaded.settings:
         # An imported model takes the factor in, so that its bundle reads the user's own times.
-        settings["time_scale"] = 1 / columns.time_scale
-        loaded, columns = load(settings), replace(columns, time_scale=1.0)
+        if settings.get("time_scale") and loaded.settings["time_scale"] != columns.time_scale:
+            raise ExportError("--time-scale and --set time_scale are the same option. Give one.")
+        settings["time_scale"] = columns.time_scale
+        loaded, columns = load(settings), replace(columns, time_scale=None)
     if data is None:
-        return loaded, None
+        return _remembering(loaded, columns), None
 
     signature = loaded.model.signature
     if not isinstance(data, Events):
@@ -49,7 +52,15 @@ def load_source(
     has_open_span = timing and timing.max_time is not None and not timing.restarts
     if has_open_span and (loaded.layout != LAYOUT or "max_time" in loaded.assumed):
         loaded = load(settings | {"max_time": _span(events)})
-    return loaded, events
+    return _remembering(loaded, columns), events
+
+
+def _remembering(loaded: LoadedModel, columns: Columns) -> LoadedModel:
+    """A model trained elsewhere has no file options of its own, and keeps those of its export."""
+    if not isinstance(loaded.model, TaskModel):
+        update = {"file_options": columns.to_remember()}
+        loaded.model.signature = loaded.model.signature.model_copy(update=update)
+    return loaded
 
 
 def step_graph(loaded: LoadedModel, events: Events | None = None) -> Graph:

@@ -68,7 +68,7 @@ def test_s5_can_step_without_times():
 @pytest.mark.parametrize("name", ["mhp", "amhp", "s2p2", "s5_pytorch", "tides_lti"])
 def test_time_scale_converts_inputs_and_outputs(name):
     folder, [(inputs, expected), _] = golden_case(name)
-    model = load_model(folder, {"time_scale": "64"}).model
+    model = load_model(folder, {"time_scale": str(1 / 64)}).model
     inputs |= {key: 64 * inputs[key] for key in ("time", "gap") if key in inputs}
     for output, rows in ModelSession(model).run(**inputs).items():
         factor = {"time_pred": 64, "intensity": 1 / 64}.get(output, 1)

@@ -41,7 +41,7 @@ def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> T
     """Arrays of one stream, [events, ...], or of a batch, [sequences, length, ...]."""
     if not any(array.size for array in arrays.values()):
         raise DataError(f"{source.name} has no events.")
-    roles = {plain(name): role for role in ROLES for name in (role, *options.given(role))}
+    roles = {plain(name): role for role in ROLES for name in options.sought(role)}
     if len(arrays) == 1 and plain(*arrays) not in roles:
         arrays, roles = _name_parts(*arrays.values()), {}
     shape = _event_axes(arrays, roles, source.name)

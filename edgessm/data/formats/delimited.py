@@ -25,7 +25,7 @@ BATCH_ROWS = 500  # few enough to be freed before the garbage collector takes an
 
 
 def read_delimited(source: Source, options: Columns) -> Table:
-    text = source.text(options.encoding).encode()  # in memory, a quarter of a StringIO's size
+    text = source.text(options).encode()  # in memory, a quarter of a StringIO's size
     lines = io.TextIOWrapper(io.BytesIO(text), encoding="utf-8")
     head = list(islice(lines, MAX_TITLE_LINES))
     skipped, separator = _find_header(head, options)
@@ -48,7 +48,7 @@ def read_delimited(source: Source, options: Columns) -> Table:
 
 def _find_header(lines: list[str], options: Columns) -> tuple[int, str]:
     """The first line, and its separator, that names the most of the columns we look for."""
-    wanted = {plain(name) for role in ROLES for name in (role, *options.given(role))} | {"x0", "x1"}
+    wanted = {plain(name) for role in ROLES for name in options.sought(role)} | {"x0", "x1"}
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
         cells = lines[candidate[0]][:MAX_HEADER_CHARACTERS].replace('"', "").split(candidate[1])

@@ -23,7 +23,7 @@ SPACE = re.compile(r"\s*")
 
 
 def read_json(source: Source, options: Columns) -> Table:
-    documents = list(_documents(source.text(options.encoding)))
+    documents = list(_documents(source.text(options)))
     return _table(documents[0] if len(documents) == 1 else documents, source)
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from edgessm.data.columns import Columns
 from edgessm.errors import DataError
 
 MAX_BYTES = 4 * 2**30
@@ -25,8 +26,16 @@ class Source(NamedTuple):
     content: bytes
     split: str  # the one to take, should the file hold several
 
-    def text(self, encoding: str | None = None) -> str:
+    def text(self, options: Columns) -> str:
         """Unicode in any of its encodings, with or without a byte-order mark, unless told."""
+        try:
+            return self._decoded(options.encoding)
+        except DataError:
+            if options.encoding or not options.remembered.encoding:
+                raise
+        return self._decoded(options.remembered.encoding)
+
+    def _decoded(self, encoding: str | None) -> str:
         try:
             text = self.content.decode(encoding or json.detect_encoding(self.content))
         except LookupError:

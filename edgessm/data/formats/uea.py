@@ -27,7 +27,7 @@ class Series(NamedTuple):
 def read_ts(source: Source, options: Columns) -> Table:
     header: dict[str, list[str]] = {}
     found: list[Series] = []
-    for number, line in enumerate(source.text(options.encoding).splitlines(), 1):
+    for number, line in enumerate(source.text(options).splitlines(), 1):
         line = line.strip()
         if line.startswith("@"):
             tag, *words = line.split()

@@ -47,7 +47,7 @@ class TaskModel(StreamModel):
     loss_name: ClassVar[str]
 
     def __init__(self, spec: Spec) -> None:
-        super().__init__(spec.signature)
+        super().__init__(spec.signature.model_copy(update={"classes": spec.classes}))
         config = FAMILIES[spec.family](**spec.settings)
         self.spec, self.d_model = spec, config.d_model
         self.encoder = Encoder(spec.signature, config.d_model)
