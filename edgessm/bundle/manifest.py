@@ -1,7 +1,7 @@
 """`manifest.json`: all that a runtime needs to know about a bundle."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, StringConstraints
 
@@ -16,6 +16,7 @@ WEIGHTS = "c/weights.bin"
 VECTORS = "vectors.npz"
 CUDA_PROJECT = "cuda"
 TWIN = "twin"  # the float32 bundle inside a quantized one
+CLOCK = "(clock)"  # the field of the state that holds the time
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
@@ -34,6 +35,15 @@ class StateField(Record):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class ModelSlot(Record):
+    """A tensor that the float model carries, however it is stored."""
+
+    name: str
+    role: str
+    shape: Shape
+    frame: str | None = None  # the phase that its pairs of rows are turned by
 
 
 class Tracking(Record):
@@ -55,9 +65,38 @@ class Check(Record):
 
     source: str
     simulated: bool
-    budget: float | None  # None: the formats were kept as asked, whatever their error
     device: str
     results: tuple[Tracking, ...]
+    # The float32 engine against the model in float64; None if the model does not run in float64.
+    float64_error: float | None = None
+    float64_events: int = 0
+
+
+class Finding(Record):
+    """The verdict of one check on one layer, at the horizon."""
+
+    layer: str
+    check: str
+    passed: bool
+    detail: str
+    remedy: str | None
+
+
+class Forecast(Record):
+    """The error of a state, as a share of its RMS, or of an angle, in turns."""
+
+    layer: str
+    unit: Literal["share", "turns"]
+    events: int
+    measured: float  # after `events`; a state's includes the errors of what is written to it
+    predicted: float  # after `events`, from rounding alone
+    at_horizon: float
+
+
+class Outlook(Record):
+    horizon: int  # events
+    findings: tuple[Finding, ...]
+    forecasts: tuple[Forecast, ...]
 
 
 class Manifest(Record):
@@ -67,6 +106,7 @@ class Manifest(Record):
     signature: Signature
     outputs: dict[str, dict[Identifier, Shape]]  # by entry point
     state: tuple[StateField, ...]
+    slots: tuple[ModelSlot, ...] = ()  # in the order that the native engine decodes them
 
     family: str = "custom"
     precision: str = "float32"
@@ -77,7 +117,9 @@ class Manifest(Record):
     window: int | None = None  # the events in each window, if the model runs on windows
     hop: int | None = None  # the events from one window's start to the next's
     float32_state_bytes: int | None = None
+    budget: float | None = None  # None: the formats were kept as asked, whatever their error
     check: Check | None = None
+    outlook: Outlook | None = None
     sha256: dict[str, str] = {}  # of every other file, by relative path
 
     @property

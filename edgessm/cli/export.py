@@ -20,13 +20,30 @@ def export(
     output: Annotated[
         Path | None, Option("--output", "-o", help="The bundle; by default <model>.edgessm.")
     ] = None,
-    int8: Annotated[bool, Option("--int8", help="8-bit weights, matrix inputs and state.")] = False,
+    int8: Annotated[
+        bool, Option("--int8", help="8-bit weights, matrix inputs, state and angle.")
+    ] = False,
+    int4: Annotated[bool, Option("--int4", help="As --int8, with 4-bit state and angle.")] = False,
+    state_bits: Annotated[int | None, Option(help="4, 8, 16 or 32, for every channel.")] = None,
+    angle_bits: Annotated[int | None, Option(help="4, 8, 16 or 32.")] = None,
+    weight_bits: Annotated[int | None, Option(help="4, 8 or 32.")] = None,
+    rounding: Annotated[
+        Literal["dither", "stochastic", "nearest"], Option(help="How the state is rounded.")
+    ] = "dither",
+    angle_form: Annotated[
+        Literal["accumulated", "stored", "unwrapped"], Option(help="How angles are summed.")
+    ] = "accumulated",
+    round_every: Annotated[int, Option(help="Round the state once in this many events.")] = 1,
+    horizon: Annotated[
+        int, Option(parser=options.count, metavar="EVENTS", help="The session length to judge for.")
+    ] = 10_000_000,
     target: options.Target = None,
     data: Annotated[
         Path | None, Option(help="Events to check on, instead of simulated ones.")
     ] = None,
     budget: Annotated[
-        str | None, Option(metavar="FRACTION|none", help="The error allowed; 0.03 for --int8.")
+        str | None,
+        Option(metavar="FRACTION|none", help="The error allowed; 0.03 at 8 bits, 0.06 at 4."),
     ] = None,
     check_events: Annotated[
         int | None, Option(help="The length of the check; 100,000 unless the model is large.")
@@ -52,7 +69,14 @@ def export(
         result = convert(
             model,
             output,
-            precision="int8" if int8 else "float32",
+            precision=options.precision(int8, int4),
+            state_bits=state_bits,
+            angle_bits=angle_bits,
+            weight_bits=weight_bits,
+            rounding=rounding,
+            angle_form=angle_form,
+            round_every=round_every,
+            horizon=horizon,
             target=target,
             data=data,
             columns=columns,

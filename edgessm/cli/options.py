@@ -40,3 +40,17 @@ def parse_settings(pairs: list[str] | None) -> dict[str, str]:
         if "=" not in pair:
             raise EdgessmError(f"--set {pair}: write it as KEY=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs or [])
+
+
+def count(text: str) -> int:
+    """A number of events, which may be written as 10_000_000, 10,000,000 or 1e7."""
+    number = float(str(text).replace(",", ""))
+    if not number.is_integer():
+        raise ValueError(text)
+    return int(number)
+
+
+def precision(int8: bool, int4: bool) -> str:
+    if int8 and int4:
+        raise EdgessmError("Pass either --int8 or --int4.")
+    return "int8" if int8 else "int4" if int4 else "float32"

@@ -27,18 +27,19 @@ FAILURES = [
     ("BAD_SAVED_STATE", "the saved state is damaged or of another model"),
     ("BAD_PATH", "this CPU has no such path"),
 ]
-_RESULTS = {"step": "outputs", "peek": "forecast"}
+_RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
 
-_templates = jinja2.Environment(
+templates = jinja2.Environment(
     loader=jinja2.PackageLoader("edgessm.export"),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_templates.filters["product"] = math.prod
+templates.filters["product"] = math.prod
 
 
-def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> None:
+def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
+    """Returns the loops that it printed, whose weights are those of the file."""
     shutil.copytree(Path(kernels.__file__).with_name("c"), folder / "src")
     program = schedule(graph)
     start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
@@ -54,12 +55,13 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> None:
         "engine.c": "src/engine.c",
         "step.inc": "src/step.inc",
     }.items():
-        (folder / file).write_text(_templates.get_template(f"{template}.jinja").render(context))
+        (folder / file).write_text(templates.get_template(f"{template}.jinja").render(context))
 
     contents = [np.zeros(CACHE_LINE_BYTES - SEAL.size, np.uint8), *program.weights.chunks()]
     with (folder / "weights.bin").open("wb") as weights:
         weights.write(seal(WEIGHTS_TAG, manifest.fingerprint, contents))
         weights.writelines(chunk.data for chunk in contents)
+    return program
 
 
 def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
@@ -69,13 +71,14 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         for at, field in enumerate(manifest.state)
     }
     printer = Printer(members)
-    calls = {entry: list(map(printer.call, f.kernels)) for entry, f in program.functions.items()}
+    functions = program.functions | ({"view": program.view} if program.view else {})
+    calls = {entry: list(map(printer.call, f.kernels)) for entry, f in functions.items()}
     return {
         "name": name,
         "NAME": name.upper(),
         "manifest": manifest,
         "signature": graph.signature,
-        "program": program,
+        "functions": functions,
         "members": members,
         "calls": calls,
         "definitions": printer.definitions(),
@@ -83,13 +86,13 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         "parameters": {
             entry: f"const unsigned char *weights, {'' if entry == 'step' else 'const '}"
             f"{name}_state *state,\n    const {entry}_inputs *in, {name}_{_RESULTS[entry]} *out"
-            for entry in graph.entries
+            for entry in functions
         },
         "results": _RESULTS,
         "failures": FAILURES,
         "c_types": C_TYPES,
         "flags": C_FLAGS,
-        "stack_kib": max(f.scratch_bytes for f in program.functions.values()) // 1024 + 16,
+        "stack_kib": max(f.scratch_bytes for f in functions.values()) // 1024 + 16,
         "weights_at": CACHE_LINE_BYTES,
         "weights_bytes": CACHE_LINE_BYTES + program.weights.size_bytes,
         "saved_bytes": SEAL.size + manifest.state_bytes,

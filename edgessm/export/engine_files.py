@@ -24,3 +24,13 @@ def write_native(graph: Graph, name: str, folder: Path) -> Manifest:
 def write_onnx_graphs(graph: Graph, folder: Path) -> None:
     for name, entry in graph.entries.items():
         write_onnx(entry, graph.slots, folder / f"{name}.onnx")
+
+
+def write_onnx_engine(graph: Graph, folder: Path) -> Manifest:
+    """Only what the `onnx` back end needs."""
+    folder.mkdir(exist_ok=True)
+    manifest = describe(graph, "model")
+    (folder / INITIAL_STATE).write_bytes(initial_state(graph, manifest))
+    for name, entry in graph.entries.items():
+        write_onnx(entry, graph.slots, folder / f"{name}.onnx")
+    return manifest

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from edgessm.bundle.manifest import Manifest, StateField
+from edgessm.bundle.manifest import CLOCK, Manifest, ModelSlot, StateField
 from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
@@ -27,6 +27,10 @@ def describe(graph: Graph, name: str) -> Manifest:
         signature=graph.signature,
         outputs=outputs,
         state=_state_fields(graph),
+        slots=tuple(
+            ModelSlot(name=slot.name, role=slot.role, shape=slot.initial.shape, frame=slot.frame)
+            for slot in graph.originals.values()
+        ),
     )
 
 
@@ -44,7 +48,7 @@ def _state_fields(graph: Graph) -> tuple[StateField, ...]:
         (s.name, s.role, str(s.storage), s.initial.shape, s.nbytes) for s in graph.slots.values()
     ]
     if graph.signature.timing:
-        specs.append(("(clock)", "clock", "float64", (2,), 16))
+        specs.append((CLOCK, "clock", "float64", (2,), 16))
     fields, offset_bytes = [], 0
     for name, role, storage, shape, size in sorted(specs, key=lambda s: -min(s[-1] & -s[-1], 64)):
         fields.append(

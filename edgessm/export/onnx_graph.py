@@ -33,6 +33,7 @@ class Value(NamedTuple):
 
 
 def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> None:
+    entry = entry.unmarked()
     writer = _Writer(slots, path.with_name(f"{path.name}.data"))
     for name, node in entry.inputs.items():
         shape = (1, node.size) if name == "x" else (1,)
@@ -185,6 +186,10 @@ class _Writer:
             case "if_less" | "if_equal":
                 test = emit(node.op.removeprefix("if_").title(), x, others[0])
                 return emit("Where", test, *others[1:])
+            case "to_int":
+                return emit("Cast", emit("Round", x), to=TensorProto.INT32)
+            case "gather":
+                return emit("Gather", x, others[0], axis=node.arg)
             case "to_float":
                 return emit("Cast", x, to=TensorProto.FLOAT)
             case "round_bfloat16":

@@ -1,12 +1,12 @@
 """A step graph: entry points over shared weights and one table of state slots."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
-from edgessm.graph.node import Node, leaf, origin
+from edgessm.graph.node import Node, leaf, origin, rebuilt
 from edgessm.graph.semantics import Shape, round_bfloat16
 from edgessm.signature import Signature
 
@@ -26,6 +26,7 @@ class Slot:
     role: str
     initial: np.ndarray
     storage: Storage = "float32"
+    frame: str | None = None  # the phase that this state's pairs of rows are turned by
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +64,9 @@ class Entry:
     def nodes(self) -> list[Node]:
         return in_order([*self.outputs.values(), *self.writes.values()])
 
+    def unmarked(self) -> "Entry":
+        return self.rewrite(lambda node: node.inputs[0] if node.op == "mark" else node)
+
     def rewrite(self, rule: Callable[[Node], Node] = lambda node: node) -> "Entry":
         """Replace each node, inputs first, by `rule(node)`. Equal nodes become one."""
         new: dict[Node, Node] = {}
@@ -72,7 +76,7 @@ class Entry:
             key = (old.op, inputs, old.shape, old.dtype, old.arg_key)
             if key not in known:
                 with origin(old.origin):
-                    known[key] = rule(old if inputs == old.inputs else replace(old, inputs=inputs))
+                    known[key] = rule(old if inputs == old.inputs else rebuilt(old, inputs))
             new[old] = known[key]
         return replace(
             self,
@@ -88,6 +92,9 @@ class Graph:
     signature: Signature
     slots: dict[str, Slot]
     entries: dict[str, Entry]
+    # Where slots were rewritten: the original ones, and an entry that decodes their values.
+    originals: dict[str, Slot] = field(default_factory=dict)
+    view: Entry | None = None
 
 
 def in_order(roots: Sequence[Node]) -> list[Node]:

@@ -22,6 +22,8 @@ from edgessm.graph.semantics import Shape, compute
 
 DType = Literal["float32", "int32", "int8"]  # int8 is for constant weights only
 
+_RESULT_TYPES: dict[str, DType] = {"to_float": "float32", "lookup": "float32", "to_int": "int32"}
+
 _origin: ContextVar[str] = ContextVar("origin", default="")
 
 
@@ -115,15 +117,21 @@ def const(value: Any, dtype: DType = "float32") -> Node:
 
 def _make(op: str, inputs: Sequence[Node], shape: Sequence[int], arg: Any = None) -> Node:
     shape = trimmed(shape)
-    dtype: DType = "float32" if op in ("to_float", "lookup") else inputs[0].dtype
-    if all(node.op == "const" for node in inputs):
+    dtype = _RESULT_TYPES.get(op, inputs[0].dtype)
+    if op != "mark" and all(node.op == "const" for node in inputs):
         with np.errstate(all="ignore"):
             value = compute(op, arg, shape, [node.arg for node in inputs])
         return const(np.reshape(value, shape), dtype)
     return Node(op, tuple(inputs), shape, dtype, arg)
 
 
-def _resized(shape: Shape, axis: int, extent: int) -> Shape:
+def rebuilt(node: Node, inputs: Sequence[Node], shape: Sequence[int] | None = None) -> Node:
+    """The same operator on other inputs."""
+    with origin(node.origin):
+        return _make(node.op, inputs, node.shape if shape is None else shape, node.arg)
+
+
+def resized(shape: Shape, axis: int, extent: int) -> Shape:
     resized = [1] * (-axis - len(shape)) + list(shape)
     resized[axis] = extent
     return tuple(resized)
@@ -131,7 +139,7 @@ def _resized(shape: Shape, axis: int, extent: int) -> Shape:
 
 def apply(op: str, *operands: Operand) -> Node:
     """An elementwise operator. Numbers and arrays take the type of the nodes beside them."""
-    dtype = next((x.dtype for x in operands if isinstance(x, Node)), "float32")
+    dtype: DType = next((x.dtype for x in operands if isinstance(x, Node)), "float32")
     inputs = [x if isinstance(x, Node) else const(x, dtype) for x in operands]
     assert all(node.dtype == dtype for node in inputs), (op, inputs)
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
@@ -179,10 +187,17 @@ def take(x: Node, axis: int, start: int | None, stop: int | None, step: int = 1)
             parts.append(take(part, axis, max(kept.start - offset, 0), max(kept.stop - offset, 0)))
             offset += part.extent(axis)
         return concat(parts, axis)
-    shape = _resized(x.shape, axis, len(kept))
+    shape = resized(x.shape, axis, len(kept))
     if not kept:
         return const(np.zeros(shape), x.dtype)
     return _make("slice", [x], shape, (axis, kept.start, kept.stop, step))
+
+
+def gather(x: Node, axis: int, positions: Sequence[int]) -> Node:
+    first, count = positions[0], len(positions)
+    if list(positions) == list(range(first, first + count)):
+        return take(x, axis, first, first + count)
+    return _make("gather", [x, const(positions, "int32")], resized(x.shape, axis, count), axis)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -190,12 +205,12 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     if len(parts) == 1:
         return parts[0]
     extent = sum(part.extent(axis) for part in parts)
-    return _make("concat", parts, _resized(parts[0].shape, axis, extent), axis)
+    return _make("concat", parts, resized(parts[0].shape, axis, extent), axis)
 
 
 def reduce(op: Literal["sum", "amax"], x: Node, axis: int) -> Node:
     """Reduce one axis to size 1."""
-    return x if x.extent(axis) == 1 else _make(op, [x], _resized(x.shape, axis, 1), axis)
+    return x if x.extent(axis) == 1 else _make(op, [x], resized(x.shape, axis, 1), axis)
 
 
 def lookup(index: Node, table: np.ndarray) -> Node:
@@ -206,9 +221,14 @@ def lookup(index: Node, table: np.ndarray) -> Node:
 def linear(x: Node, weight: np.ndarray) -> Node:
     """`x @ weight.T`. With int8 weights, x must lie within ±127, and is rounded first."""
     assert x.extent(-1) == weight.shape[1], (x, weight.shape)
-    shape = _resized(x.shape, -1, len(weight))
+    shape = resized(x.shape, -1, len(weight))
     if not weight.size:
         return const(np.zeros(shape))
     if weight.dtype == np.int8:
         return _make("linear_int8", [x, const(weight, "int8")], shape, weight.shape)
     return _make("linear", [x, const(weight)], shape, weight.shape)
+
+
+def mark(kind: str, slot: str, x: Node, *facts: Node) -> Node:
+    """`x` itself, with what it means for a slot. `nn.Slot.mark` lists the kinds."""
+    return _make("mark", [x, *facts], x.shape, (kind, slot))

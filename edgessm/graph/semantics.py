@@ -42,6 +42,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "if_equal": lambda a, b, yes, no: np.where(a == b, yes, no),
     "round_bfloat16": round_bfloat16,
     "to_float": lambda x: x,
+    "to_int": np.rint,  # of a value within ±2²²
     "shift_right": np.right_shift,  # by a constant, keeping the sign
 }
 
@@ -63,6 +64,10 @@ def compute(op: str, arg: Any, shape: Shape, values: list[np.ndarray]) -> np.nda
             return x[(..., slice(*bounds)) + (slice(None),) * (-axis - 1)]
         case "concat":
             return np.concatenate([v[(None,) * (-arg - v.ndim)] for v in values], axis=arg)
+        case "gather":  # the positions in a constant, along one axis
+            return np.take(x, values[1], axis=arg)
+        case "mark":
+            return x
         case "sum":
             return x.sum(axis=arg)
         case "amax":

@@ -6,7 +6,7 @@ import numpy as np
 
 from edgessm.errors import ExportError
 from edgessm.graph.graph import Entry, Graph, Slot
-from edgessm.graph.node import Node, apply
+from edgessm.graph.node import Node, apply, mark
 
 READY = "ready"
 MOST_EVENTS = 100_000
@@ -87,6 +87,9 @@ def _restarting(graph: Graph, own: dict[str, Slot], position: Node, start: int) 
         if node.op == "slot":
             slot = own[node.arg]
             return apply("if_equal", position, start, slot.initial, slot.read())
+        if node.op == "mark":  # angles stay in float32, since a window is short
+            kind, name = node.arg
+            return mark(kind, own[name].name, *node.inputs) if kind == "decay" else node.inputs[0]
         if node.op == "input" and node.arg == "gap" and graph.signature.timing:
             return apply("if_equal", position, start, graph.signature.timing.first_gap, node)
         return node

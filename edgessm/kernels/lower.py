@@ -77,7 +77,11 @@ class _Lowering:
                 self.views[node] = self._view_of(node)
         for name, node in entry.outputs.items():
             self.origin = node.origin
-            self._copy(self.views[node], Buffer("output", "float32", node.size, name))
+            view = self.views[node]
+            if node.op == "concat" and self.uses[node] == 1:  # its parts go straight there
+                view.buffer.space, view.buffer.name = "output", name
+            else:
+                self._copy(view, Buffer("output", "float32", node.size, name))
         self._write_slots(entry.writes)
 
     def _write_slots(self, writes: dict[str, Node]) -> None:
@@ -114,6 +118,14 @@ class _Lowering:
             case "lookup":
                 index, table = (self.views[x] for x in node.inputs)
                 self._call(node.op, result.buffer, [index, table], (node.arg, node.size))
+            case "gather":
+                source, positions = node.inputs
+                inner = math.prod(source.shape[len(source.shape) + node.arg + 1 :])
+                extent = source.extent(node.arg)
+                sizes = (source.size // extent // inner, extent, positions.size, inner)
+                self._call(
+                    node.op, result.buffer, [self._dense(source), self.views[positions]], sizes
+                )
             case "concat":
                 start = 0
                 for part in node.inputs:
@@ -160,16 +172,22 @@ class _Lowering:
     def _linear(self, node: Node) -> View:
         (x, weight), (outputs, inputs) = node.inputs, node.arg
         rows = x.size // inputs
-        source = self.views[x]
-        if node.op == "linear_int8":
-            source = self._rounded_rows(source, rows, inputs)
-        elif source.buffer.storage != "float32" or not _is_dense(source):
-            source = self._copy(source, _buffer_for(x))
+        op = node.op
+        source = (
+            self._dense(x) if op == "linear" else self._rounded_rows(self.views[x], rows, inputs)
+        )
+        if op == "linear_int8" and weight.arg.min() >= -7 and weight.arg.max() <= 7:
+            op = "linear_int4"
         result = Buffer("scratch", "float32", rows * padded(outputs))
-        self._call(node.op, result, [source, self.views[weight]], (rows, outputs, inputs))
+        self._call(op, result, [source, self.views[weight]], (rows, outputs, inputs))
         view = View(result, (rows, outputs), (padded(outputs), 1)).reshaped(node.shape)
         assert view is not None
         return view
+
+    def _dense(self, node: Node) -> View:
+        view = self.views[node]
+        ready = view.buffer.storage == "float32" and _is_dense(view)
+        return view if ready else self._copy(view, _buffer_for(node))
 
     def _rounded_rows(self, source: View, rows: int, width: int) -> View:
         """The rows as int8, each padded with zeros to a whole tile."""
@@ -194,7 +212,7 @@ class _Lowering:
 
         def operand(view: View) -> Operand:
             data = view.buffer.data
-            return data[()] if data is not None and not data.shape else access(view)
+            return data.flat[0] if data is not None and not data.shape else access(view)
 
         loops = tuple(target.shape[axis] if target.shape else 1 for axis in axes)
         statement = Statement(op, access(target), list(map(operand, sources)), loops, self.origin)

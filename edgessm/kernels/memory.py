@@ -51,8 +51,11 @@ class Weights:
         data = access.buffer.data
         if data is None:
             return access
-        if routine.op != "lookup":
+        if routine.op.startswith("linear"):
             data = _panels(data.reshape(routine.sizes[1:]))
+        if routine.op == "linear_int4":  # a square of weights has its halves in the two nibbles
+            low, high = data.reshape(-1, 2, TILE * TILE // 2).swapaxes(0, 1)
+            data = low & 0xF | high << 4
         return Access(self.add(data))
 
     def _for_loops(self, access: Access, loops: tuple[int, ...]) -> Access:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgessm.graph import Graph
+from edgessm.graph import Entry, Graph
 from edgessm.kernels.fuse import fuse
 from edgessm.kernels.loops import Kernel
 from edgessm.kernels.lower import lower
@@ -19,12 +19,16 @@ class Function:
 class Program:
     functions: dict[str, Function]  # by entry point
     weights: Weights
+    view: Function | None  # decodes the state
 
 
 def schedule(graph: Graph) -> Program:
-    functions, weights = {}, Weights()
-    for name, entry in graph.entries.items():
-        kernels = fuse(lower(entry, graph.slots))
+    weights = Weights()
+
+    def function(entry: Entry) -> Function:
+        kernels = fuse(lower(entry.unmarked(), graph.slots))
         weights.pack(kernels)
-        functions[name] = Function(kernels, place_scratch(kernels))
-    return Program(functions, weights)
+        return Function(kernels, place_scratch(kernels))
+
+    functions = {name: function(entry) for name, entry in graph.entries.items()}
+    return Program(functions, weights, graph.view and function(graph.view))

@@ -88,6 +88,7 @@ class S2P2Layer(nn.Module):
         """Over the gap, the state's factor and what the input adds to it."""
         dt = gap[..., None] * self._speed(u_after)
         a, change = modes.exponential(dt * -self.log_decay.exp(), dt * self.frequency)
+        a = self.scan.turning(a, dt * self.frequency)
         if u_before is None or not self.config.int_backward_variant:
             return a, 0.0
         return a, multiply(change, modes.as_pairs(self.B(u_before)))

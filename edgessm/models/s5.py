@@ -123,8 +123,12 @@ class DiagonalSSM(nn.Module):
         re = REAL_PARTS[self.config.learn_lambda].of(self.re(u))
         if self.config.clip_eigs:
             re = re.clamp(max=-1e-4)
-        rule = modes.zero_order_hold if self.config.discretization == "zoh" else modes.bilinear
-        a, gain = rule(re, self.im(u), self.step(u, gap[..., None]))
+        im, dt = self.im(u), self.step(u, gap[..., None])
+        if self.config.discretization == "zoh":
+            a, gain = modes.zero_order_hold(re, im, dt)
+            a = self.scan.turning(a, dt * im)
+        else:  # this rule forms no angle
+            a, gain = modes.bilinear(re, im, dt)
         written = multiply(gain, self.maps.write(u))
         _, state = self.scan(a + written if self.config.liquid else a, written)
         return self.maps.read(state, u) + self.D * u

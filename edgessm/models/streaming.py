@@ -12,13 +12,14 @@ from edgessm.errors import EventError
 from edgessm.models.base import StreamModel
 from edgessm.nn import State, carry
 
-CHUNK_EVENTS = 512  # few enough that a chunk's activations stay in the cache
+CHUNK_EVENTS = 2048  # bounds the memory of activations
 
 
 class ModelSession:
     """One stream through `model`, in memory that does not grow with the stream."""
 
-    def __init__(self, model: StreamModel) -> None:
+    def __init__(self, model: StreamModel, dtype: torch.dtype = torch.float32) -> None:
+        self.dtype = dtype  # of the model
         self.model = model.eval()
         self.signature = model.signature
         self.reset()
@@ -35,12 +36,12 @@ class ModelSession:
         if ids := self.signature.ids:
             inputs[ids.name] = torch.tensor(columns[ids.name], dtype=torch.int64)
         if self.signature.features:
-            inputs["x"] = torch.tensor(columns["x"], dtype=torch.float32)
+            inputs["x"] = torch.tensor(columns["x"], dtype=self.dtype)
         if timing:
             ticks = self._tick(columns)
-            inputs["gap"] = torch.tensor(ticks.gap, dtype=torch.float32)
+            inputs["gap"] = torch.tensor(ticks.gap, dtype=self.dtype)
             if timing.max_time is not None:
-                inputs["elapsed"] = torch.tensor(ticks.elapsed, dtype=torch.float32)
+                inputs["elapsed"] = torch.tensor(ticks.elapsed, dtype=self.dtype)
 
         count = len(next(iter(inputs.values())))
         restarted = ticks.restarted if timing else np.zeros(count, bool)
@@ -65,7 +66,7 @@ class ModelSession:
             k: x.expand(len(gaps), *x.shape[1:]) for k, x in self._state.values.items()
         }
         with carry(copies):
-            outputs = peek(gap=torch.tensor(gaps, dtype=torch.float32)[:, None])
+            outputs = peek(gap=torch.tensor(gaps, dtype=self.dtype)[:, None])
         return {name: value[:, 0].numpy() for name, value in outputs.items()}
 
     def _tick(self, columns: dict[str, np.ndarray]) -> Ticks:

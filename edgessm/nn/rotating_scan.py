@@ -1,5 +1,7 @@
 """The scan of a complex diagonal state, in real pairs."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +26,7 @@ class RotatingScan(nn.Module):
         start = self.s.read(start.expand(batch, *shape))
         a = a.expand_as(b)
         if length == 1:  # plain operators, for the tracer
+            start = self.s.mark("decay", start, 0.5 * (a * a).sum(dim=-2).log())
             after = multiply(a[:, 0], start) + b[:, 0]
             self.s.write(after)
             return start[:, None], after[:, None]
@@ -32,6 +35,10 @@ class RotatingScan(nn.Module):
         states = torch.stack([states.real, states.imag], dim=-2)
         self.s.write(states[:, -1])
         return states[:, :-1], states[:, 1:]
+
+    def turning(self, a: Tensor, radians: Tensor) -> Tensor:
+        """`a`, known to turn by these angles, so that an export can hold them in fewer bits."""
+        return self.s.mark("rotation", a, radians * (1 / math.tau))
 
 
 def _to_complex(pairs: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ class Phase(nn.Module):
         # Over a long sequence, the whole turns would use up float32's digits before the wrap.
         totals = earlier + (turns if turns.shape[1] == 1 else turns.double().cumsum(dim=1))
         angles = (totals - totals.round()).to(turns.dtype)
+        if turns.shape[1] == 1:
+            angles = self.angle.mark("phase", angles, turns)
         self.angle.write(angles[:, -1])
         return angles
 

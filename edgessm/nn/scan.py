@@ -15,10 +15,10 @@ class Scan(nn.Module):
     multiplies it by `expm1(dt·rate) / rate`.
     """
 
-    def __init__(self, hold: bool = False) -> None:
+    def __init__(self, hold: bool = False, frame: Slot | None = None) -> None:
         super().__init__()
         self.hold = hold
-        self.h = Slot("recurrent")
+        self.h = Slot("recurrent", frame)
 
     def forward(self, dt: Tensor, rate: Tensor, v: Tensor, k: Tensor, q: Tensor) -> Tensor:
         """Run over a sequence. An axis marked * may have size 1.
@@ -30,6 +30,8 @@ class Scan(nn.Module):
         batch, length, _, heads, channels = v.shape
         h = self.h.read(v.new_zeros(batch, heads, k.shape[-1], channels))
         if length == 1:  # plain operators, for the tracer
+            writes = () if self.hold else (k[:, 0], v[:, 0])
+            h = self.h.mark("decay", h, dt[:, 0, :, None] * rate, *writes)
             y, h = step(h, dt[:, 0], rate, v[:, 0], k[:, 0], q[:, 0], self.hold)
             y = y[:, None]
         elif dt.shape[-1] == rate.shape[-2] == rate.shape[-1] == 1:

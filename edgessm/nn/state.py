@@ -19,14 +19,16 @@ from torch import Tensor, nn
 #   phase:     an angle in turns, within [-1/2, 1/2]
 #   exact:     always float32
 Role = Literal["recurrent", "window", "phase", "exact"]
+Mark = Literal["decay", "phase", "rotation"]
 
 
 class Slot(nn.Module):
     """One carried tensor, [batch, ...]. A forward pass reads it, then writes it."""
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, frame: "Slot | None" = None) -> None:
+        """With a `frame`, rows n and n + N/2 of each head are turned by that phase's angle n."""
         super().__init__()
-        self.role = role
+        self.role, self.frame = role, frame
 
     def read(self, initial: Tensor) -> Tensor:
         """The value after the previous event, or `initial` at the start of a stream."""
@@ -38,6 +40,17 @@ class Slot(nn.Module):
         state = _active.get()
         if state is not None:
             state.write(self, value)
+
+    def mark(self, kind: Mark, value: Tensor, *facts: Tensor) -> Tensor:
+        """Tell an export what a value of one event means. Go on with the result, which equals it.
+
+        decay:    the value read from this slot. The first fact is the logarithm of what it is
+                  multiplied by; any two more are the k and v whose outer products are added.
+        phase:    the angle about to be written to this slot, and the turns that were added.
+        rotation: the complex factor of this slot, and the turns that it makes.
+        """
+        state = _active.get()
+        return value if state is None else state.mark(self, kind, value, *facts)
 
     def extra_repr(self) -> str:
         return self.role
@@ -57,6 +70,9 @@ class State:
         self.values[slot, self.uses[slot]] = value
         self.uses[slot] += 1
 
+    def mark(self, slot: Slot, kind: Mark, value: Tensor, *facts: Tensor) -> Tensor:
+        return value
+
     def copy(self) -> "State":
         """A state that goes on from here without changing this one, cut off from autograd."""
         other = State()
@@ -65,6 +81,11 @@ class State:
 
 
 _active: ContextVar[State | None] = ContextVar("state", default=None)
+
+
+def carried() -> State | None:
+    """The state of the forward pass that is running, if it has one."""
+    return _active.get()
 
 
 @contextmanager

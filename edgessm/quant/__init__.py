@@ -1,6 +1,7 @@
-"""Passes that store a graph's weights and state in fewer bits."""
+"""Passes that store a graph's weights, state and angles in fewer bits."""
 
-from edgessm.quant.formats import Format, MatrixFormat, Plan, SlotFormat
+from edgessm.quant.formats import Format, Plan
+from edgessm.quant.precision import Precision
 from edgessm.quant.quantizer import Quantizer
 
-__all__ = ["Format", "MatrixFormat", "Plan", "Quantizer", "SlotFormat"]
+__all__ = ["Format", "Plan", "Precision", "Quantizer"]

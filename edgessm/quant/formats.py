@@ -1,6 +1,13 @@
-"""How each part of a model is stored, and the steps by which it can be widened."""
+"""How each part of a model is stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
+
+Rounding = Literal["dither", "stochastic", "nearest"]
+# accumulated: a 32-bit integer phase that wraps, of which the top bits pick the rotation
+# stored:      the phase itself, or each turn of a state, is rounded to the bits
+# unwrapped:   a float32 sum that grows for ever, as upstream's Mamba-3 decodes
+AngleForm = Literal["accumulated", "stored", "unwrapped"]
 
 
 @dataclass(frozen=True)
@@ -10,29 +17,47 @@ class MatrixFormat:
     weight_bits: int = 32
     input_bits: int = 32
 
-    def wider(self) -> "MatrixFormat | None":
-        if self.input_bits == 8:
-            return replace(self, input_bits=16)
-        return MatrixFormat() if self.weight_bits < 32 else None
-
     def __str__(self) -> str:
         if self.weight_bits == 32:
-            return "float32"
+            return "float32 weights"
         return f"{self.weight_bits}-bit weights, {self.input_bits}-bit inputs"
 
 
 @dataclass(frozen=True)
-class SlotFormat:
-    """A carried tensor. What the bits mean depends on its role."""
+class StateFormat:
+    """A tensor that feeds back into itself."""
+
+    bits: int = 32
+    rounding: Rounding = "dither"
+    round_every: int = 1  # events
+
+    def __str__(self) -> str:
+        if self.bits == 32:
+            return "float32 state"
+        every = f" every {self.round_every} events" if self.round_every > 1 else ""
+        return f"{self.bits}-bit state, {self.rounding}{every}"
+
+
+@dataclass(frozen=True)
+class WindowFormat:
+    """Recent inputs."""
 
     bits: int = 32
 
-    def wider(self) -> "SlotFormat | None":
-        return replace(self, bits=self.bits * 2) if self.bits < 32 else None
+    def __str__(self) -> str:
+        return {32: "float32", 16: "bfloat16", 8: "8-bit"}[self.bits] + " window"
+
+
+@dataclass(frozen=True)
+class AngleFormat:
+    bits: int = 32
+    form: AngleForm = "accumulated"
 
     def __str__(self) -> str:
-        return "float32" if self.bits == 32 else f"{self.bits}-bit"
+        if self.form == "unwrapped":
+            return "float32 angle, unwrapped"
+        return "float32 angle" if self.bits == 32 else f"{self.bits}-bit angle, {self.form}"
 
 
-Format = MatrixFormat | SlotFormat
-Plan = dict[str, Format]  # by the name of the matrix or slot
+Format = MatrixFormat | StateFormat | WindowFormat | AngleFormat
+Plan = dict[str, Format]  # by part; a format's default is the exact one

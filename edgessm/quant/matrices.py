@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edgessm.graph import Graph, Node
 from edgessm.graph import node as ops
 from edgessm.quant.formats import MatrixFormat
-from edgessm.quant.weights import quantize_weights
+
+if TYPE_CHECKING:
+    from edgessm.quant.weights import Codes
 
 LARGEST_CODE = 127
 FEWEST_INPUTS = 16  # a narrower matrix would be padded until it is no smaller than in float32
@@ -22,14 +25,21 @@ class Matrix:
 
     name: str
     weights: np.ndarray
-    _codes: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    inputs: np.ndarray | None = None  # rows recorded on real events
+    _codes: dict[int, "Codes"] = field(default_factory=dict)
+
+    def codes(self, bits: int) -> "Codes":
+        from edgessm.quant.weights import quantize_weights  # Brevitas takes seconds to import
+
+        if bits not in self._codes:
+            self._codes[bits] = quantize_weights(self.weights, bits, self.inputs)
+        return self._codes[bits]
 
     def product(self, x: Node, format: MatrixFormat) -> Node:
         if format.weight_bits == 32:
             return ops.linear(x, self.weights)
-        if format.weight_bits not in self._codes:
-            self._codes[format.weight_bits] = quantize_weights(self.weights, format.weight_bits)
-        codes, scales = self._codes[format.weight_bits]
+        codes, scales, smoothing = self.codes(format.weight_bits)
+        x = x * smoothing
 
         # The range is measured at every event, so no data is needed to fix one.
         peak = ops.apply("max", ops.reduce("amax", abs(x), -1), SMALLEST_PEAK)

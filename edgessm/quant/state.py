@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
-from edgessm.quant.dither import dither
-from edgessm.quant.formats import SlotFormat
+from edgessm.quant.dither import COUNTER, offsets
+from edgessm.quant.formats import StateFormat, WindowFormat
+from edgessm.quant.packing import PLANES, pack, unpack
 
 SMALLEST_SCALE = 1e-25
 KEEP_NORMAL = 1e-30  # added to a float state, so that a long decay never reaches denormals
@@ -16,6 +17,8 @@ KEEP_NORMAL = 1e-30  # added to a float state, so that a long decay never reache
 HELD_FROM = 0.75
 HEADROOM = 1.06
 
+Writes = dict[str, Node]
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -23,54 +26,68 @@ class Codec:
 
     slots: list[Slot]
     decoded: Node
-    encode: Callable[[Node], list[Node]]  # from the new value, what to write to each slot
+    encode: Callable[[Node], Writes]  # from the new value
 
 
-def codec(slot: Slot, format: SlotFormat) -> Codec:
+def largest_code(bits: int) -> int:
+    return 2 ** (bits - 1) - 1
+
+
+def scale_axis(shape: tuple[int, ...]) -> int:
+    """The rows of a channel share a scale. So do all the values of a plain vector."""
+    return -2 if len(shape) > 1 and shape[-2] > 1 else -1
+
+
+def plain_codec(slot: Slot, floor: float = 0) -> Codec:
+    return Codec([slot], slot.read(), lambda value: {slot.name: value + floor})
+
+
+def window_codec(slot: Slot, format: WindowFormat) -> Codec:
+    if format.bits > 8:
+        return plain_codec(slot if format.bits == 32 else replace(slot, storage="bfloat16"))
+
+    def scale_of(value: Node, held: Node) -> Node:
+        # A row that moves along the window gets the same scale again, so it is rounded only once.
+        return _as_scale(ops.reduce("amax", abs(value), -1) * (1 / largest_code(8)))
+
+    return _scaled_codec(slot, 8, scale_of, ops.const(0))
+
+
+def state_codec(slot: Slot, format: StateFormat, count: Node | None = None) -> Codec:
+    """`count` numbers the roundings, if there is not one for each event."""
     if format.bits == 32:
-        floor = KEEP_NORMAL if slot.role == "recurrent" else 0
-        return Codec([slot], slot.read(), lambda value: [value + floor])
-    if slot.role == "recurrent":
-        return _scaled_codes(slot, format.bits)
-    narrow = replace(slot, storage="bfloat16")
-    return Codec([narrow], narrow.read(), lambda value: [value])
+        return plain_codec(slot, KEEP_NORMAL)
+    largest = largest_code(format.bits) * 0.9999  # so that no offset carries a code out of range
 
-
-def _scaled_codes(slot: Slot, bits: int) -> Codec:
-    """Dithered codes. The rows of each channel share a bfloat16 scale."""
-    zero = 2 ** (bits - 1)
-    largest = (zero - 1) * 0.9999  # so that no offset carries a code out of range
-
-    def encode(value: Node, held: Node, offsets: Node | float) -> list[Node]:
-        needed = ops.reduce("amax", abs(value), -2) * (1 / largest)
-        fresh = ops.apply("round_bfloat16", ops.apply("max", needed * HEADROOM, SMALLEST_SCALE))
+    def scale_of(value: Node, held: Node) -> Node:
+        needed = ops.reduce("amax", abs(value), scale_axis(value.shape)) * (1 / largest)
+        fresh = _as_scale(needed * HEADROOM)
         scale = ops.apply("if_less", needed, held * HELD_FROM, fresh, held)
-        scale = ops.apply("if_less", held, needed, fresh, scale)
-        return [*_to_bytes(value * (1 / scale) + (offsets + zero), bits), scale]
+        return ops.apply("if_less", held, needed, fresh, scale)
 
-    initial = encode(ops.const(slot.initial), ops.const(SMALLEST_SCALE * 2), 0.0)
-    names = [f"{slot.name}.{part}" for part in (*_BYTE_NAMES[bits], "scales")]
-    *planes, scales = (
-        Slot(name, slot.role, start.arg, "bfloat16" if start is initial[-1] else "uint8")
-        for name, start in zip(names, initial, strict=True)
-    )
+    dither = offsets(format.rounding, slot.read().extent(-2), count or COUNTER.read())
+    return _scaled_codec(slot, format.bits, scale_of, dither)
+
+
+def _as_scale(needed: Node) -> Node:
+    return ops.apply("round_bfloat16", ops.apply("max", needed, SMALLEST_SCALE))
+
+
+def _scaled_codec(
+    slot: Slot, bits: int, scale_of: Callable[[Node, Node], Node], dither: Node
+) -> Codec:
+    """Integer codes around a zero point, times bfloat16 scales."""
+    zero = 2 ** (bits - 1)
+    names = [f"{slot.name}.{part}" for part in (*PLANES[bits], "scales")]
+
+    def encode(value: Node, held: Node, dither: Node) -> Writes:
+        scale = scale_of(value, held)
+        planes = pack(value * (1 / scale) + (dither + zero), bits)
+        return dict(zip(names, [*planes, scale], strict=True))
+
+    start = encode(ops.const(slot.initial), ops.const(SMALLEST_SCALE), ops.const(0))
+    planes = [Slot(name, slot.role, start[name].arg, "uint8") for name in names[:-1]]
+    scales = Slot(names[-1], slot.role, start[names[-1]].arg, "bfloat16")
     held = scales.read()
-    decoded = _from_bytes([plane.read() for plane in planes], bits) * held + held * -zero
-    offsets = dither(decoded.extent(-2))
-    return Codec([*planes, scales], decoded, lambda value: encode(value, held, offsets))
-
-
-# TensorRT has no 16-bit integers, so such codes are two planes of bytes.
-_BYTE_NAMES = {8: ["codes"], 16: ["high", "low"]}
-
-
-def _to_bytes(codes: Node, bits: int) -> list[Node]:
-    if bits == 8:
-        return [codes]
-    whole = ops.apply("round", codes)
-    high = ops.apply("floor", whole * (1 / 256))
-    return [high, high * -256 + whole]
-
-
-def _from_bytes(planes: list[Node], bits: int) -> Node:
-    return planes[0] if bits == 8 else planes[0] * 256 + planes[1]
+    codes = unpack([plane.read() for plane in planes], bits, slot.initial.shape)
+    return Codec([*planes, scales], codes * held + held * -zero, lambda x: encode(x, held, dither))

@@ -1,10 +1,11 @@
 """A bundle, its check and its latency, as tables."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
 from edgessm.bundle.manifest import Check, Manifest, Shape
-from edgessm.report.console import print_table, say
+from edgessm.report.console import percent, print_table, say
+from edgessm.report.outlook import print_outlook
 from edgessm.signature import Signature
 
 if TYPE_CHECKING:
@@ -12,27 +13,35 @@ if TYPE_CHECKING:
     from edgessm.workflows.inspect import Inspection
 
 
-def print_export(manifest: Manifest) -> None:
+def print_export(manifest: Manifest, in_full: bool = False) -> None:
     """The check, and the bits really used."""
     if manifest.check is None:
         say("Not checked against the float model.")
     else:
         _print_check(manifest, manifest.check)
     if manifest.precision != "float32":
-        share = manifest.state_bytes / (manifest.float32_state_bytes or 1)
-        say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
-        counts = Counter(manifest.formats.values())
-        say(
-            "Formats: " + "; ".join(f"{count} × {format}" for format, count in counts.items()) + "."
-        )
-    for part in manifest.widened:
-        say(f"Widened to meet the budget: {part}, to {manifest.formats[part]}.")
+        _print_formats(manifest)
+    if manifest.outlook:
+        print_outlook(manifest.outlook, in_full)
     if manifest.assumed:
-        say(f"Assumed, as upstream does: {_pairs(manifest.assumed)}.")
+        say(f"Assumed: {_pairs(manifest.assumed)}.")
+
+
+def _print_formats(manifest: Manifest) -> None:
+    if manifest.float32_state_bytes:
+        share = manifest.state_bytes / manifest.float32_state_bytes
+        say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
+    counts = Counter(manifest.formats.values())
+    say("Formats: " + "; ".join(f"{count} × {format}" for format, count in counts.items()) + ".")
+    widened = defaultdict(list)
+    for part in manifest.widened:
+        widened[manifest.formats[part]].append(part)
+    for format, parts in widened.items():
+        say(f"Widened to {format}, for a long memory or the budget: {', '.join(parts)}.")
 
 
 def _print_check(manifest: Manifest, check: Check) -> None:
-    budget = "no budget" if check.budget is None else f"a budget of {_percent(check.budget)}"
+    budget = "no budget" if manifest.budget is None else f"a budget of {percent(manifest.budget)}"
     events = f"{check.results[0].events:,} "
     events += check.source if check.simulated else f"events of {check.source}"
     say(f"Checked against the float model on {events}, with {budget}.")
@@ -41,8 +50,8 @@ def _print_check(manifest: Manifest, check: Check) -> None:
         [
             [
                 result.backend,
-                _percent(max(result.errors.values())),
-                _percent(max(result.errors_last_tenth.values())),
+                percent(max(result.errors.values())),
+                percent(max(result.errors_last_tenth.values())),
                 max(result.errors, key=result.errors.__getitem__),
                 f"{manifest.state_bytes:,}",
                 f"{result.latency_us:,.1f} µs",
@@ -74,7 +83,7 @@ def print_inspection(inspection: "Inspection") -> None:
     )
     if inspection.layout is None:
         say("")
-        print_export(manifest)
+        print_export(manifest, in_full=True)
 
 
 def print_benchmark(result: "Benchmark") -> None:
@@ -116,7 +125,3 @@ def _shaped(name: str, shape: Shape) -> str:
 
 def _pairs(values: dict) -> str:
     return ", ".join(f"{key}={value}" for key, value in values.items())
-
-
-def _percent(fraction: float) -> str:
-    return f"{fraction * 100:.3g}%" if fraction >= 1e-5 else "<0.001%"

@@ -30,3 +30,7 @@ def stages() -> Iterator[Callable[[str], None]]:
     """Yield a function that names the work in hand, beside a spinner on a terminal."""
     with progress.status("starting") as status:
         yield status.update
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction * 100:.3g}%" if not 0 <= fraction < 1e-5 else "<0.001%"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from edgessm.bundle.manifest import INITIAL_STATE, Manifest, Shape
+from edgessm.bundle.manifest import CLOCK, INITIAL_STATE, Manifest, Shape
 from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock
 from edgessm.errors import EventError
@@ -92,12 +92,15 @@ class Session(ABC):
 
     __copy__ = __deepcopy__
 
-    def _clock(self) -> np.ndarray:
-        """The clock within the state; empty if the model has none."""
+    def field(self, name: str) -> np.ndarray:
+        """The bytes of one field of the manifest's `state`; none if there is no such field."""
         for field in self.engine.manifest.state:
-            if field.role == "clock":
-                return self.state[field.offset_bytes :][: field.size_bytes].view(np.float64)
-        return np.empty(0)
+            if field.name == name:
+                return self.state[field.offset_bytes :][: field.size_bytes]
+        return self.state[:0]
+
+    def _clock(self) -> np.ndarray:
+        return self.field(CLOCK).view(np.float64)
 
     @abstractmethod
     def _run(self, events: Checked, rows: np.ndarray) -> None:

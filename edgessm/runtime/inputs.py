@@ -87,8 +87,9 @@ def _ids(ids: Ids, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     if ids.labels and values.size and isinstance(values[0], str):
         known = {label: at for at, label in enumerate(ids.labels)}
         found = np.array([known.get(label, -1) for label in values.tolist()])
-        unknown = found < 0
-        _refuse(unknown & (ids.unknown is None), ids.name, values, "is not one the model knows")
+        unknown = np.asarray(found < 0)
+        if ids.unknown is None:
+            _refuse(unknown, ids.name, values, "is not one the model knows")
         values = np.where(unknown, ids.unknown or 0, found)
     values = _numbers(ids.name, values)
     valid = (values >= 0) & (values < ids.count) & (values == np.floor(values))

@@ -24,6 +24,7 @@ const char *{name}_path(const model *);
 int {name}_use_path(model *, const char *);
 int {name}_step(const model *, void *, const event *, void *);
 size_t {name}_run(const model *, void *, const void *, void *, size_t);
+void {name}_decode(const model *, const void *, void *);
 int {name}_peek(const model *, const void *, double, void *);
 """
 _ID, _FEATURES, _TIME = 1, 2, 4  # their sum tells which inputs a call gave
@@ -34,7 +35,7 @@ class NativeEngine(Engine):
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
-        self.ffi = FFI()
+        self.ffi: Any = FFI()
         self.ffi.cdef(_DECLARATIONS.format(name=manifest.name, event=_event_fields(self.signature)))
         self._library = self.ffi.dlopen(str(_library_path(folder, manifest).absolute()))
         self._weights = aligned_bytes((folder / WEIGHTS).stat().st_size)
@@ -47,12 +48,21 @@ class NativeEngine(Engine):
     @property
     def path(self) -> str:
         """The instructions in use: avx512, avx2, neon_dot, neon or plain. It can be set."""
-        return str(self.ffi.string(self.function("path")(self.model)), "ascii")  # type: ignore[arg-type]
+        return str(self.ffi.string(self.function("path")(self.model)), "ascii")
 
     @path.setter
     def path(self, name: str) -> None:
         if self.function("use_path")(self.model, name.encode()):
             raise BundleError(f"This CPU cannot run the path {name!r}.")
+
+    def decode(self, state: np.ndarray) -> Outputs:
+        """The tensors that the float model would carry, from a session's `state` on any back end."""
+        shapes = {slot.name: slot.shape for slot in self.manifest.slots}
+        values, whole = np.empty(width(shapes), np.float32), aligned_bytes(self.state_bytes)
+        whole[:] = state
+        if shapes:
+            self.function("decode")(self.model, self.pointer(whole), self.pointer(values))
+        return split(values, shapes)
 
     def function(self, name: str) -> Any:
         return getattr(self._library, f"{self.manifest.name}_{name}")

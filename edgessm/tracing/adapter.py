@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from edgessm.errors import ExportError
 from edgessm.models.base import StreamModel
-from edgessm.nn.state import State, _active, carry
+from edgessm.nn.state import State, carried, carry
 from edgessm.signature import Signature
 from edgessm.tracing.arguments import (
     TRIAL_EVENTS,
@@ -71,7 +71,7 @@ class UserModel(StreamModel):
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         if not self.pools:
             return self.original.run(self.module, inputs)
-        state, rows = _active.get() or State(), []
+        state, rows = carried() or State(), []
         for event in zip(*(x.split(1, dim=1) for x in inputs.values()), strict=True):
             with carry(state), Means(self.mean_over_time):
                 rows.append(self.original.run(self.module, dict(zip(inputs, event, strict=True))))

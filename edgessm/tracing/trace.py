@@ -10,8 +10,9 @@ from torch import Tensor
 from edgessm import nn
 from edgessm.errors import ExportError
 from edgessm.graph import Entry, Graph, Node, Slot
-from edgessm.graph.node import as_float, const, expand, leaf
+from edgessm.graph.node import as_float, const, expand, leaf, mark
 from edgessm.models.base import StreamModel
+from edgessm.nn.state import Mark
 from edgessm.signature import Signature
 from edgessm.tracing.integers import check_integers
 from edgessm.tracing.layers import Whereabouts
@@ -81,8 +82,13 @@ class _TracedState(nn.State):
         name, start = self._name(slot), self.recorder.node(initial)
         if start.op != "const":
             raise ExportError(f"The initial value of {name} must not depend on the event.")
-        self.slots.setdefault(name, Slot(name, slot.role, start.arg.copy()))
+        frame = self.names.get(slot.frame) if slot.frame else None
+        self.slots.setdefault(name, Slot(name, slot.role, start.arg.copy(), frame=frame))
         return self.recorder.bind(initial.clone(), self.slots[name].read())
+
+    def mark(self, slot: nn.Slot, kind: Mark, value: Tensor, *facts: Tensor) -> Tensor:
+        nodes = map(self.recorder.node, (value, *facts))
+        return self.recorder.bind(value.clone(), mark(kind, self._name(slot), *nodes))
 
     def write(self, slot: nn.Slot, value: Tensor) -> None:
         name = self._name(slot)

@@ -1,14 +1,17 @@
 """The check after an export: every back end against the float model, over a long stream."""
 
+import copy
+import math
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from edgessm import nn
-from edgessm.bundle.manifest import Check, Manifest, Tracking
+from edgessm.bundle.manifest import Check, Manifest, Outlook, Tracking
 from edgessm.data import Events, simulate
-from edgessm.errors import ExportError
+from edgessm.errors import CheckError, ExportError
 from edgessm.graph import Graph
 from edgessm.graph.windows import Windows
 from edgessm.harness.latency import step_latencies_us
@@ -16,7 +19,7 @@ from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner, track
 from edgessm.models.base import StreamModel
 from edgessm.models.streaming import ModelSession
-from edgessm.runtime import BACKENDS, start
+from edgessm.runtime import BACKENDS, Engine, start
 from edgessm.runtime.engine import width
 from edgessm.targets.host import processor_name
 from edgessm.tracing.adapter import UserModel
@@ -72,13 +75,47 @@ def check_stream(graph: Graph, events: Events | None, length: int, clips: bool) 
     return Stream.looping(events, graph.signature, length, reset=clips)
 
 
+def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | None:
+    """How far the float32 engine is from the model in float64, over the start of the stream."""
+    reference = ModelSession(copy.deepcopy(model).double(), torch.float64)
+    first = replace(stream, length=_float64_events(stream))
+    try:
+        (errors,) = track(reference, [exact.session()], first, width(exact.outputs))
+    except (RuntimeError, ExportError):  # a user's module may insist on float32
+        return None
+    return max(meter.error for meter in errors.whole.values())
+
+
+def _float64_events(stream: Stream) -> int:
+    return min(stream.length, max(stream.length // 20, 32))
+
+
+def enforce(check: Check, budget: float | None, outlook: Outlook) -> None:
+    """Raise `CheckError` if a back end is off by more than the budget."""
+    risks = {f.check: f for f in reversed(outlook.findings) if not f.passed}.values()
+    hints = "".join(f"\n  {f.check} in {f.layer}: {f.detail}. {f.remedy}" for f in risks)
+    for result in check.results:
+        run = f"Over {result.events:,} events of {check.source}"
+        if not math.isfinite(result.worst_error):
+            raise CheckError(
+                f"{run}, the model or its {result.backend} engine gave values that are not finite. "
+                f"Nothing was written. Try real events with --data, or a lower --check-events.{hints}"
+            )
+        if budget is not None and result.worst_error > budget:
+            raise CheckError(
+                f"{run}, the {result.backend} engine is {result.worst_error:.2%} off the float "
+                f"model, and the budget is {budget:.2%}. Nothing was written. Leave the bits to "
+                f"the export, raise --budget, or pass --budget none.{hints}"
+            )
+
+
 def check_backends(
     folder: Path,
     manifest: Manifest,
     reference: Runner,
     stream: Stream,
     events: Events | None,
-    budget: float | None,
+    float64_error: float | None,
 ) -> Check:
     engines = [start(folder, manifest, backend) for backend in BACKENDS]
     sessions = [engine.session() for engine in engines]
@@ -96,7 +133,8 @@ def check_backends(
     return Check(
         source=Path(events.source).name if events else "simulated events",
         simulated=events is None,
-        budget=budget,
+        float64_error=float64_error,
+        float64_events=0 if float64_error is None else _float64_events(stream),
         device=processor_name(),
         results=results,
     )

@@ -1,35 +1,32 @@
 """`edgessm export`: from a model to a checked bundle."""
 
-import math
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from edgessm.bundle import Manifest, drafting, write_manifest
-from edgessm.bundle.manifest import TWIN, Check
+from edgessm.bundle.manifest import TWIN
 from edgessm.data import Columns, Events
-from edgessm.errors import CheckError, ExportError
+from edgessm.errors import ExportError
 from edgessm.export.cross import cross_compile
 from edgessm.export.engine_files import write_native, write_onnx_graphs
+from edgessm.graph import Graph
 from edgessm.graph.windows import Windows, windowed
-from edgessm.harness.stream import Stream
-from edgessm.harness.tracking import track
-from edgessm.quant import Plan, Quantizer
-from edgessm.runtime import Engine, start
-from edgessm.runtime.engine import width
+from edgessm.quant import Precision, Quantizer
+from edgessm.quant.formats import AngleForm, Rounding
+from edgessm.runtime.native import NativeEngine
 from edgessm.targets.profiles import find_target
 from edgessm.tracing.arguments import Example
-from edgessm.workflows.checking import check_backends, plan_check
+from edgessm.workflows import checking
+from edgessm.workflows.calibration import calibrate
+from edgessm.workflows.narrowing import write_within_budget
+from edgessm.workflows.outlook import foresee
 from edgessm.workflows.sources import Model, load_source, step_graph
-from edgessm.workflows.widening import widen
 
-BUDGETS = {"float32": 0.001, "int8": 0.03}
-# Back ends round ties differently, so the native engine must leave this much of the budget.
-MARGIN = 0.05
+HORIZON_EVENTS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,15 @@ def convert(
     bundle: str | PathLike[str] | None = None,
     *,
     precision: str = "float32",
+    state_bits: int | None = None,
+    angle_bits: int | None = None,
+    weight_bits: int | None = None,
+    rounding: Rounding = "dither",
+    angle_form: AngleForm = "accumulated",
+    round_every: int = 1,
+    budget: float | Literal["default"] | None = "default",
+    horizon: int = HORIZON_EVENTS,
+    check_events: int | None = None,
     target: str | None = None,
     data: str | PathLike[str] | Events | None = None,
     columns: Columns | None = None,
@@ -57,126 +63,90 @@ def convert(
     example: Example | None = None,
     window: int | None = None,
     hop: int | None = None,
-    budget: float | Literal["default"] | None = "default",
-    check_events: int | None = None,
     on_progress: Callable[[str], None] = lambda stage: None,
 ) -> Exported:
     """Export a checkpoint or a module, and check every back end against the float model.
 
-    Parts that break the error `budget` get more bits; with None, the formats stay as asked. If
-    the check fails, `CheckError` is raised and nothing is written. `check_events=0` skips it.
+    `precision` is float32, int8 or int4. Parts that break the error `budget` get more bits, unless
+    their bits are named; with None, all formats stay as asked. If the check fails, `CheckError` is
+    raised and nothing is written. `check_events=0` skips it. Long-run risks are judged at
+    `horizon` events.
 
     A module, or `my_file.py:build`, takes its `weights` from a file if one is named; `example`
     inputs settle what its code leaves open. With `window`, the engine runs the model afresh on
     that many events, every `hop` events.
     """
-    limit = _limit(precision, budget)
-    if check_events is not None and check_events < 0:
-        raise ExportError("--check-events must not be negative.")
-    device = find_target(target)
-    windows = Windows.from_options(window, hop)
+    asked = Precision(
+        precision, state_bits, angle_bits, weight_bits, rounding, angle_form, round_every
+    )
+    limit = asked.budget if budget == "default" else budget
+    _check_numbers(limit, check_events, horizon)
+    device, windows = find_target(target), Windows.from_options(window, hop)
     on_progress("reading the model")
     loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
     path = Path(bundle or f"{loaded.name}.edgessm")
-    name = path.resolve().name.removesuffix(".edgessm")
-    with drafting(path) as draft:
+
+    with (
+        drafting(path) as draft,
+        tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as temporary,
+    ):
         on_progress("tracing")
-        graph = step_graph(loaded, events)
-        quantizer = Quantizer(graph := windowed(graph, windows) if windows else graph)
-        reference, stream = plan_check(loaded.model, graph, events, check_events, windows)
+        graph, scratch = step_graph(loaded, events), Path(temporary)
+        graph = windowed(graph, windows) if windows else graph
+        reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
+        real = events is not None and not asked.is_exact
+        quantizer = Quantizer(graph, stream and calibrate(graph, stream, real, scratch / "probe"))
 
         on_progress("compiling")
-        asked = plan = quantizer.plan(precision)
-        exact = manifest = _write_float32(
-            quantizer, name, draft if precision == "float32" else draft / TWIN
-        )
-        if precision != "float32":
-            twin = start(draft / TWIN, write_manifest(draft / TWIN, exact), "native")
-            plan, manifest = _write_narrow(
-                quantizer, asked, twin, stream, limit, draft, on_progress
+        name = path.resolve().name.removesuffix(".edgessm")
+        twin = _write_float32(graph, name, draft if asked.is_exact else draft / TWIN)
+        plan = first = quantizer.plan(asked, by_memory=limit is not None)
+        manifest = twin.manifest
+        if not asked.is_exact:
+            write_manifest(twin.folder, manifest)
+            plan, manifest = write_within_budget(
+                quantizer, first, twin, stream, limit, draft, scratch, on_progress
             )
         if device:
             on_progress(f"compiling for {device.name}")
             cross_compile(draft, manifest, device)
 
-        check = None
-        if stream:
-            on_progress(f"checking {stream.length:,} events")
-            check = check_backends(draft, manifest, reference, stream, events, limit)
-            _enforce(check)
-        facts = {
+        facts: dict[str, Any] = {
             "family": loaded.family,
-            "precision": precision,
+            "precision": asked.name,
             "target": device and device.name,
             "formats": {part: str(format) for part, format in plan.items()},
-            "widened": tuple(part for part in plan if plan[part] != asked[part]),
+            "widened": tuple(part for part in plan if plan[part] != quantizer.parts[part].asked),
             "assumed": {key: str(value) for key, value in loaded.assumed.items()},
-            **({"window": windows.length, "hop": windows.hop} if windows else {}),
-            "float32_state_bytes": exact.state_bytes,
-            "check": check,
+            "window": windows and windows.length,
+            "hop": windows and windows.hop,
+            "float32_state_bytes": twin.state_bytes,
+            "budget": limit,
         }
+        if stream:
+            on_progress(f"checking {stream.length:,} events")
+            engine = twin if asked.is_exact else NativeEngine(draft, manifest)
+            outlook = foresee(quantizer, plan, engine, twin, stream, events, horizon)
+            twin_error = None if windows else checking.float64_error(loaded.model, twin, stream)
+            check = checking.check_backends(draft, manifest, reference, stream, events, twin_error)
+            checking.enforce(check, limit, outlook)
+            facts |= {"check": check, "outlook": outlook}
         manifest = write_manifest(draft, manifest.model_copy(update=facts))
     return Exported(path, manifest)
 
 
-def _limit(precision: str, budget: float | Literal["default"] | None) -> float | None:
-    if precision not in BUDGETS:
-        raise ExportError(f"There is no precision {precision!r}. Use {', '.join(BUDGETS)}.")
-    if budget == "default":
-        return BUDGETS[precision]
+def _check_numbers(budget: object, check_events: int | None, horizon: int) -> None:
     if budget is not None and not (isinstance(budget, int | float) and 0 < budget < 1):
         raise ExportError(f"--budget {budget}: pass a fraction such as 0.03, or none.")
-    return budget
+    if check_events is not None and check_events < 0:
+        raise ExportError("--check-events must not be negative.")
+    if not 1 <= horizon <= 1e18:
+        raise ExportError(f"--horizon {horizon}: pass the number of events that a session may see.")
 
 
-def _write_float32(quantizer: Quantizer, name: str, folder: Path) -> Manifest:
-    graph = quantizer.apply(quantizer.plan("float32"))
-    manifest = write_native(graph, name, folder)
-    write_onnx_graphs(graph, folder)
-    return manifest
-
-
-def _write_narrow(
-    quantizer: Quantizer,
-    plan: Plan,
-    twin: Engine,
-    stream: Stream | None,
-    limit: float | None,
-    folder: Path,
-    on_progress: Callable[[str], None],
-) -> tuple[Plan, Manifest]:
-    """Write the engine of `plan`, or of a wider one if it would break the budget."""
-    name = twin.manifest.name
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = Path(scratch, "asked")
-        manifest = write_native(graph := quantizer.apply(plan), name, built)
-        if stream and limit:
-            session, target = start(built, manifest, "native").session(), limit * (1 - MARGIN)
-            (errors,) = track(twin.session(), [session], stream, width(twin.outputs))
-            if max(errors.worst().values()) > target:
-                on_progress("finding the parts that need more bits")
-                plan = widen(
-                    quantizer, plan, twin, stream, target * (1 - MARGIN), Path(scratch, "search")
-                )
-                built = Path(scratch, "widened")
-                manifest = write_native(graph := quantizer.apply(plan), name, built)
-        for part in list(built.iterdir()):
-            shutil.move(part, folder)
-    write_onnx_graphs(graph, folder)
-    return plan, manifest
-
-
-def _enforce(check: Check) -> None:
-    for result in check.results:
-        if not math.isfinite(result.worst_error):
-            raise CheckError(
-                f"On {check.source}, the model or its {result.backend} engine gave values that are "
-                "not finite, so nothing was written. Is the model stable over "
-                f"{result.events:,} events? Try real ones with --data, or a lower --check-events."
-            )
-        if check.budget is not None and result.worst_error > check.budget:
-            raise CheckError(
-                f"Over {result.events:,} events of {check.source}, the {result.backend} engine is "
-                f"{result.worst_error:.2%} off the float model, and the budget is "
-                f"{check.budget:.2%}. Nothing was written. Raise --budget, or pass --budget none."
-            )
+def _write_float32(graph: Graph, name: str, folder: Path) -> NativeEngine:
+    quantizer = Quantizer(graph)
+    exact = quantizer.apply(quantizer.plan("float32"))
+    manifest = write_native(exact, name, folder)
+    write_onnx_graphs(exact, folder)
+    return NativeEngine(folder, manifest)

@@ -15,12 +15,13 @@ import numpy as np
 from edgessm.export.engine_files import write_native
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Errors, run_chunk, track
-from edgessm.quant import Format, MatrixFormat, Plan, Quantizer
-from edgessm.quant.quantizer import SWITCHES
+from edgessm.quant import Plan, Quantizer
+from edgessm.quant.formats import MatrixFormat
+from edgessm.quant.rewriting import SWITCHES
 from edgessm.runtime import Engine, Session, start
 from edgessm.runtime.engine import width
 
-MOST_PARTS = 48  # beyond this, a part is widened in all layers at once
+MOST_PARTS = 64  # beyond this, a part is widened in all layers at once
 PROBE_SHARE = 1 / 16  # of the stream, for measuring one part
 STATE_BYTE_COST = 32  # against a byte of weights, which all streams share
 
@@ -41,11 +42,6 @@ def widen(
     return search.plan(levels)
 
 
-def ladder(format: Format) -> list[Format]:
-    wider = format.wider()
-    return [format, *ladder(wider)] if wider else [format]
-
-
 class _Search:
     """All errors here are squared, with one entry per output."""
 
@@ -53,14 +49,19 @@ class _Search:
         self, quantizer: Quantizer, plan: Plan, twin: Engine, stream: Stream, scratch: Path
     ) -> None:
         self.quantizer, self.twin, self.stream = quantizer, twin, stream
-        self.ladders = {part: ladder(format) for part, format in plan.items()}
+        self.ladders = {part: quantizer.parts[part].ladder for part in plan}
+        # Each part can be switched to its exact format, even if the user has ruled that out.
+        self.options = {
+            part: list(dict.fromkeys([*ladder, type(ladder[0])()]))
+            for part, ladder in self.ladders.items()
+        }
         self.groups: dict[str, list[str]] = defaultdict(list)
         for part in plan:
             self.groups[re.sub(r"\.\d+\.", ".*.", part) if len(plan) > MOST_PARTS else part].append(
                 part
             )
         self.top = {g: max(len(self.ladders[p]) for p in ps) - 1 for g, ps in self.groups.items()}
-        manifest = write_native(quantizer.switchable(self.ladders), "search", scratch)
+        manifest = write_native(quantizer.switchable(self.options), "search", scratch)
         self.engine = start(scratch, manifest, "native")
         probe = replace(stream, length=max(int(stream.length * PROBE_SHARE), 32))
         self.probe = list(probe.chunks(probe.length))
@@ -69,18 +70,19 @@ class _Search:
         self.alone = cache(self._alone)
 
     def plan(self, levels: Levels) -> Plan:
-        return {part: self.ladders[part][at] for part, at in self._rungs(levels).items()}
-
-    def _rungs(self, levels: Levels) -> dict[str, int]:
-        level_of = {part: levels[group] for group, parts in self.groups.items() for part in parts}
-        return {part: min(level_of[part], len(rungs) - 1) for part, rungs in self.ladders.items()}
+        """The groups that `levels` leaves out are exact."""
+        plan = {part: options[-1] for part, options in self.options.items()}
+        for group, level in levels.items():
+            plan |= {part: self.ladders[part][: level + 1][-1] for part in self.groups[group]}
+        return plan
 
     def _session(self, levels: Levels) -> Session:
         """A session of the switchable engine that keeps its switches when it is reset."""
-        field = next(f for f in self.engine.manifest.state if f.name == SWITCHES)
-        switches = self.engine.initial_state[field.offset_bytes :][: field.size_bytes]
-        switches.view(np.float32)[:] = list(self._rungs(levels).values())
-        return self.engine.session()
+        session = self.engine.session()
+        choices = [self.options[part].index(format) for part, format in self.plan(levels).items()]
+        session.field(SWITCHES).view(np.float32)[:] = choices
+        self.engine.initial_state[:] = session.state
+        return session
 
     def measure(self, levels: Levels) -> np.ndarray:
         runners = [self._session(levels)]
@@ -88,13 +90,12 @@ class _Search:
         return _squared(list(errors.worst().values()))
 
     def _alone(self, group: str, level: int) -> np.ndarray:
-        session, errors = self._session(self.top | {group: level}), Errors()
+        if self.plan({group: level}) == self.plan({}):
+            return _squared([0.0])
+        session, errors = self._session({group: level}), Errors()
         for chunk, expected in zip(self.probe, self.expected, strict=True):
             errors.add(run_chunk(session, chunk), expected, late_from=0)
         return _squared([meter.error for meter in errors.whole.values()])
-
-    def _share(self, group: str, level: int) -> np.ndarray | float:
-        return 0.0 if level == self.top[group] else self.alone(group, level)
 
     def steps(self, levels: Levels) -> list[tuple[str, int]]:
         return [(g, at) for g, now in levels.items() for at in range(now + 1, self.top[g] + 1)]
@@ -103,9 +104,8 @@ class _Search:
         """Widen what gains the most for its cost until the target should be met."""
 
         def predicted(levels: Levels) -> np.ndarray:
-            return sum(
-                (self._share(*pair) for pair in levels.items()), np.full_like(measured, 1e-20)
-            )
+            shares = [self.alone(*pair) for pair in levels.items()]
+            return sum(shares, np.full_like(measured, 1e-20))
 
         correction = measured / predicted(levels)
 
@@ -127,12 +127,10 @@ class _Search:
         """Bytes read per event."""
         cost = 0.0
         for part in self.groups[group]:
-            format = self.ladders[part][min(level, len(self.ladders[part]) - 1)]
+            format, values = self.ladders[part][: level + 1][-1], self.quantizer.parts[part].values
             if isinstance(format, MatrixFormat):
-                passes = 2 if format.input_bits == 16 else 1
-                cost += self.quantizer.matrices[part].weights.size * format.weight_bits / 8 * passes
+                cost += values * format.weight_bits / 8 * (2 if format.input_bits == 16 else 1)
             else:
-                values = self.quantizer.graph.slots[part].initial.size
                 cost += values * format.bits / 8 * STATE_BYTE_COST
         return cost
 

@@ -41,19 +41,14 @@ PARTIAL_BY_COPY(8, uint8_t)
 
 /* The byte product takes one unsigned factor and saturates at 16 bits. With the input's sign moved
  * to the weight, a pair adds up to at most 2 * 127 * 127, which fits. */
-static void panels_int8(float *y, const int8_t *x, const int8_t *w, int panels, int inputs) {
-  for (int panel = 0; panel < panels; panel++) {
-    vint sums[2] = {{0}};
-    for (int k = 0; k < inputs; k += 4, w += 4 * TILE) {
-      const __m256i four_inputs = _mm256_set1_epi32((int)word_at(x + k));
-      UNROLLED for (int half = 0; half < 2; half++) {
-        const __m256i weights = _mm256_sign_epi8((__m256i)load_all_32(w + 32 * half), four_inputs);
-        const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(four_inputs), weights);
-        sums[half] += (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-      }
+INLINE void panel_sums(vint *sums, const int8_t *x, const int8_t *w, int inputs, int bits) {
+  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
+    UNROLLED for (int j = 0; j < 8; j++) {
+      const __m256i four_inputs = (__m256i)splat_int(word_at(x + k + j / 2 * 4));
+      const __m256i weights = _mm256_sign_epi8((__m256i)LOAD_WEIGHTS(w, 32 * j, bits), four_inputs);
+      const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(four_inputs), weights);
+      sums[j % 2] += (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     }
-    _mm256_storeu_ps(y + panel * TILE, vto_float(sums[0]));
-    _mm256_storeu_ps(y + panel * TILE + LANES, vto_float(sums[1]));
   }
 }
 

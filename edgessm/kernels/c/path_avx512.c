@@ -47,27 +47,18 @@ INLINE void store_8(void *to, vint x, int n) {
   else _mm512_mask_cvtepi32_storeu_epi8(to, first(n), (__m512i)x);
 }
 
-/* VNNI multiplies unsigned by signed bytes. Flipping a weight's top bit adds 128 to it, so each
- * sum starts at -128 times the sum of the inputs. */
-static void panels_int8(float *y, const int8_t *x, const int8_t *w, int panels, int inputs) {
-  const __m512i top_bits = _mm512_set1_epi8(-128);
-  __m128i excess = _mm_setzero_si128();
-  for (int k = 0; k < inputs; k += TILE)
-    excess = _mm_dpbusd_epi32(excess, _mm_set1_epi8(-128), _mm_loadu_si128((const void *)(x + k)));
-  excess = _mm_hadd_epi32(excess, excess);
-  const vint start = -(vint)_mm512_broadcastd_epi32(_mm_hadd_epi32(excess, excess));
-
-  for (int panel = 0; panel < panels; panel++) {
-    vint sums[4] = {start};
-    for (int k = 0; k < inputs; k += TILE, w += TILE * TILE) {
-      UNROLLED for (int j = 0; j < 4; j++) {
-        const __m512i weights = _mm512_loadu_si512(w + 64 * j) ^ top_bits;
-        const __m512i four_inputs = _mm512_set1_epi32((int)word_at(x + k + 4 * j));
-        sums[j] = (vint)_mm512_dpbusd_epi32((__m512i)sums[j], weights, four_inputs);
-      }
+/* VNNI multiplies unsigned by signed bytes. Flipping a weight's top bit adds 128 to it. */
+#define WEIGHT_EXCESS 128
+INLINE void panel_sums(vint *sums, const int8_t *x, const int8_t *w, int inputs, int bits) {
+  vint parts[4] = {{0}};
+  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
+    UNROLLED for (int j = 0; j < 4; j++) {
+      const vint weights = LOAD_WEIGHTS(w, 64 * j, bits) ^ 0x80808080u;
+      const vint four_inputs = splat_int(word_at(x + k + 4 * j));
+      parts[j] = (vint)_mm512_dpbusd_epi32((__m512i)parts[j], (__m512i)weights, (__m512i)four_inputs);
     }
-    _mm512_storeu_ps(y + panel * TILE, vto_float(sums[0] + sums[1] + sums[2] + sums[3]));
   }
+  sums[0] += parts[0] + parts[1] + parts[2] + parts[3];
 }
 
 #include "step.inc"

@@ -33,14 +33,14 @@ LOAD_AND_STORE(32)
 LOAD_AND_STORE(16)
 LOAD_AND_STORE(8)
 
-/* Each panel holds TILE outputs' weights as [inputs / 4][TILE][4]. */
-static void panels_int8(float *y, const int8_t *x, const int8_t *w, int panels, int inputs) {
-  for (int panel = 0; panel < panels; panel++) {
-    int32_t sums[TILE] = {0};
-    for (int k = 0; k < inputs; k += 4)
-      for (int j = 0; j < TILE; j++, w += 4)
-        sums[j] += w[0] * x[k] + w[1] * x[k + 1] + w[2] * x[k + 2] + w[3] * x[k + 3];
-    for (int j = 0; j < TILE; j++) y[panel * TILE + j] = (float)sums[j];
+/* Adds the products of one panel of TILE outputs to their sums. */
+INLINE void panel_sums(vint *sums, const int8_t *x, const int8_t *w, int inputs, int bits) {
+  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
+    for (int at = 0; at < TILE * TILE; at += 4) {
+      const vint weights = LOAD_WEIGHTS(w, at, bits);
+      for (int j = 0; j < 4; j++)
+        sums[at / 4 % TILE] += (vint)((int8_t)(weights >> 8 * j) * x[k + at / 64 * 4 + j]);
+    }
   }
 }
 

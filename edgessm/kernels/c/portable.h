@@ -48,6 +48,14 @@
 
 enum { TILE = 16 }; /* the lanes that packed weights and sums across lanes are laid out for */
 
+/* Integer weights come in squares of TILE inputs by TILE outputs, as [TILE / 4][TILE][4]. At 4 bits
+ * the second half of a square lies in the high nibbles of the first. This loads the bytes from
+ * position `at`; those of 4 bits come out 16 times too large. */
+#define LOAD_WEIGHTS(square, at, bits)          \
+  (bits == 8 ? load_32((square) + (at), LANES) \
+             : load_32((square) + (at) % 128, LANES) << ((at) < 128 ? 4 : 0) & 0xF0F0F0F0u)
+#define SQUARE_BYTES(bits) (TILE * TILE * bits / 8)
+
 INLINE uint32_t word_at(const void *from) {
   uint32_t word;
   memcpy(&word, from, sizeof word);

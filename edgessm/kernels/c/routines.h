@@ -31,6 +31,14 @@ INLINE void lookup(float *row, const int32_t *index, const float *table, int row
   memcpy(row, table + (size_t)at * (size_t)width, (size_t)width * sizeof *row);
 }
 
+/* From each of `outer` blocks of [extent][inner], takes the `count` rows at `positions`. */
+INLINE void gather(float *to, const float *from, const int32_t *positions, int outer, int extent,
+                   int count, int inner) {
+  for (int block = 0; block < outer; block++, from += extent * inner)
+    for (int at = 0; at < count; at++, to += inner)
+      memcpy(to, from + (int)word_at(positions + at) * inner, (size_t)inner * sizeof *to);
+}
+
 /* Weights come in panels of [inputs][TILE]. Four sums per output hide the latency of an addition. */
 KERNEL void linear(float *y, const float *x, const float *weights, int rows, int outputs, int inputs) {
   enum { PARTS = TILE / LANES };
@@ -56,8 +64,31 @@ KERNEL void linear(float *y, const float *x, const float *weights, int rows, int
   }
 }
 
-KERNEL void linear_int8(float *y, const int8_t *x, const int8_t *weights, int rows, int outputs,
-                        int inputs) {
-  for (int row = 0; row < rows; row++, x += padded(inputs), y += padded(outputs))
-    panels_int8(y, x, weights, padded(outputs) / TILE, padded(inputs));
+#ifndef WEIGHT_EXCESS
+#define WEIGHT_EXCESS 0 /* what a path's panel_sums adds to every weight */
+#endif
+
+INLINE void linear_integer(float *y, const int8_t *x, const int8_t *weights, int rows, int outputs,
+                           int inputs, int bits) {
+  enum { PARTS = TILE / LANES };
+  for (int row = 0; row < rows; row++, x += inputs) {
+    int total = 0;
+    for (int k = 0; k < inputs; k += TILE)
+      for (int j = 0; j < TILE; j++) total += x[k + j];
+    const int8_t *w = weights;
+    for (int panel = 0; panel < outputs; panel += TILE, y += TILE, w += inputs * TILE * bits / 8) {
+      vint sums[PARTS];
+      UNROLLED for (int p = 0; p < PARTS; p++) sums[p] = splat_int((uint32_t)-total * WEIGHT_EXCESS);
+      panel_sums(sums, x, w, inputs, bits);
+      UNROLLED for (int p = 0; p < PARTS; p++)
+        store_float32(y + p * LANES, vto_float(vshift_right(sums[p], splat_int(8u - bits))), LANES);
+    }
+  }
 }
+#define DEFINE_LINEAR(bits)                                                                    \
+  KERNEL void linear_int##bits(float *y, const int8_t *x, const int8_t *weights, int rows,     \
+                               int outputs, int inputs) {                                      \
+    linear_integer(y, x, weights, rows, padded(outputs), padded(inputs), bits);                \
+  }
+DEFINE_LINEAR(8)
+DEFINE_LINEAR(4)

@@ -14,6 +14,8 @@ INLINE vfloat vround_bfloat16(vfloat x) {
   return from_bits((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
 }
 
+INLINE vint vto_int(vfloat x) { return bits_of(x + ROUNDER) - bits_of(splat(ROUNDER)); }
+
 INLINE vint load_int32(const int32_t *from, int n) { return load_32(from, n); }
 INLINE vfloat load_float32(const float *from, int n) { return from_bits(load_32(from, n)); }
 INLINE vfloat load_bfloat16(const uint16_t *from, int n) { return from_bits(load_16(from, n) << 16); }

@@ -1,0 +1,192 @@
+"""The ways in which a long session goes wrong, checked for each layer before it happens."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgessm.bundle.manifest import Finding
+from edgessm.quant import forecast
+from edgessm.quant.formats import AngleFormat, Plan, StateFormat
+from edgessm.quant.parts import Part
+from edgessm.quant.state import largest_code
+from edgessm.quant.statistics import StateStatistics
+from edgessm.signature import Timing
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_COUNT = 2**24
+MOST_STALLED = 0.05  # of a state's movement
+MOST_NOISE = 0.4  # of a channel's range; beyond it, noise sets the scale and so feeds itself
+MOST_ALIASED = 0.01  # of turns
+MOST_UNRESOLVED = 0.05  # of turns
+MOST_CLOCK_ERROR = 0.01  # of a short gap
+
+
+@dataclass(frozen=True)
+class RoundedState:
+    """A recurrent slot under a plan."""
+
+    name: str
+    statistics: StateStatistics
+    groups: list[tuple[Part, StateFormat]]
+
+    @staticmethod
+    def of(
+        name: str, statistics: StateStatistics, parts: dict[str, Part], plan: Plan
+    ) -> "RoundedState":
+        groups = [
+            (parts[part], format)
+            for part, format in plan.items()
+            if parts[part].slot == name and isinstance(format, StateFormat)
+        ]
+        return RoundedState(name, statistics, groups)
+
+    def by_value(self, measure: Callable[[StateFormat], np.ndarray]) -> np.ndarray:
+        """A measure of each value under its own format, flattened."""
+        pieces = []
+        for part, format in self.groups:
+            values = np.broadcast_to(measure(format), self.statistics.last.shape)
+            pieces.append(values.take(part.channels, part.axis) if part.channels else values)
+        return np.concatenate([piece.ravel() for piece in pieces])
+
+    def error_after(self, events: int) -> float:
+        """The RMS error of the state over its RMS."""
+        errors = self.by_value(lambda f: forecast.squared_state_error(self.statistics, f, events))
+        return math.sqrt(errors.sum() / (self.statistics.mean("square").sum() + 1e-60))
+
+
+def _finding(layer: str, check: str, passed: bool | np.bool_, detail: str, remedy: str) -> Finding:
+    return Finding(
+        layer=layer,
+        check=check,
+        passed=bool(passed),
+        detail=detail,
+        remedy=None if passed else remedy,
+    )
+
+
+def check_state(state: RoundedState, horizon: int) -> Iterator[Finding]:
+    name, statistics = state.name, state.statistics
+    movement = state.by_value(lambda _: statistics.mean("change"))
+    small = state.by_value(lambda format: forecast.stalled_share(statistics, format))
+    share = (small * movement).sum() / (movement.sum() + 1e-60)
+    nearest = any(format.rounding == "nearest" for _, format in state.groups)
+    yield _finding(
+        name,
+        "stalled updates",
+        not nearest or share <= MOST_STALLED,
+        f"{share:.0%} of its movement is below half a step, and is {'lost' if nearest else 'kept'}",
+        "Use --rounding dither, or more --state-bits.",
+    )
+
+    def noise_in_ranges(format: StateFormat) -> np.ndarray:
+        # Once its scale follows the noise, a value is rounded afresh at every event.
+        if format.bits == 32 or format.rounding == "nearest":
+            return np.zeros(())
+        roundings = np.minimum(1 / np.maximum(statistics.loss, 1e-12), horizon) / format.round_every
+        return np.sqrt(roundings / 12) / largest_code(format.bits)
+
+    noise, memory = state.by_value(noise_in_ranges).max(), statistics.memory_events.max()
+    yield _finding(
+        name,
+        "runaway scales",
+        noise <= MOST_NOISE,
+        f"over its longest memory, {memory:,.0f} events, noise can reach {noise:.0%} of the range",
+        "Use more --state-bits, or leave them unset so that slow channels get more.",
+    )
+
+    growth = float(statistics.mean("log decay").max()) if statistics.has_decay else -math.inf
+    if statistics.has_decay:
+        yield _finding(
+            name,
+            "unstable poles",
+            growth <= 0,
+            f"its slowest value is multiplied by exp({growth:.2g}) at each event",
+            "Train with poles that are kept negative, or reset sessions well before the horizon.",
+        )
+    digits = math.log10(statistics.peak + 1e-30) + max(growth, 0) * horizon / math.log(10)
+    yield _finding(
+        name,
+        "saturation",
+        digits < math.log10(FLOAT32_MAX) / 2,  # the next norm squares it
+        f"it reaches about 1e{digits:.0f}; scales follow it, and no code is clipped",
+        "Scale the inputs down, or keep the poles stable.",
+    )
+
+
+def check_sum(name: str, statistics: StateStatistics, horizon: int) -> Iterator[Finding]:
+    """A float32 sum that only grows, such as a count of events, stops when it outgrows its steps."""
+    change = statistics.mean("change")
+    one_way = np.abs(statistics.last - statistics.first) > 0.9 * change * statistics.events
+    often = change**2 > 0.01 * statistics.mean("squared change")  # unlike a flag that is set once
+    if (one_way & often).any():
+        yield _finding(
+            name,
+            "counter wrap",
+            horizon <= FLOAT32_COUNT,
+            f"this float32 sum stops growing after about {FLOAT32_COUNT:,} events",
+            "Reset sessions before then, or export with --window.",
+        )
+
+
+def check_angle(
+    name: str, turns: np.ndarray, format: AngleFormat, horizon: int
+) -> Iterator[Finding]:
+    aliased = float(np.mean(np.abs(turns) > 0.5))
+    yield _finding(
+        name,
+        "aliasing",
+        aliased <= MOST_ALIASED,
+        f"{aliased:.1%} of its steps turn more than π, in the float model too",
+        "Such a step cannot be told from a shorter one. Check the unit of time, or lower the frequencies.",
+    )
+
+    reach = np.abs(turns.mean(axis=0)) * horizon if format.form == "unwrapped" else 0.5
+    resolution = np.spacing(np.float32(reach)) if format.bits == 32 else 2.0**-format.bits
+    if format.form == "accumulated" and format.bits < 32:
+        resolution = 0  # its last bit is dithered, so no turn is too small
+    unresolved = float(np.mean((turns != 0) & (np.abs(turns) < resolution / 2)))
+    remedy = "Use --angle-form accumulated, with --angle-bits 16 or fewer."
+    yield _finding(
+        name,
+        "phase resolution",
+        unresolved <= MOST_UNRESOLVED,
+        f"{unresolved:.1%} of its turns are too small to register",
+        remedy,
+    )
+
+    error, step = forecast.angle_error_turns(turns, format, horizon), 2.0 ** -min(format.bits, 8)
+    yield _finding(
+        name, "angular error", error <= step, f"it builds up to {error * 360:.2g}° RMS", remedy
+    )
+
+    # Forwards and back over the seam, by steps that every format holds exactly.
+    crossing = np.array([[1 / 16]] * 4 + [[-1 / 16]] * 8, np.float32)
+    jump = np.abs(forecast.replayed_angle_errors(crossing, format, start=3 / 8)).max()
+    wraps = format.form != "unwrapped"
+    yield _finding(
+        name,
+        "phase wrap",
+        jump == 0 and (wraps or np.max(resolution) <= step / 256),
+        f"crossing ±π moves it by {jump * 360:.2g}°"
+        if wraps
+        else f"it never wraps, and reaches {np.max(reach):.2g} turns",
+        remedy,
+    )
+
+
+def check_clock(timing: Timing, gaps: np.ndarray, start_time: float, horizon: int) -> Finding:
+    span = float(gaps.mean()) * horizon
+    if timing.max_time is not None and not timing.restarts and span > timing.max_time:
+        detail = f"times reach {span:.3g}, and events past {timing.max_time:g} are refused"
+        return _finding("clock", "clock wrap", False, detail, "Pass --data, or --set max_time.")
+    resolution = float(np.spacing(abs(start_time) + span))
+    short = float(np.quantile(gaps[gaps > 0], 0.05)) if (gaps > 0).any() else math.inf
+    return _finding(
+        "clock",
+        "clock wrap",
+        resolution <= MOST_CLOCK_ERROR * short,
+        f"float64 resolves times to {resolution:.2g}, and short gaps are {short:.2g}",
+        "Pass `gap` instead of `time`, or count time from a recent origin.",
+    )

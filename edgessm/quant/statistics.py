@@ -1,0 +1,108 @@
+"""What a float graph does on calibration events: the facts that formats are chosen and judged by."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from edgessm.graph import Graph, Node
+from edgessm.graph import node as ops
+from edgessm.quant.matrices import find_matrices, matrix_key
+from edgessm.quant.state import largest_code, scale_axis
+
+ROUNDED_WIDTHS = (4, 8, 16)
+MOST_INPUT_ROWS = 4096
+
+
+class StateStatistics:
+    """Means over events. Each is an array that broadcasts against the slot."""
+
+    def __init__(self, initial: np.ndarray) -> None:
+        self.events = 0
+        self.first = self.last = initial
+        self.peak = 0.0
+        self._sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(()))
+
+    def add(self, values: np.ndarray, log_decays: np.ndarray | None) -> None:
+        change = np.abs(np.diff(values, axis=0, prepend=self.last[None]))
+        peaks = np.abs(values).max(scale_axis(self.last.shape), keepdims=True) + 1e-30
+        terms: dict[object, np.ndarray] = {"value": values, "change": change}
+        terms |= {"square": values * values, "squared change": change * change}
+        terms["squared peak"] = peaks * peaks
+        for bits in ROUNDED_WIDTHS:
+            step = peaks / largest_code(bits)
+            # A value on the grid that moves by δ steps is rounded with a variance of δ(1 − δ).
+            terms["noise", bits] = np.minimum(change, step / 6) * step
+            terms["moved", bits] = np.where(change < step / 2, 0, change)
+        if log_decays is not None:
+            terms |= {"log decay": log_decays.clip(min=-30), "loss": -np.expm1(2 * log_decays)}
+        for name, term in terms.items():
+            self._sums[name] = self._sums[name] + term.sum(axis=0)
+        self.events += len(values)
+        self.last, self.peak = values[-1], max(self.peak, float(peaks.max()))
+
+    def mean(self, name: object) -> np.ndarray:
+        return self._sums[name] / self.events
+
+    @property
+    def has_decay(self) -> bool:
+        return "loss" in self._sums
+
+    @property
+    def loss(self) -> np.ndarray:
+        """The share of a squared error that one event forgets."""
+        if self.has_decay:
+            return self.mean("loss")
+        variance = self.mean("square") - self.mean("value") ** 2  # go by how fast it wanders
+        return np.where(variance > 0, self.mean("squared change") / variance, 1).clip(max=1)
+
+    @property
+    def memory_events(self) -> np.ndarray:
+        return 2 / np.maximum(np.nan_to_num(self.loss), 1e-12)
+
+
+@dataclass
+class Statistics:
+    states: dict[str, StateStatistics] = field(default_factory=dict)  # recurrent and exact slots
+    turns: dict[str, np.ndarray] = field(default_factory=dict)  # [events, angles], by slot
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)  # rows, by matrix
+
+
+class Probe:
+    """A copy of a graph whose outputs are the values to be watched."""
+
+    def __init__(self, graph: Graph, matrix_inputs: bool) -> None:
+        step, matrices = graph.entries["step"], find_matrices(graph)
+        self.statistics = Statistics()
+        self._watched: dict[tuple[str, str], Node] = {}
+        for name, slot in graph.slots.items():
+            if slot.role in ("recurrent", "exact"):
+                self.statistics.states[name] = StateStatistics(np.atleast_1d(slot.initial))
+                self._watched["value", name] = step.writes[name]
+        for node in step.nodes():
+            if node.op == "mark":
+                kind, name = node.arg
+                self._watched["decay" if kind == "decay" else "turns", name] = node.inputs[1]
+            elif matrix_inputs and node.op == "linear" and matrix_key(node) in matrices:
+                rows = ops.reshape(
+                    node.inputs[0], [node.inputs[0].size // node.arg[1], node.arg[1]]
+                )
+                self._watched["inputs", matrices[matrix_key(node)].name] = rows
+        outputs = {f"v{at}": node for at, node in enumerate(self._watched.values())}
+        shapes = {name: node.shape or (1,) for name, node in outputs.items()}
+        entry = replace(step, outputs=outputs, output_shapes=shapes)
+        self.graph = replace(graph, entries={"step": entry.unmarked()})
+
+    def record(self, outputs: Mapping[str, np.ndarray]) -> None:
+        """Take the outputs of `graph` for the next events."""
+        seen = {key: outputs[f"v{at}"] for at, key in enumerate(self._watched)}
+        for (kind, name), rows in seen.items():
+            if kind == "value":
+                decays = seen.get(("decay", name))
+                with np.errstate(all="ignore"):
+                    self.statistics.states[name].add(rows, decays)
+            elif kind != "decay":
+                kept = getattr(self.statistics, kind)
+                rows = rows.reshape(-1, rows.shape[-1] if kind == "inputs" else rows[0].size)
+                kept[name] = np.concatenate([kept.get(name, rows[:0]), rows])[-MOST_INPUT_ROWS:]
