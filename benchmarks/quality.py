@@ -14,7 +14,6 @@ from scipy.optimize import minimize
 
 import edgessm
 from edgessm.data import read_splits
-from edgessm.data.reading import event_file
 from edgessm.nn.scan_linear import MIN_EXPONENT, recurrence
 
 STARTING_DELAYS = (0.3, 3, 30)  # in median gaps; the likelihood is not concave in the decay
@@ -74,7 +73,7 @@ def main():
         model, bundle = arguments.model or Path(folder, "model.pt"), Path(folder, "int8.edgessm")
         if not arguments.model:
             results["training_s"] = edgessm.train(arguments.family, splits, model).seconds
-        edgessm.convert(model, bundle, precision="int8", data=event_file(arguments.data, "train"))
+        edgessm.convert(model, bundle, precision="int8", data=splits.dev)
         for name, source in [("float32", model), ("int8", bundle)]:
             results[name] = edgessm.evaluate(source, splits.test).log_likelihood
     results["int8_loss"] = results["float32"] - results["int8"]

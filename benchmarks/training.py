@@ -3,11 +3,13 @@
     pip install mambapy && pip install --no-deps easy-tpp
     python benchmarks/training.py
 
-Both sides have the same sizes and batch, and take turns. Each S2P2 computes its own likelihood:
-EasyTPP's samples the intensity at 10 points per gap, and edgessm's is in closed form.
+Both sides have the same sizes and batch, and take turns. S2P2 is timed twice: its layers
+alone, and with each side's own likelihood. EasyTPP's samples the intensity at 10 points per gap,
+and edgessm's is in closed form.
 """
 
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -37,7 +39,7 @@ def mamba_losses(d_model, batch, length):
     return lambda: ours(x).square().mean(), [lambda: peer(x).square().mean()]
 
 
-def s2p2_losses(d_model, batch, length):
+def s2p2_losses(d_model, batch, length, likelihood):
     types, gaps = torch.randint(TYPES, (batch, length)), torch.empty(batch, length).exponential_()
     ones = torch.ones(batch, length)
     settings = {"d_model": d_model, "n_layers": LAYERS, "d_state": D_STATE, **S2P2_OPTIONS}
@@ -47,11 +49,16 @@ def s2p2_losses(d_model, batch, length):
     following = {name: column.roll(-1, dims=1) for name, column in now.items()}
 
     def our_loss():
+        if not likelihood:
+            return ours.hidden(now).square().mean()
         losses = ours.losses(Batch(now, following, ones, ones, ones))
         return (losses.value + losses.auxiliary).mean()
 
     def peer_loss(for_loop):
         peer = S2P2(easytpp_config(d_model, for_loop))
+        if not likelihood:
+            inputs = None, gaps, types, None, None
+            return lambda: peer(inputs)["right_us_BNH"][-1].square().mean()
         columns = {"time_delta_seqs": gaps, "type_seqs": types, "seq_non_pad_mask": ones.bool()}
         return lambda: peer.loglike_loss(**columns)[0]
 
@@ -79,9 +86,16 @@ def pass_seconds(loss):
     return time.perf_counter() - started
 
 
+CONTESTS = {
+    "mambapy": mamba_losses,
+    "S2P2 layers": partial(s2p2_losses, likelihood=False),
+    "S2P2 likelihood": partial(s2p2_losses, likelihood=True),
+}
+
+
 def main():
     rows = []
-    for peer_name, make_losses in [("mambapy", mamba_losses), ("EasyTPP S2P2", s2p2_losses)]:
+    for peer_name, make_losses in CONTESTS.items():
         for d_model, batch, length in SIZES:
             torch.manual_seed(0)
             ours, peers = make_losses(d_model, batch, length)
