@@ -100,7 +100,8 @@ class Columns:
 
     def to_remember(self) -> FileOptions:
         options = {name: getattr(self, name) for name in FileOptions.model_fields}
-        return FileOptions(**options | {"time": self.given("time"), "x": self.given("x")})
+        lists = {"time": self.given("time"), "x": self.given("x")}
+        return FileOptions.model_validate(options | lists)
 
 
 def _names(options: Columns | FileOptions, role: str) -> list[str]:

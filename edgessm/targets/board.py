@@ -51,7 +51,7 @@ def identify_board(root: Path = Path("/"), machine: str | None = None) -> Board:
 
 
 def find_gpu() -> Gpu | None:
-    """The first GPU, if NVIDIA's driver is there and lets this user see one."""
+    """The first GPU, asked of the driver itself, since it decides which bindings to install."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from edgessm.bundle import open_bundle
+from edgessm.bundle import Manifest, open_bundle
 from edgessm.errors import CheckError, EdgessmError
-from edgessm.runtime import BACKENDS, start, vectors
+from edgessm.runtime import BACKENDS, Engine, start, vectors
 from edgessm.signature import Record
 
 
@@ -24,7 +24,7 @@ def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Veri
     passed, unavailable = {}, {}
     for backend in dict.fromkeys([*needed, *BACKENDS]):
         try:
-            engine = start(Path(bundle), manifest, backend)
+            engine = _start(Path(bundle), manifest, backend)
         except EdgessmError as error:
             if backend in needed or isinstance(error, CheckError):
                 raise
@@ -32,3 +32,12 @@ def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Veri
         else:
             passed[backend] = vectors.verify(engine)
     return Verification(passed=passed, unavailable=unavailable)
+
+
+def _start(folder: Path, manifest: Manifest, backend: str) -> Engine:
+    try:
+        return start(folder, manifest, backend)
+    except ImportError as error:  # installed, but for another system
+        raise EdgessmError(
+            f"The {backend} back end does not load: {error}. Reinstall it."
+        ) from None

@@ -174,6 +174,13 @@ def test_a_needed_back_end_that_cannot_run(bundle, device, leaves_it_live):
     assert not isinstance(caught.value, CheckError)
 
 
+def test_a_broken_library_stops_only_its_own_back_end(int8_bundle, device, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError('libstdc++.so.6 is missing')")
+    broken = replace(device, python=wrap_python(tmp_path / "python", f"PYTHONPATH={tmp_path}"))
+    verification = edgessm.deploy(int8_bundle, broken, folder="broken").verification
+    assert "libstdc++.so.6 is missing" in verification.unavailable["onnx"]
+
+
 def test_one_deployment_at_a_time(bundle, device, deployed, leaves_it_live):
     lock = Path(deployed.path).with_name(LOCK)
     with locked(lock), pytest.raises(EdgessmError, match="Another job"):
