@@ -14,6 +14,7 @@ _HOMES = {
     "demo": "edgessm.workflows.demo",
     "deploy": "edgessm.workflows.deploy",
     "doctor": "edgessm.workflows.doctor",
+    "drift": "edgessm.workflows.drift",
     "evaluate": "edgessm.workflows.evaluate",
     "inspect": "edgessm.workflows.inspect",
     "load": "edgessm.runtime",

@@ -118,6 +118,8 @@ class Manifest(Record):
     hop: int | None = None  # the events from one window's start to the next's
     float32_state_bytes: int | None = None
     budget: float | None = None  # None: the formats were kept as asked, whatever their error
+    default_budget: float | None = None  # for the bits that were asked for
+    pools: bool = False  # over all events of a sequence, so each sequence needs a fresh state
     check: Check | None = None
     outlook: Outlook | None = None
     sha256: dict[str, str] = {}  # of every other file, by relative path

@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from edgessm.cli import bench, demo, deploy, doctor, evaluate, export, inspect, run, train, verify
+from edgessm.cli import (
+    bench,
+    demo,
+    deploy,
+    doctor,
+    drift,
+    evaluate,
+    export,
+    inspect,
+    run,
+    train,
+    verify,
+)
 from edgessm.errors import CheckError, EdgessmError
 from edgessm.targets.packages import naming_missing_packages
 
@@ -21,6 +33,7 @@ app.command()(export.export)
 app.command()(run.run)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
+app.command()(drift.drift)
 app.command()(verify.verify)
 app.command()(deploy.deploy)
 app.command()(doctor.doctor)

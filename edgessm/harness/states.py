@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
 
 
@@ -17,7 +18,9 @@ class StateMeter:
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
 
     def add(self, state: np.ndarray, twin_state: np.ndarray) -> None:
-        actual, expected = self.engine.decode(state), self.twin.decode(twin_state)
+        self.add_decoded(self.engine.decode(state), self.twin.decode(twin_state))
+
+    def add_decoded(self, actual: Outputs, expected: Outputs) -> None:
         with np.errstate(all="ignore"):
             for name, slot in self.slots.items():
                 x, reference = actual[name].astype(np.float64), expected[name].astype(np.float64)

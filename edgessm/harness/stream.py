@@ -1,6 +1,7 @@
 """One long stream of any length, made from a file's events in constant memory."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ class Chunk(NamedTuple):
     columns: dict[str, np.ndarray]
     afresh: bool  # whether sessions are reset before it
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(next(iter(self.columns.values())))
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -23,6 +28,8 @@ class Stream:
     columns: dict[str, np.ndarray]  # of one lap
     length: int
     resets: np.ndarray  # the positions within a lap where the state starts afresh
+    block_events: int | None = None  # instead of looping, draw blocks this long from the lap
+    seed: int = 0
 
     @staticmethod
     def looping(events: Events, signature: Signature, length: int, reset: bool = False) -> "Stream":
@@ -35,15 +42,33 @@ class Stream:
             columns["gap"] = gaps
         return Stream(columns, length, starts if reset else starts[:0])
 
-    def chunks(self, most_events: int) -> Iterator[Chunk]:
-        lap, start = len(next(iter(self.columns.values()))), 0
+    @property
+    def lap_events(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def chunks(self, most_events: int, cuts: Sequence[int] = ()) -> Iterator[Chunk]:
+        """A chunk also ends at each reset, and at each position in the sorted `cuts`."""
+        lap, start = self.lap_events, 0
         while start < self.length:
             stop, afresh = min(start + most_events, self.length), False
+            if (next_cut := bisect_right(cuts, start)) < len(cuts):
+                stop = min(stop, cuts[next_cut])
             if len(self.resets):
                 following = np.searchsorted(self.resets, start % lap, side="right")
                 afresh = self.resets[following - 1] == start % lap
                 end = self.resets[following] if following < len(self.resets) else lap
                 stop = min(stop, start + int(end) - start % lap)
-            rows = np.arange(start, stop) % lap
+            rows = self._rows(start, stop)
             yield Chunk(start, {name: x[rows] for name, x in self.columns.items()}, afresh)
             start = stop
+
+    def _rows(self, start: int, stop: int) -> np.ndarray:
+        positions = np.arange(start, stop)
+        if self.block_events is None:
+            return positions % self.lap_events
+        blocks, within = np.divmod(positions, self.block_events)
+        first, last = int(blocks[0]), int(blocks[-1])
+        # Block n takes the seed's nth draw, so the stream does not depend on how it is cut.
+        draws = np.random.PCG64(self.seed).advance(first).random_raw(last - first + 1)
+        origins = (draws % self.lap_events).astype(np.int64)
+        return (origins[blocks - first] + within) % self.lap_events

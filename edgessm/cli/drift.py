@@ -1,0 +1,79 @@
+"""`edgessm drift`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from edgessm.cli import options
+from edgessm.cli.columns import with_column_options
+from edgessm.errors import EdgessmError
+
+if TYPE_CHECKING:
+    from edgessm.data import Columns
+    from edgessm.workflows.drift import Drift
+
+
+@with_column_options
+def drift(
+    paths: Annotated[
+        list[Path],
+        Argument(metavar="BUNDLE... [EVENTS]", help="Bundles, then events; else simulated ones."),
+    ],
+    events: Annotated[
+        int, Option(parser=options.count, metavar="N", help="The session's length, such as 1e7.")
+    ] = 1_000_000,
+    backend: options.Backend = "native",
+    budget: Annotated[
+        float | None, Option(metavar="FRACTION", help="The error allowed; by default the bundle's.")
+    ] = None,
+    resample: Annotated[
+        int | None, Option(metavar="N", help="Draw blocks of N events, instead of looping.")
+    ] = None,
+    seed: Annotated[int, Option(help="Seeds the blocks, and simulated events.")] = 0,
+    as_json: options.Json = False,
+    columns: "Columns | None" = None,
+) -> None:
+    """Run engines beside their float twins through a long session, and pass or fail them."""
+    from edgessm.report.console import stages
+    from edgessm.workflows.drift import drift
+
+    bundles, data = _bundles_and_events(paths)
+    with stages() as show:
+        results = [
+            drift(
+                bundle,
+                data,
+                events=events,
+                backend=backend,
+                budget=budget,
+                resample=resample,
+                seed=seed,
+                columns=columns,
+                on_progress=show,
+            )
+            for bundle in bundles
+        ]
+    _print_json(results)
+    if not all(result.passed for result in results):
+        raise Exit(1)
+
+
+def _bundles_and_events(paths: list[Path]) -> tuple[list[Path], Path | None]:
+    from edgessm.bundle import is_bundle
+
+    bundles = [path for path in paths if is_bundle(path)] or paths[:1]  # loading it says why not
+    others = [path for path in paths if path not in bundles]
+    if len(others) > 1:
+        raise EdgessmError(
+            f"Neither {others[0]} nor {others[1]} is a bundle. "
+            "Pass folders written by `edgessm export`, and at most one event file."
+        )
+    return bundles, others[0] if others else None
+
+
+def _print_json(results: list["Drift"]) -> None:
+    each = [json.loads(result.model_dump_json()) for result in results]  # infinities become null
+    together = {"passed": all(result.passed for result in results), "bundles": each}
+    print(json.dumps(each[0] if len(each) == 1 else together))

@@ -1,0 +1,71 @@
+"""The task quality of an engine and of its twin, on a stream that is its own target."""
+
+import math
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from edgessm.bundle import Manifest
+from edgessm.harness.lockstep import Side, Stride
+from edgessm.harness.quality import Rows, _scores, _Window
+from edgessm.signature import Record
+
+CHOICES = ("type_logits", "logits")
+
+
+class Score(Record):
+    engine: float
+    twin: float
+    difference: float  # the engine's less the twin's
+
+
+class PairedQuality:
+    """Means of the figures of `edgessm eval`, over the strides that it is given."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        self._counts: Counter[str] = Counter()
+
+    def add(self, engine: Rows, twin: Rows) -> None:
+        for name, values in twin.items():
+            self._totals[name] += [x.sum(dtype=np.float64) for x in (engine[name], values)]
+            self._counts[name] += values.size
+
+    def scores(self) -> dict[str, Score]:
+        means = {name: (self._totals[name] / n).tolist() for name, n in self._counts.items() if n}
+        return {
+            name: _score(*(map(math.sqrt, pair) if name.endswith("rmse") else pair))
+            for name, pair in means.items()
+        }
+
+
+def _score(engine: float, twin: float) -> Score:
+    return Score(engine=engine, twin=twin, difference=engine - twin)
+
+
+def event_scores(stride: Stride, side: Side, manifest: Manifest) -> Rows:
+    """One side's values to average, by the name of their figure."""
+    chunk, after = stride.chunk, stride.following
+    following = {
+        name: np.concatenate([x[1:], after.columns[name][:1]]) if after else x[1:]
+        for name, x in chunk.columns.items()
+    }
+    outputs = {name: x for name, x in side.outputs.items() if _foretells(name, manifest)}
+    opens = chunk.afresh or chunk.start == 0
+    window = _Window(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
+    scores = _scores(window, manifest.signature)
+    for name in CHOICES:
+        if name in side.outputs:
+            choices = (x.outputs[name].argmax(-1) for x in (side, stride.twin))
+            scores["agreement"] = np.equal(*choices)
+    return scores
+
+
+def _foretells(output: str, manifest: Manifest) -> bool:
+    """Whether an output is about the stream's own events, rather than a label or a target."""
+    signature, shape = manifest.signature, manifest.outputs["step"].get(output)
+    if output == "logits":
+        return not signature.classes and shape == (signature.ids and signature.ids.count,)
+    if output == "y":
+        return shape == (signature.features and signature.features.count,)
+    return True

@@ -1,0 +1,187 @@
+"""`edgessm drift`: how an engine's error moves with the length of a session."""
+
+import math
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from edgessm.bundle.manifest import TWIN, Manifest, Outlook
+from edgessm.data import Columns, Events, fit_to, read_events, simulate
+from edgessm.errors import EdgessmError
+from edgessm.harness.drift import DriftMeter, Span
+from edgessm.harness.stream import Stream
+from edgessm.harness.verdict import first_break, is_rising
+from edgessm.runtime import Engine, load
+from edgessm.runtime.native import NativeEngine
+from edgessm.signature import Record
+from edgessm.targets.host import processor_name
+from edgessm.targets.messages import Progress
+
+SESSION_EVENTS = 1_000_000
+SIMULATED_EVENTS = 100_000
+SIMULATED_CLIP_EVENTS = 128
+
+BudgetSource = Literal["option", "bundle", "default"]
+
+
+class Drift(Record):
+    """Errors are fractions, of the worst output. In JSON, one that is not finite is null."""
+
+    events: int
+    error: float
+    error_last_tenth: float
+    state_bytes: int
+    passed: bool
+    finite: bool
+    first_break: int | None  # counting from 0
+    rising: bool | None  # None: the session is too short to tell
+    budget: float
+    budget_source: BudgetSource
+
+    bundle: str
+    family: str
+    precision: str
+    backend: str
+    device: str
+    reference: Literal["twin", "native"]  # a float32 bundle has only its own native engine
+    float64_error: float | None  # of the reference, at export
+    float64_events: int
+    float32_state_bytes: int | None
+
+    source: str
+    simulated: bool
+    source_events: int
+    resample: int | None
+    seed: int
+    resets: bool  # whether each sequence started from a fresh state
+
+    whole: Span
+    last_tenth: Span
+    bins: tuple[Span, ...]
+    outlook: Outlook | None  # what the export predicted
+
+
+def drift(
+    bundle: str | PathLike[str],
+    data: str | PathLike[str] | Events | None = None,
+    *,
+    events: int = SESSION_EVENTS,
+    backend: str = "native",
+    budget: float | None = None,
+    resample: int | None = None,
+    seed: int = 0,
+    columns: Columns | None = None,
+    on_progress: Progress = lambda stage: None,
+) -> Drift:
+    """Run a bundle beside its float twin for a session of `events`, in constant memory.
+
+    `data` is looped, or drawn from in blocks of `resample` events. Without it, events are
+    simulated. A broken budget raises nothing: see `passed`.
+    """
+    _check_numbers(events, budget, resample, seed)
+    engine = load(bundle, backend)
+    manifest, check = engine.manifest, engine.manifest.check
+    budget, budget_source = _choose_budget(manifest, budget)
+    source = _simulated(manifest, seed) if data is None else _read(data, manifest, columns)
+    stream = _stream(source, manifest, events, resample, seed)
+    decoder, twin = _native_pair(engine)
+
+    meter = DriftMeter(decoder, twin, stream, budget)
+    meter.run(engine, lambda done: on_progress(f"{done:,} of {events:,} events"))
+    whole, last_tenth = meter.whole(), meter.last_tenth()
+    over_budget = max(whole.error, last_tenth.error) > budget
+    broke_at = first_break(meter.overruns.values(), over_budget, last_tenth)
+    return Drift(
+        events=events,
+        error=whole.error,
+        error_last_tenth=last_tenth.error,
+        state_bytes=engine.state_bytes,
+        passed=broke_at is None,
+        finite=math.isfinite(whole.error),
+        first_break=broke_at,
+        rising=is_rising(meter.bins),
+        budget=budget,
+        budget_source=budget_source,
+        bundle=str(Path(bundle)),
+        family=manifest.family,
+        precision=manifest.precision,
+        backend=backend,
+        device=processor_name(),
+        reference="native" if twin is decoder else "twin",
+        float64_error=check.float64_error if check else None,
+        float64_events=check.float64_events if check else 0,
+        float32_state_bytes=manifest.float32_state_bytes,
+        source=Path(source.source).name,
+        simulated=data is None,
+        source_events=len(source),
+        resample=resample,
+        seed=seed,
+        resets=bool(len(stream.resets)),
+        whole=whole,
+        last_tenth=last_tenth,
+        bins=tuple(meter.bins),
+        outlook=manifest.outlook,
+    )
+
+
+def _check_numbers(events: int, budget: float | None, resample: int | None, seed: int) -> None:
+    if not (isinstance(events, int) and 100 <= events <= 10**18):
+        raise EdgessmError(f"--events {events}: pass a whole number of events, 100 or more.")
+    if budget is not None and not 0 < budget < 1:
+        raise EdgessmError(f"--budget {budget}: pass a fraction such as 0.03.")
+    if resample is not None and not 1 <= resample <= 10**18:
+        raise EdgessmError(f"--resample {resample}: pass the events in a block, such as 1000.")
+    if seed < 0:
+        raise EdgessmError(f"--seed {seed}: pass 0 or more.")
+
+
+def _choose_budget(manifest: Manifest, asked: float | None) -> tuple[float, BudgetSource]:
+    if asked is not None:
+        return asked, "option"
+    if manifest.budget is not None:
+        return manifest.budget, "bundle"
+    if manifest.default_budget is not None:
+        return manifest.default_budget, "default"
+    raise EdgessmError("This bundle records no error budget. Pass one, such as --budget 0.03.")
+
+
+def _native_pair(engine: Engine) -> tuple[NativeEngine, NativeEngine]:
+    """The bundle's native engine, and the reference: its twin, or else that engine itself."""
+    own = engine if isinstance(engine, NativeEngine) else load(engine.folder)
+    twin = load(engine.folder / TWIN) if (engine.folder / TWIN).is_dir() else own
+    assert isinstance(own, NativeEngine) and isinstance(twin, NativeEngine)
+    return own, twin
+
+
+def _simulated(manifest: Manifest, seed: int) -> Events:
+    events = simulate(manifest.signature, SIMULATED_EVENTS, seed)
+    if not manifest.pools:
+        return events
+    starts = np.arange(0, len(events), SIMULATED_CLIP_EVENTS)
+    return replace(events, bounds=np.append(starts, len(events)))
+
+
+def _read(
+    data: str | PathLike[str] | Events, manifest: Manifest, columns: Columns | None
+) -> Events:
+    if not isinstance(data, Events):
+        data = read_events(data, (columns or Columns()).defaulting_to(manifest.signature))
+    return fit_to(data, manifest.signature)
+
+
+def _stream(
+    source: Events, manifest: Manifest, length: int, resample: int | None, seed: int
+) -> Stream:
+    """Sequences are joined, unless the model pools over its events or refuses a late one."""
+    timing = manifest.signature.timing
+    reset = manifest.pools or bool(timing and timing.max_time is not None and not timing.restarts)
+    if reset and resample:
+        raise EdgessmError(
+            "This model starts afresh at each sequence, and blocks would cut across them. "
+            "Leave out --resample."
+        )
+    stream = Stream.looping(source, manifest.signature, length, reset)
+    return replace(stream, block_events=resample, seed=seed)
