@@ -17,7 +17,7 @@ from edgessm.signature import Timing
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FLOAT32_COUNT = 2**24
 MOST_STALLED = 0.05  # of a state's movement
-MOST_NOISE = 0.4  # of a channel's range; beyond it, noise sets the scale and so feeds itself
+MOST_NOISE = 0.5  # of a channel's range; beyond it, noise sets the scale and so feeds itself
 MOST_ALIASED = 0.01  # of turns
 MOST_UNRESOLVED = 0.05  # of turns
 MOST_CLOCK_ERROR = 0.01  # of a short gap
@@ -81,11 +81,10 @@ def check_state(state: RoundedState, horizon: int) -> Iterator[Finding]:
     )
 
     def noise_in_ranges(format: StateFormat) -> np.ndarray:
-        # Once its scale follows the noise, a value is rounded afresh at every event.
-        if format.bits == 32 or format.rounding == "nearest":
+        if format.bits == 32:
             return np.zeros(())
-        roundings = np.minimum(1 / np.maximum(statistics.loss, 1e-12), horizon) / format.round_every
-        return np.sqrt(roundings / 12) / largest_code(format.bits)
+        roundings = np.minimum(statistics.remembered_roundings(format.bits) / 2, horizon)
+        return np.sqrt(roundings / format.round_every / 12) / largest_code(format.bits)
 
     noise, memory = state.by_value(noise_in_ranges).max(), statistics.memory_events.max()
     yield _finding(
@@ -116,7 +115,7 @@ def check_state(state: RoundedState, horizon: int) -> Iterator[Finding]:
 
 
 def check_sum(name: str, statistics: StateStatistics, horizon: int) -> Iterator[Finding]:
-    """A float32 sum that only grows, such as a count of events, stops when it outgrows its steps."""
+    """A float32 sum that only grows, such as a count, stops when it outgrows its steps."""
     change = statistics.mean("change")
     one_way = np.abs(statistics.last - statistics.first) > 0.9 * change * statistics.events
     often = change**2 > 0.01 * statistics.mean("squared change")  # unlike a flag that is set once
@@ -139,7 +138,7 @@ def check_angle(
         "aliasing",
         aliased <= MOST_ALIASED,
         f"{aliased:.1%} of its steps turn more than π, in the float model too",
-        "Such a step cannot be told from a shorter one. Check the unit of time, or lower the frequencies.",
+        "Such a step looks like a shorter one. Check the unit of time, or lower the frequencies.",
     )
 
     reach = np.abs(turns.mean(axis=0)) * horizon if format.form == "unwrapped" else 0.5

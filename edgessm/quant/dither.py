@@ -20,7 +20,7 @@ _SCRAMBLE = math.sqrt(3) - 1
 
 
 def offsets(rounding: Rounding, rows: int, count: Node) -> Node:
-    """Within ±½, [rows, 1], for the `count`th rounding. Channels share them, at no cost in error."""
+    """Within ±½, [rows, 1], for the `count`th rounding. All channels share them."""
     if rounding == "nearest":
         return ops.const(0)
     phase = count * _fixed(_GOLDEN)

@@ -46,7 +46,7 @@ def squared_state_error(
 
 
 def angle_error_turns(turns: np.ndarray, format: AngleFormat, events: int) -> float:
-    """The RMS error on the circle of the sum of `events` more turns like these, [events, angles]."""
+    """The RMS error on the circle of a sum of `events` turns like these, [events, angles]."""
     step = 2.0**-format.bits
     if format.form == "accumulated" and format.bits < 32:
         return step * RANDOM_ANGLE_TURNS

@@ -1,8 +1,7 @@
 """The parts of a float graph that each get a format, and how many bits they start with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,11 @@ from edgessm.graph import Graph, Slot
 from edgessm.quant.buffering import can_buffer
 from edgessm.quant.formats import Format, StateFormat
 from edgessm.quant.precision import Precision
-from edgessm.quant.statistics import StateStatistics
+from edgessm.quant.statistics import ROUNDED_WIDTHS, StateStatistics
 
-# Rounding errors add up over a channel's memory, so beyond these many events it needs these bits.
-BITS_FOR_MEMORY = {200: 8, 4000: 16}
-GROUPS = 4  # of channels in a state, sorted by memory
+# Rounding errors add up over a channel's memory. Beyond these many, it needs twice the bits.
+MOST_ROUNDINGS = {4: 200, 8: 2000}
+GROUP_STARTS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # among channels sorted by how much they matter
 VECTOR_CHANNELS = 16  # a group along the lanes holds whole vectors
 
 
@@ -27,10 +26,17 @@ class Part:
     axis: int = -1
     channels: tuple[int, ...] | None = None  # if it is only a group of its slot's
     narrowest: Format | None = None  # what was asked for, which a long memory may rule out
+    squared_errors: dict[int, float] = field(default_factory=dict)  # of outputs, predicted, by bits
 
-    @property
-    def asked(self) -> Format:
-        return self.narrowest or self.ladder[0]
+    def is_widened(self, format: Format) -> bool:
+        return format in self.ladder and format != (self.narrowest or self.ladder[0])
+
+    def ladder_from(self, format: Format) -> list[Format]:
+        return (
+            self.ladder[self.ladder.index(format) :]
+            if format in self.ladder
+            else [format, *self.ladder]
+        )
 
 
 def angle_name(slot: str) -> str:
@@ -70,32 +76,38 @@ def _state_parts(
     shape = slot.initial.shape
     if statistics is None or len(ladder) == 1:
         return {slot.name: Part([*ladder], slot.initial.size, slot.name)}
-
-    def part(memory_events: float, share: float = 1, **where: Any) -> Part:
-        roundings = memory_events / ladder[0].round_every
-        needed = max((b for limit, b in BITS_FOR_MEMORY.items() if roundings > limit), default=0)
-        wide_enough: list[Format] = [format for format in ladder if format.bits >= needed]
-        values = round(slot.initial.size * share)
-        return Part(wide_enough, values, slot.name, narrowest=ladder[0], **where)
-
-    memory = np.broadcast_to(statistics.memory_events, shape or (1,))
     axis, unit = (-3, 1) if len(shape) == 3 else (-1, VECTOR_CHANNELS)
+
+    def by_channel(values: np.ndarray) -> np.ndarray:
+        moved = np.moveaxis(np.broadcast_to(values, shape or (1,)), axis, 0)
+        return moved.reshape(len(moved), -1)
+
+    memory = by_channel(statistics.memory_events).max(axis=1)
+    needed = np.full(len(memory), ladder[0].bits)
+    for bits, most in MOST_ROUNDINGS.items():
+        roundings = by_channel(statistics.remembered_roundings(bits)).max(axis=1)
+        needed[(needed == bits) & (roundings > most * ladder[0].round_every)] *= 2
+    errors = {
+        b: by_channel(statistics.squared_output_errors(b)).sum(axis=1) for b in ROUNDED_WIDTHS
+    }
+
+    def part(channels: np.ndarray) -> Part:
+        return Part(
+            [format for format in ladder if format.bits >= needed[channels].max()],
+            slot.initial.size // len(needed) * len(channels),
+            slot.name,
+            axis,
+            tuple(sorted(channels.tolist())) if len(channels) < len(needed) else None,
+            narrowest=ladder[0],
+            squared_errors={bits: float(x[channels].sum()) for bits, x in errors.items()},
+        )
+
+    order = np.lexsort((-memory, -errors[4], -needed))
     whole = len(shape) not in (2, 3) or shape[-2] == 1 or ladder[0].round_every > 1
     units = 0 if whole else shape[axis] // unit
     if units < 2:
-        return {slot.name: part(memory.max())}
-
-    slowest = np.moveaxis(memory, axis, 0).reshape(shape[axis], -1).max(axis=1)
-    order = np.argsort(-slowest, kind="stable")
-    cuts = {units * at // GROUPS for at in range(GROUPS)}
-    cuts |= {-(-int((slowest > limit).sum()) // unit) for limit in BITS_FOR_MEMORY}
+        return {slot.name: part(order)}
+    cuts = {int(units * share) for share in GROUP_STARTS}
+    cuts |= {-(-int((needed >= bits).sum()) // unit) for bits in np.unique(needed)}
     bounds = [*sorted(cut * unit for cut in cuts if cut < units), len(order)]
-    return {
-        f"{slot.name}[{start}:{stop}]": part(
-            slowest[order[start]],
-            share=(stop - start) / len(order),
-            axis=axis,
-            channels=tuple(sorted(order[start:stop].tolist())),
-        )
-        for start, stop in pairwise(bounds)
-    }
+    return {f"{slot.name}[{a}:{b}]": part(order[a:b]) for a, b in pairwise(bounds)}

@@ -12,9 +12,7 @@ from edgessm.quant.packing import PLANES, pack, unpack
 SMALLEST_SCALE = 1e-25
 KEEP_NORMAL = 1e-30  # added to a float state, so that a long decay never reaches denormals
 
-# A scale is held while the largest value needs at least this share of it. Recomputing it at every
-# event either runs away or, by rounding, stops slow decay.
-HELD_FROM = 0.75
+HELD_FROM = 0.75  # a scale is held while the largest value needs at least this share of it
 HEADROOM = 1.06
 
 Writes = dict[str, Node]
@@ -45,28 +43,35 @@ def plain_codec(slot: Slot, floor: float = 0) -> Codec:
 def window_codec(slot: Slot, format: WindowFormat) -> Codec:
     if format.bits > 8:
         return plain_codec(slot if format.bits == 32 else replace(slot, storage="bfloat16"))
-
-    def scale_of(value: Node, held: Node) -> Node:
-        # A row that moves along the window gets the same scale again, so it is rounded only once.
-        return _as_scale(ops.reduce("amax", abs(value), -1) * (1 / largest_code(8)))
-
-    return _scaled_codec(slot, 8, scale_of, ops.const(0))
+    return _scaled_codec(slot, 8, _tight_scale(-1, largest_code(8)), ops.const(0))
 
 
 def state_codec(slot: Slot, format: StateFormat, count: Node | None = None) -> Codec:
     """`count` numbers the roundings, if there is not one for each event."""
     if format.bits == 32:
         return plain_codec(slot, KEEP_NORMAL)
-    largest = largest_code(format.bits) * 0.9999  # so that no offset carries a code out of range
+    axis, largest = scale_axis(slot.initial.shape), largest_code(format.bits)
 
-    def scale_of(value: Node, held: Node) -> Node:
-        needed = ops.reduce("amax", abs(value), scale_axis(value.shape)) * (1 / largest)
+    def held_scale(value: Node, held: Node) -> Node:
+        """Recomputed at every event, a scale either runs away or, by rounding, stops slow decay."""
+        needed = _peak(value, axis) * (1.0001 / largest)  # no offset may carry a code out of range
         fresh = _as_scale(needed * HEADROOM)
         scale = ops.apply("if_less", needed, held * HELD_FROM, fresh, held)
         return ops.apply("if_less", held, needed, fresh, scale)
 
     dither = offsets(format.rounding, slot.read().extent(-2), count or COUNTER.read())
+    # With 4 bits the range is too precious to leave slack in, and memories are short.
+    scale_of = held_scale if format.bits > 4 else _tight_scale(axis, largest)
     return _scaled_codec(slot, format.bits, scale_of, dither)
+
+
+def _tight_scale(axis: int, largest: int) -> Callable[[Node, Node], Node]:
+    """Values that have not changed get the same scale again, so they are not rounded twice."""
+    return lambda value, held: _as_scale(_peak(value, axis) * (1 / largest))
+
+
+def _peak(value: Node, axis: int) -> Node:
+    return ops.reduce("amax", abs(value), axis)
 
 
 def _as_scale(needed: Node) -> Node:
@@ -82,8 +87,10 @@ def _scaled_codec(
 
     def encode(value: Node, held: Node, dither: Node) -> Writes:
         scale = scale_of(value, held)
-        planes = pack(value * (1 / scale) + (dither + zero), bits)
-        return dict(zip(names, [*planes, scale], strict=True))
+        codes = value * (1 / scale) + (dither + zero)
+        if bits == 4:  # a tight scale may have been rounded down
+            codes = ops.apply("min", codes, 2**bits - 1)
+        return dict(zip(names, [*pack(codes, bits), scale], strict=True))
 
     start = encode(ops.const(slot.initial), ops.const(SMALLEST_SCALE), ops.const(0))
     planes = [Slot(name, slot.role, start[name].arg, "uint8") for name in names[:-1]]

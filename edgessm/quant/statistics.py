@@ -1,4 +1,4 @@
-"""What a float graph does on calibration events: the facts that formats are chosen and judged by."""
+"""What a float graph does on calibration events. Formats are chosen and judged by it."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from edgessm.quant.state import largest_code, scale_axis
 
 ROUNDED_WIDTHS = (4, 8, 16)
 MOST_INPUT_ROWS = 4096
+EFFECT_EVENTS = 24
 
 
 class StateStatistics:
@@ -22,6 +23,7 @@ class StateStatistics:
         self.events = 0
         self.first = self.last = initial
         self.peak = 0.0
+        self.effect: np.ndarray | None = None  # see `workflows.sensitivity`
         self._sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(()))
 
     def add(self, values: np.ndarray, log_decays: np.ndarray | None) -> None:
@@ -60,6 +62,23 @@ class StateStatistics:
     @property
     def memory_events(self) -> np.ndarray:
         return 2 / np.maximum(np.nan_to_num(self.loss), 1e-12)
+
+    def remembered_roundings(self, bits: int) -> np.ndarray:
+        """How many roundings' worth of noise each value holds once it has settled.
+
+        Under a held scale, a value that barely moves is mostly left as it is. At 4 bits the scale
+        follows the peak, so every event counts.
+        """
+        full = self.mean("squared peak") / largest_code(bits) ** 2 / 6 + 1e-60
+        return self.memory_events * (1 if bits == 4 else self.mean(("noise", bits)) / full)
+
+    def squared_output_errors(self, bits: int) -> np.ndarray:
+        """What rounding each value to these bits is expected to cost; zeros if that is unknown."""
+        if self.effect is None:
+            return np.zeros(self.last.shape)
+        noise = self.mean(("noise", bits)) / (self.mean("squared peak") + 1e-60)
+        seen = -np.expm1(-2 * EFFECT_EVENTS / self.memory_events)  # of an error's whole life
+        return np.nan_to_num(self.effect.reshape(self.last.shape) * noise / seen)
 
 
 @dataclass

@@ -27,7 +27,7 @@ class Codes(NamedTuple):
 
 
 def quantize_weights(weights: np.ndarray, bits: int, inputs: np.ndarray | None = None) -> Codes:
-    """Symmetric codes for [outputs, inputs]. Rows of recorded `inputs` allow them to be repaired."""
+    """Symmetric codes for [outputs, inputs]. Recorded `inputs` allow them to be repaired."""
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
         warnings.simplefilter("ignore")
         matrix, smoothing = torch.tensor(weights), torch.ones(())

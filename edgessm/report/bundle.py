@@ -37,7 +37,7 @@ def _print_formats(manifest: Manifest) -> None:
     for part in manifest.widened:
         widened[manifest.formats[part]].append(part)
     for format, parts in widened.items():
-        say(f"Widened to {format}, for a long memory or the budget: {', '.join(parts)}.")
+        say(f"Widened to {format}, for their memory or their effect: {', '.join(parts)}.")
 
 
 def _print_check(manifest: Manifest, check: Check) -> None:

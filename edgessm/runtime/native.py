@@ -56,7 +56,7 @@ class NativeEngine(Engine):
             raise BundleError(f"This CPU cannot run the path {name!r}.")
 
     def decode(self, state: np.ndarray) -> Outputs:
-        """The tensors that the float model would carry, from a session's `state` on any back end."""
+        """The tensors that the float model would carry, from any back end's `state`."""
         shapes = {slot.name: slot.shape for slot in self.manifest.slots}
         values, whole = np.empty(width(shapes), np.float32), aligned_bytes(self.state_bytes)
         whole[:] = state

@@ -19,7 +19,7 @@ from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner, track
 from edgessm.models.base import StreamModel
 from edgessm.models.streaming import ModelSession
-from edgessm.runtime import BACKENDS, Engine, start
+from edgessm.runtime import Engine, start_all
 from edgessm.runtime.engine import width
 from edgessm.targets.host import processor_name
 from edgessm.tracing.adapter import UserModel
@@ -99,7 +99,7 @@ def enforce(check: Check, budget: float | None, outlook: Outlook) -> None:
         if not math.isfinite(result.worst_error):
             raise CheckError(
                 f"{run}, the model or its {result.backend} engine gave values that are not finite. "
-                f"Nothing was written. Try real events with --data, or a lower --check-events.{hints}"
+                f"Nothing was written. Try --data, or a lower --check-events.{hints}"
             )
         if budget is not None and result.worst_error > budget:
             raise CheckError(
@@ -117,7 +117,7 @@ def check_backends(
     events: Events | None,
     float64_error: float | None,
 ) -> Check:
-    engines = [start(folder, manifest, backend) for backend in BACKENDS]
+    engines = start_all(folder, manifest)
     sessions = [engine.session() for engine in engines]
     tracked = track(reference, sessions, stream, width(manifest.outputs["step"]))
     results = tuple(

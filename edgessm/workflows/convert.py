@@ -15,7 +15,9 @@ from edgessm.export.cross import cross_compile
 from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph import Graph
 from edgessm.graph.windows import Windows, windowed
+from edgessm.nn import RunningMean
 from edgessm.quant import Precision, Quantizer
+from edgessm.quant.allocation import allocate
 from edgessm.quant.formats import AngleForm, Rounding
 from edgessm.runtime.native import NativeEngine
 from edgessm.targets.profiles import find_target
@@ -94,18 +96,23 @@ def convert(
         graph, scratch = step_graph(loaded, events), Path(temporary)
         graph = windowed(graph, windows) if windows else graph
         reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
-        real = events is not None and not asked.is_exact
-        quantizer = Quantizer(graph, stream and calibrate(graph, stream, real, scratch / "probe"))
+        real, module = events is not None, None if windows else loaded.model
+        if asked.is_exact:
+            real, module = False, None
+        statistics = stream and calibrate(graph, module, stream, real, scratch / "probe")
+        quantizer = Quantizer(graph, statistics)
 
         on_progress("compiling")
         name = path.resolve().name.removesuffix(".edgessm")
         twin = _write_float32(graph, name, draft if asked.is_exact else draft / TWIN)
-        plan = first = quantizer.plan(asked, by_memory=limit is not None)
+        plan = quantizer.plan(asked, by_memory=limit is not None)
+        if stream and limit:
+            plan = allocate(quantizer, plan, asked.preset, limit)
         manifest = twin.manifest
         if not asked.is_exact:
             write_manifest(twin.folder, manifest)
             plan, manifest = write_within_budget(
-                quantizer, first, twin, stream, limit, draft, scratch, on_progress
+                quantizer, plan, twin, stream, limit, draft, scratch, on_progress
             )
         if device:
             on_progress(f"compiling for {device.name}")
@@ -116,12 +123,15 @@ def convert(
             "precision": asked.name,
             "target": device and device.name,
             "formats": {part: str(format) for part, format in plan.items()},
-            "widened": tuple(part for part in plan if plan[part] != quantizer.parts[part].asked),
+            "widened": tuple(part for part in plan if quantizer.parts[part].is_widened(plan[part])),
             "assumed": {key: str(value) for key, value in loaded.assumed.items()},
             "window": windows and windows.length,
             "hop": windows and windows.hop,
             "float32_state_bytes": twin.state_bytes,
             "budget": limit,
+            "default_budget": asked.budget,
+            "pools": not windows
+            and any(isinstance(m, RunningMean) for m in loaded.model.modules()),
         }
         if stream:
             on_progress(f"checking {stream.length:,} events")

@@ -15,7 +15,7 @@ from edgessm.workflows.widening import widen
 
 # Other back ends round ties differently, and other stretches of a stream are a little harder, so
 # the native engine must leave this much of the budget.
-MARGIN = 0.1
+MARGIN = 0.2
 
 
 def write_within_budget(

@@ -49,7 +49,7 @@ class _Search:
         self, quantizer: Quantizer, plan: Plan, twin: Engine, stream: Stream, scratch: Path
     ) -> None:
         self.quantizer, self.twin, self.stream = quantizer, twin, stream
-        self.ladders = {part: quantizer.parts[part].ladder for part in plan}
+        self.ladders = {part: quantizer.parts[part].ladder_from(plan[part]) for part in plan}
         # Each part can be switched to its exact format, even if the user has ruled that out.
         self.options = {
             part: list(dict.fromkeys([*ladder, type(ladder[0])()]))
