@@ -8,7 +8,7 @@ from typer import Argument, Option
 from edgessm.errors import EdgessmError
 
 Bundle = Annotated[Path, Argument(help="A folder written by `edgessm export`.")]
-Backend = Annotated[str, Option(help="native or onnx.")]
+Backend = Annotated[str, Option(help="native, onnx, cuda or tensorrt; also onnx:cuda, onnx:tensorrt.")]
 Target = Annotated[
     str | None,
     Option(help="Also build for jetson-orin, jetson-xavier, jetson-thor, aarch64, x86-64 or cuda."),

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from edgessm.bundle.manifest import C_PROJECT, INITIAL_STATE, Manifest
 from edgessm.export.c_project import write_c_project
+from edgessm.export.cuda_project import write_cuda_project
 from edgessm.export.layout import describe, initial_state
 from edgessm.export.onnx_graph import write_onnx
 from edgessm.export.vectors import write_vectors
@@ -12,9 +13,10 @@ from edgessm.targets.compiler import build_library, library_name
 
 
 def write_native(graph: Graph, name: str, folder: Path) -> Manifest:
-    """The C project, its library for this machine, and the test vectors that it gives."""
+    """The C and CUDA projects, the library for this machine, and its test vectors."""
     manifest = describe(graph, name)
-    write_c_project(graph, manifest, folder / C_PROJECT)
+    program = write_c_project(graph, manifest, folder / C_PROJECT)
+    write_cuda_project(graph, manifest, program, folder)
     (folder / INITIAL_STATE).write_bytes(initial_state(graph, manifest))
     build_library(folder / C_PROJECT, folder / library_name(manifest))
     write_vectors(graph, manifest, folder)

@@ -38,26 +38,34 @@ class Printer:
         if isinstance(kernel, Routine):
             arguments = [self._pointer(x.buffer, x.offset) for x in kernel.accesses()]
             return f"{kernel.op}({', '.join([*arguments, *map(str, kernel.sizes)])});"
-        function = _KernelText(kernel)
+        function = self._function(kernel)
         layer = re.sub(r"\.\d+", "", list(kernel.statements())[-1].origin)
         name = f"k{len(self._names)}_{identifier(layer)}".rstrip("_")
         name = self._names.setdefault(function.text, name)
         return f"{name}({', '.join(map(self._pointer, function.parameters))});"
 
+    def _function(self, loop: Loop) -> "KernelText":
+        return KernelText(loop)
+
     def _pointer(self, buffer: Buffer, offset: int = 0) -> str:
+        return f"{self._base(buffer)} + {offset}" if offset else self._base(buffer)
+
+    def _base(self, buffer: Buffer) -> str:
         ctype = C_TYPES[buffer.storage]
-        base = {
+        return {
             "input": f"in->{identifier(buffer.name)}",
             "output": f"(float *)&out->{identifier(buffer.name)}",
             "state": f"state->{self.fields.get(buffer.name)}",
             "weights": f"WEIGHTS({ctype}, {buffer.offset_bytes})",
             "scratch": f"SCRATCH({ctype}, {buffer.offset_bytes})",
         }[buffer.space]
-        return f"{base} + {offset}" if offset else base
 
 
-class _KernelText:
+class KernelText:
     """The parameter list and body of one fused loop."""
+
+    pointer = "*restrict "
+    vectors = True  # whose lanes must be packed to be loaded or stored
 
     def __init__(self, loop: Loop) -> None:
         self.names: dict[Buffer, str] = {}
@@ -70,7 +78,7 @@ class _KernelText:
             self.names[buffer] = f"{buffer.space.removesuffix('s')}{at}"
             constness = "" if buffer in written else "const "
             declarations.append(
-                f"{constness}{C_TYPES[buffer.storage]} *restrict {self.names[buffer]}"
+                f"{constness}{C_TYPES[buffer.storage]} {self.pointer}{self.names[buffer]}"
             )
         self.undeclared: set[Buffer] = set()
         self.scalars: set[Buffer] = set()
@@ -123,7 +131,7 @@ class _KernelText:
         if target.buffer.space == "local":
             return f"{self._read(target)} = {value};"
         storage, address, stride = target.buffer.storage, self._address(target), target.strides[0]
-        if stride > 1:
+        if stride > 1 and self.vectors:
             return f"SCATTER({storage}, {C_TYPES[storage]}, {address}, {stride}, {value}, n);"
         return f"store_{storage}({address}, {value}, n);"
 
@@ -138,7 +146,7 @@ class _KernelText:
         address = self._address(operand)
         if lane_stride == 0:
             return f"broadcast_{buffer.storage}({address})"
-        if lane_stride > 1:
+        if lane_stride > 1 and self.vectors:
             address = f"GATHER({C_TYPES[buffer.storage]}, {address}, {lane_stride}, n)"
         return f"load_{buffer.storage}({address}, n)"
 

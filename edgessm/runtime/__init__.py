@@ -1,5 +1,6 @@
 """Engines and sessions. Nothing here imports torch."""
 
+from contextlib import suppress
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -7,19 +8,29 @@ from pathlib import Path
 from edgessm.bundle import Manifest, open_bundle
 from edgessm.errors import EdgessmError
 from edgessm.runtime.engine import Engine, Session
+from edgessm.targets.gpu import GpuError
 
-__all__ = ["BACKENDS", "Engine", "Session", "load", "start"]
+__all__ = ["BACKENDS", "Engine", "Session", "load", "start", "start_all"]
 
-BACKENDS = {"native": "native.NativeEngine", "onnx": "onnx_runtime.OnnxEngine"}
+BACKENDS = {
+    "native": "native.NativeEngine",
+    "onnx": "onnx_runtime.OnnxEngine",
+    "cuda": "cuda.CudaEngine",
+    "tensorrt": "tensorrt.TensorRtEngine",
+}
 
 
 def load(bundle: str | PathLike[str], backend: str = "native") -> Engine:
-    """Open a bundle on the named back end. No other ever stands in for it."""
+    """Open a bundle on the named back end. No other ever stands in for it.
+
+    An option follows a colon, as in `onnx:cuda` or `tensorrt:plugin`.
+    """
     return start(Path(bundle), open_bundle(Path(bundle)), backend)
 
 
 def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
     """An engine over files that are known to be whole."""
+    backend, *option = backend.split(":", 1)
     if backend not in BACKENDS:
         raise EdgessmError(f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.")
     module, name = BACKENDS[backend].split(".")
@@ -27,4 +38,17 @@ def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
         engine_class = getattr(import_module(f"{__name__}.{module}"), name)
     except ModuleNotFoundError as error:
         raise EdgessmError(f"The {backend} back end needs `pip install {error.name}`.") from None
-    return engine_class(folder, manifest)
+    options = getattr(engine_class, "options", ())
+    if option and option[0] not in options:
+        known = " or ".join([backend, *(f"{backend}:{x}" for x in options)])
+        raise EdgessmError(f"The {backend} back end has no option {option[0]!r}. Use {known}.")
+    return engine_class(folder, manifest, *option)
+
+
+def start_all(folder: Path, manifest: Manifest) -> list[Engine]:
+    """An engine on each back end, but for those that lack a GPU or its libraries here."""
+    engines = []
+    for backend in BACKENDS:
+        with suppress(GpuError):
+            engines.append(start(folder, manifest, backend))
+    return engines

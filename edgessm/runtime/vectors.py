@@ -38,10 +38,7 @@ def verify(engine: Engine) -> Verified:
 
     The native engine must give the very same bits. The others are held to a tolerance.
     """
-    if not (engine.folder / VECTORS).is_file():
-        raise BundleError(f"{engine.folder} has no test vectors. Export it anew.")
-    with np.load(engine.folder / VECTORS) as file:
-        stored = dict(file)
+    stored = _load(engine)
     events, laps = _named(stored, "event."), int(stored["laps"])
     actual, digest = _replay(engine, events, laps)
     errors = {name: _error(actual[name], x) for name, x in _named(stored, "output.").items()}
@@ -59,6 +56,17 @@ def verify(engine: Engine) -> Verified:
             "Use the native back end."
         )
     return Verified(laps * len(next(iter(events.values()))), errors[worst], same_bits)
+
+
+def stored_events(engine: Engine) -> Outputs:
+    return _named(_load(engine), "event.")
+
+
+def _load(engine: Engine) -> dict[str, np.ndarray]:
+    if not (engine.folder / VECTORS).is_file():
+        raise BundleError(f"{engine.folder} has no test vectors. Export it anew.")
+    with np.load(engine.folder / VECTORS) as file:
+        return dict(file)
 
 
 def _replay(engine: Engine, events: Outputs, laps: int) -> tuple[Outputs, str]:

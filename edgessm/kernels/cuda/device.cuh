@@ -1,0 +1,59 @@
+/* The primitives of the C engine's plain path, for a lane that is a thread. It includes nothing,
+ * since NVRTC has no headers. Compile with --fmad=false: each operation rounds as written. */
+
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef float vfloat;
+typedef uint32_t vint; /* unsigned, so that it wraps */
+
+#define LANES 1
+#define INLINE static __device__ __forceinline__
+#define KERNEL INLINE
+#define UNROLLED _Pragma("unroll")
+#ifndef INFINITY
+#define INFINITY from_bits(0x7F800000u)
+#define NAN from_bits(0x7FC00000u)
+#endif
+enum { TILE = 16, WARP = 32 };
+
+/* The threads of one stream, which lie in the blocks along y, share out the values of i. */
+#define EACH(i, count)                                                    \
+  for (int i = (int)(blockIdx.y * blockDim.x + threadIdx.x); i < (count); \
+       i += (int)(gridDim.y * blockDim.x))
+
+/* Stands for a compound literal of C in the headers that are shared with the C engine. */
+template <class T> struct Literal { typedef T type; };
+template <> struct Literal<const float[]> {
+  struct type {
+    float values[16];
+    __device__ operator const float *() const { return values; }
+  };
+};
+
+INLINE vfloat splat(float x) { return x; }
+INLINE vint splat_int(uint32_t x) { return x; }
+INLINE vint bits_of(vfloat x) { return __float_as_uint(x); }
+INLINE vfloat from_bits(vint x) { return __uint_as_float(x); }
+INLINE vfloat vto_float(vint x) { return (float)(int32_t)x; }
+INLINE vint vshift_right(vint x, vint count) { return (vint)((int32_t)x >> count); }
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return a > b ? a : b; }
+INLINE vfloat vmin(vfloat a, vfloat b) { return a < b ? a : b; }
+INLINE vfloat vsqrt(vfloat x) { return sqrtf(x); }
+INLINE vfloat vround(vfloat x) { return rintf(x); }
+INLINE vfloat vfloor(vfloat x) { return floorf(x); }
+INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) { return a < b ? yes : no; }
+INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) { return a == b ? yes : no; }
+
+/* All memory is read and written through these, whatever type it holds at the time. */
+#define LOAD_AND_STORE(size)                                                                \
+  INLINE vint load_##size(const void *from, int) { return *(const uint##size##_t *)from; } \
+  INLINE void store_##size(void *to, vint x, int) { *(uint##size##_t *)to = (uint##size##_t)x; }
+LOAD_AND_STORE(32)
+LOAD_AND_STORE(16)
+LOAD_AND_STORE(8)
+INLINE uint32_t word_at(const void *from) { return load_32(from, LANES); }

@@ -1,0 +1,158 @@
+"""Arranges the kernels of an entry point for a GPU, where a lane is a thread.
+
+A phase is work that threads share out with no need to meet. Phases that touch no common memory
+form a stage, and threads meet between stages: at a barrier, or at the end of a launch.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from edgessm.graph.graph import STORAGE_BYTES
+from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Loop, Routine, Statement, padded
+
+THREADS_PER_OUTPUT = 4  # of a matrix product
+MOST_BLOCKS = 1024  # for one stream
+
+
+class Span(NamedTuple):
+    """A range of bytes."""
+
+    space: str
+    start: int
+    stop: int
+
+    def meets(self, other: "Span") -> bool:
+        return self.space == other.space and self.start < other.stop and other.start < self.stop
+
+
+@dataclass(frozen=True)
+class Phase:
+    call: str
+    threads: int  # the most that it can keep busy
+    reads: Sequence[Span]
+    writes: Sequence[Span]
+
+    def must_follow(self, other: "Phase") -> bool:
+        pairs = [
+            (self.writes, other.writes),
+            (self.writes, other.reads),
+            (self.reads, other.writes),
+        ]
+        return any(a.meets(b) for ours, theirs in pairs for a in ours for b in theirs)
+
+
+Stage = list[Phase]
+
+
+class Grid(NamedTuple):
+    """One launch. Only a single block can meet at a barrier, so only it has several stages."""
+
+    blocks: int
+    stages: list[Stage]
+
+
+def size_bytes(buffer: Buffer) -> int:
+    return buffer.size * STORAGE_BYTES[buffer.storage]
+
+
+def without_folds(kernels: Iterable[Kernel], free_at: int) -> Iterator[Kernel]:
+    """Let each loop store the terms of its folds, from `free_at` in scratch, for routines to add.
+
+    Those add in the order of the C, so the bits are the same whatever the number of threads.
+    """
+    for kernel in kernels:
+        if isinstance(kernel, Routine):
+            yield kernel
+            continue
+        staging = _Staging(kernel.extent, free_at)
+        yield staging.rewritten(kernel)
+        yield from staging.folds
+
+
+class _Staging:
+    def __init__(self, lanes: int, free_at: int) -> None:
+        self.lanes, self.free_at = lanes, free_at
+        self.folds: list[Routine] = []
+
+    def rewritten(self, loop: Loop) -> Loop:
+        body: list[Loop | Statement] = []
+        for item in loop.body:
+            if isinstance(item, Loop):
+                body.append(self.rewritten(item))
+            else:
+                body += self._stores(item) if item.fold else [item]
+        return replace(loop, body=body)
+
+    def _stores(self, fold: Statement) -> list[Statement]:
+        result = fold.target
+        terms = {x: self._buffer(result.buffer.size) for x in dict.fromkeys(fold.operands)}
+        operands, sizes = (
+            [Access(terms[x]) for x in fold.operands],
+            (result.buffer.size, self.lanes),
+        )
+        self.folds.append(
+            Routine(f"fold_{fold.op}", Access(result.buffer), operands, sizes, fold.origin)
+        )
+        strides = (1, *(stride * self.lanes for stride in result.strides[1:]))
+        return [
+            Statement(
+                "copy",
+                Access(buffer, result.offset * self.lanes, strides),
+                [term],
+                fold.loops,
+                fold.origin,
+            )
+            for term, buffer in terms.items()
+        ]
+
+    def _buffer(self, rows: int) -> Buffer:
+        buffer = Buffer("scratch", "float32", rows * self.lanes, offset_bytes=self.free_at)
+        self.free_at += size_bytes(buffer)
+        return buffer
+
+
+def phase_of(kernel: Kernel, call: str, span_of: Callable[[Buffer], Span]) -> Phase:
+    steps = [kernel] if isinstance(kernel, Routine) else list(kernel.statements())
+
+    def spans(accesses: Iterable[Access]) -> list[Span]:
+        buffers = dict.fromkeys(access.buffer for access in accesses)
+        return [span_of(x) for x in buffers if x.space not in ("local", "weights")]
+
+    return Phase(call, _threads(kernel), spans(kernel.accesses()), spans(s.target for s in steps))
+
+
+def _threads(kernel: Kernel) -> int:
+    if isinstance(kernel, Loop):
+        return kernel.extent
+    if kernel.op.startswith("linear"):
+        rows, outputs, _ = kernel.sizes
+        return rows * padded(outputs) * THREADS_PER_OUTPUT
+    return kernel.target.buffer.size * (TILE if kernel.op.startswith("fold") else 1)
+
+
+def stages_of(phases: Iterable[Phase]) -> list[Stage]:
+    """Put each phase in the earliest stage that comes after all that it must follow."""
+    stages: list[Stage] = []
+    for phase in phases:
+        at = len(stages)
+        while at and not any(map(phase.must_follow, stages[at - 1])):
+            at -= 1
+        if at == len(stages):
+            stages.append([])
+        stages[at].append(phase)
+    return stages
+
+
+def grids_of(stages: Iterable[Stage], block_threads: int, most_serial_rounds: int) -> list[Grid]:
+    """Spread each wide stage over many blocks, and leave the runs between them to one block."""
+    grids: list[Grid] = []
+    for stage in stages:
+        blocks = -(-max(phase.threads for phase in stage) // block_threads)
+        if blocks > most_serial_rounds:
+            grids.append(Grid(min(blocks, MOST_BLOCKS), [stage]))
+        elif grids and grids[-1].blocks == 1:
+            grids[-1].stages.append(stage)
+        else:
+            grids.append(Grid(1, [stage]))
+    return grids

@@ -1,0 +1,1 @@
+"""What the `cuda` and `tensorrt` back ends are made of."""

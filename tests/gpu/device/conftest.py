@@ -1,0 +1,74 @@
+"""These tests run on a GPU if there is one. `test_emulated.py` runs them on the emulation."""
+
+import numpy as np
+import pytest
+
+from edgessm.bundle import write_manifest
+from edgessm.export import cuda_project
+from edgessm.export.engine_files import write_native, write_onnx_graphs
+from edgessm.graph import Entry, Graph, Slot
+from edgessm.graph import node as ops
+from edgessm.signature import Features, Signature, Timing
+from edgessm.targets.gpu import GpuError, find_device
+from tests.gpu.graphs import graph_for
+
+
+@pytest.fixture(scope="package", autouse=True)
+def gpu_with_an_empty_cache(tmp_path_factory):
+    try:
+        find_device()
+    except GpuError as error:
+        pytest.skip(str(error))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_faults(pytestconfig):
+    yield
+    if hasattr(pytestconfig, "emulation"):
+        assert not pytestconfig.emulation.fault()
+
+
+@pytest.fixture
+def emulation(pytestconfig):
+    return getattr(pytestconfig, "emulation", None) or pytest.skip("it is about the emulation")
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Write a tiny model in the form of a large one: many launches, of several blocks each."""
+    monkeypatch.setattr(cuda_project, "MOST_BLOCK_WEIGHT_BYTES", -1)
+    monkeypatch.setattr(cuda_project, "MOST_SERIAL_ROUNDS", 1)
+    monkeypatch.setattr(cuda_project, "BLOCK_THREADS", 32)
+
+
+def bundle_of(graph, folder):
+    manifest = write_native(graph, "model", folder)
+    write_onnx_graphs(graph, folder)
+    write_manifest(folder, manifest)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def log_bundle(tmp_path_factory):
+    return bundle_of(graph_for("mhp", "int8"), tmp_path_factory.mktemp("log") / "it's a bundle")
+
+
+@pytest.fixture(scope="package")
+def restarting_bundle(tmp_path_factory):
+    """It reads every time input, restarts after 10 units, and has a slot that is never written."""
+    timing = Timing(first_gap=0.5, max_time=10, restarts=True)
+    total = Slot("total", "exact", np.arange(3, dtype=np.float32))
+    fixed = Slot("fixed", "exact", np.full(3, 2, np.float32))
+    sizes = {"x": [3], "gap": [], "elapsed": []}
+    inputs = {name: ops.leaf("input", name, shape, "float32") for name, shape in sizes.items()}
+    new = total.read() + inputs["x"] * inputs["gap"]
+    y = new * fixed.read() + inputs["elapsed"]
+    graph = Graph(
+        Signature(features=Features(count=3), timing=timing),
+        {"total": total, "fixed": fixed},
+        {"step": Entry(inputs, {"y": y}, {"y": (3,)}, {"total": new})},
+    )
+    return bundle_of(graph, tmp_path_factory.mktemp("restarting"))

@@ -1,0 +1,56 @@
+"""Many streams in one call, against as many native sessions."""
+
+import numpy as np
+import pytest
+
+import edgessm
+from edgessm.errors import EventError
+from tests.engines import assert_same_bits
+
+
+@pytest.mark.parametrize("clock", ["time", "gap"])
+def test_each_stream_is_a_session(clock, restarting_bundle):
+    random, native = np.random.default_rng(0), edgessm.load(restarting_bundle)
+    x, gaps = (
+        random.standard_normal((4, 14, 3)),
+        random.exponential([[0.1], [0.5], [1], [3]], (4, 14)),
+    )
+    times = gaps if clock == "gap" else 1e9 + np.cumsum(gaps, axis=1)
+    streams = edgessm.load(restarting_bundle, "cuda").streams(4)
+    sessions = [native.session() for _ in range(len(streams))]
+    for call, part in [("run", np.s_[:3]), ("step", 3), ("run", np.s_[4:4]), ("run", np.s_[4:])]:
+        together = getattr(streams, call)(x=x[:, part], **{clock: times[:, part]})
+        for at, session in enumerate(sessions):
+            alone = getattr(session, call)(x=x[at, part], **{clock: times[at, part]})
+            assert_same_bits({name: rows[at] for name, rows in together.items()}, alone)
+        if call == "step":
+            streams.reset(1)
+            sessions[1].reset()
+            streams.load(2, sessions[0].save())
+            sessions[2] = native.session(streams.save(0))
+    assert [streams.save(at) for at in range(4)] == [session.save() for session in sessions]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"type": [0, 1, 9], "time": [2, 2, 2]}, "Stream 2: type 9 is out of range"),
+        ({"type": [0, 1, 2], "time": [2, 0, 2]}, "Stream 1: time 0.0 is before"),
+        ({"type": [0, 1, 2], "gap": [2, 2, np.inf]}, "Stream 2: gap inf is not finite"),
+        ({"type": [0, 1, 2], "time": ["a", "b", "c"]}, "must hold numbers"),
+        ({"type": [0, 1], "time": [2, 2]}, r"type must be \[3\]"),
+        ({"type": [0, 1, 2]}, "takes type and time or gap"),
+    ],
+)
+def test_a_refused_event_changes_no_stream(columns, message, log_streams):
+    before = [log_streams.save(at) for at in range(3)]
+    with pytest.raises(EventError, match=message):
+        log_streams.step(**columns)
+    assert [log_streams.save(at) for at in range(3)] == before
+
+
+@pytest.fixture(scope="module")
+def log_streams(log_bundle):
+    streams = edgessm.load(log_bundle, "cuda").streams(3)
+    streams.step(type=[0, 1, 2], time=[1, 1, 1])
+    return streams

@@ -1,0 +1,64 @@
+"""NVRTC compiles the kernels for each GPU that the docs name. That takes no GPU."""
+
+import os
+
+import pytest
+
+from edgessm.bundle.launches import KERNELS, read_launches
+from edgessm.export import cuda_project
+from edgessm.targets import gpu
+from tests.gpu.graphs import graph_for, write_sources
+from tests.gpu.tools import run_python
+
+pytest.importorskip("cuda.bindings")
+
+# Optimizing takes six times as long, so by default only one model gets it.
+QUICKLY = [] if os.environ.get("EDGESSM_OPTIMIZE_ALL") else ["--Ofast-compile=max"]
+EM_CUDA = 190
+
+WITH_NVRTC_12 = """
+import ctypes, os, pathlib, sys
+ctypes.CDLL(f"{os.environ['PYTHONPATH']}/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
+from edgessm.targets import gpu
+assert gpu.nvrtc_version()[0] == 12
+gpu.NVRTC_FLAGS += sys.argv[1].split()
+for source in sys.argv[2:]:
+    print(b"sm_72" in gpu.compile_cubin(pathlib.Path(source), 72))
+"""
+
+
+def assert_compiles(folder, architecture):
+    cubin = gpu.compile_cubin(folder / KERNELS, architecture)
+    assert cubin[:4] == b"\x7fELF" and cubin[18] == EM_CUDA
+    assert f"sm_{architecture}".encode() in cubin
+    for entry in read_launches(folder).entries.values():
+        assert all(f".text.{launch.kernel}\0".encode() in cubin for launch in entry.launches)
+
+
+@pytest.mark.parametrize("architecture", [87, 90, 110])
+def test_every_family_and_format_compiles(architecture, every_bundle, monkeypatch):
+    monkeypatch.setattr(gpu, "NVRTC_FLAGS", gpu.NVRTC_FLAGS + QUICKLY)
+    for folder in every_bundle:
+        assert_compiles(folder, architecture)
+
+
+def test_every_family_and_format_compiles_for_xavier(every_bundle):
+    sources = [folder / KERNELS for folder in every_bundle]
+    printed = run_python("-c", WITH_NVRTC_12, " ".join(QUICKLY), *sources, tool="nvrtc12")
+    assert printed.split() == ["True"] * len(sources)
+
+
+def test_the_form_of_large_models_compiles_optimized(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda_project, "MOST_BLOCK_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(cuda_project, "BLOCK_THREADS", 32)
+    write_sources(graph_for("mamba2", "weights4"), tmp_path)
+    assert len(read_launches(tmp_path).entries["step"].launches) > 1
+    assert_compiles(tmp_path, 87)
+
+
+def test_failures_name_their_cause(tmp_path):
+    (tmp_path / "bad.cu").write_text("not CUDA")
+    with pytest.raises(gpu.GpuError, match=r"(?s)could not compile.*not CUDA"):
+        gpu.compile_cubin(tmp_path / "bad.cu", 87)
+    with pytest.raises(gpu.GpuError, match=r"cannot compile for sm_20.*pip install"):
+        gpu.compile_cubin(tmp_path / "bad.cu", 20)

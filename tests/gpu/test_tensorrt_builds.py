@@ -1,0 +1,72 @@
+"""TensorRT-RTX builds engines with no GPU, through the back end's own code. It cannot run them."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+from edgessm.bundle import open_bundle
+from edgessm.runtime import start, vectors
+from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
+from tests.gpu.tools import run_python
+
+BUILD = """
+import pathlib, sys
+import tensorrt_rtx_bindings as trt
+from edgessm.runtime.gpu.tensorrt_build import build_engine
+assert trt.__version__.startswith(sys.argv[1])
+for graph in sys.argv[2:]:
+    print(len(build_engine(trt, pathlib.Path(graph))))
+"""
+MISSING_FROM_THE_REAL_MODULE = """
+import json
+import tensorrt_rtx_bindings as real
+from tests.gpu.emulation import tensorrt as fake
+classes = {n: x for n, x in vars(fake).items() if getattr(x, "__module__", "") == fake.__name__}
+members = [(n, m) for n, x in classes.items() if isinstance(x, type) for m in dir(x) if m[0] != "_"]
+members = [(n, m) for n, m in members if m in vars(classes[n]) and n == classes[n].__name__]
+print(json.dumps([len(members), [x for x in members if not hasattr(getattr(real, x[0]), x[1])]]))
+"""
+
+
+def graphs_of(bundles):
+    """A peek has the same patterns in every format, so one format's is enough."""
+    peeks = [folder / "peek.onnx" for folder in bundles if folder.name.endswith("int4")]
+    return [folder / "step.onnx" for folder in bundles] + peeks
+
+
+def assert_builds(graphs, version):
+    sizes = run_python("-c", BUILD, version, *graphs, tool=f"rtx{version.replace('.', '')}").split()
+    assert len(sizes) == len(graphs) and min(map(int, sizes)) > 1000
+
+
+def test_the_plain_graphs_build_in_version_1_7(every_bundle):
+    assert_builds(graphs_of(every_bundle), "1.7")
+
+
+def test_the_graphs_with_byte_weights_build_in_version_1_4(every_bundle, tmp_path):
+    graphs = {x: tmp_path / f"{x.parent.name}-{x.name}" for x in graphs_of(every_bundle)}
+    for source, target in graphs.items():
+        write_with_byte_weights(source, target)
+    assert_builds(list(graphs.values()), "1.4")
+
+
+def test_byte_weights_compute_the_same(int8_bundle, tmp_path):
+    manifest, copy = open_bundle(int8_bundle), shutil.copytree(int8_bundle, tmp_path / "copy")
+    write_with_byte_weights(int8_bundle / "step.onnx", copy / "step.onnx")
+    graph = onnx.load(copy / "step.onnx").graph
+    assert not {"QuantizeLinear", "DequantizeLinear"} & {node.op_type for node in graph.node}
+    assert onnx.TensorProto.INT8 not in {tensor.data_type for tensor in graph.initializer}
+    before, after = (start(folder, manifest, "onnx") for folder in (int8_bundle, copy))
+    events = vectors.stored_events(before)
+    expected = before.session().run(**events)
+    for name, values in after.session().run(**events).items():
+        np.testing.assert_allclose(values, expected[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("tool", ["rtx14", "rtx17"])
+def test_the_stand_in_for_tensorrt_has_only_what_tensorrt_has(tool):
+    count, missing = json.loads(run_python("-c", MISSING_FROM_THE_REAL_MODULE, tool=tool))
+    assert count > 20 and not missing
