@@ -1,12 +1,13 @@
 """`edgessm drift`."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from edgessm.cli import options
+from edgessm.cli import device, options
 from edgessm.cli.columns import with_column_options
 from edgessm.errors import EdgessmError
 
@@ -32,6 +33,9 @@ def drift(
         int | None, Option(metavar="N", help="Draw blocks of N events, instead of looping.")
     ] = None,
     seed: Annotated[int, Option(help="Seeds the blocks, and simulated events.")] = 0,
+    on: device.On = None,
+    ssh: device.Ssh = "ssh",
+    python: device.Python = "python3",
     as_json: options.Json = False,
     columns: "Columns | None" = None,
 ) -> None:
@@ -40,7 +44,7 @@ def drift(
     from edgessm.workflows.drift import drift
 
     bundles, data = _bundles_and_events(paths)
-    with stages() as show:
+    with nullcontext(device.show_stage) if on else stages() as show:
         results = [
             drift(
                 bundle,
@@ -51,6 +55,7 @@ def drift(
                 resample=resample,
                 seed=seed,
                 columns=columns,
+                on=device.remote(on, ssh, python),
                 on_progress=show,
             )
             for bundle in bundles

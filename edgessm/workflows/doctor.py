@@ -3,13 +3,17 @@
 import platform
 import shlex
 import shutil
-from importlib.util import find_spec
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 
 from edgessm.errors import EdgessmError
+from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
 from edgessm.signature import Record
 from edgessm.targets import packages
 from edgessm.targets.board import Board, Gpu, find_gpu, identify_board
 from edgessm.targets.compiler import find_compiler
+from edgessm.targets.gpu import nvrtc_version
 
 
 class Finding(Record):
@@ -28,71 +32,74 @@ class Diagnosis(Record):
 def doctor() -> Diagnosis:
     """Look at what is installed, and change nothing. `verify` tries the back ends on a bundle."""
     board, gpu = identify_board(), find_gpu()
-    no_gpu = None if gpu else _driver_advice(board)
-    cuda_advice = f"Run `pip install '{packages.gpu_requirement(gpu.cuda_major)}'`." if gpu else ""
-    findings = [
-        _runtime(),
-        _packages("train and export", packages.EXPORT_PACKAGES, packages.FULL_INSTALL),
-        _compiler(),
-        _packages("export --target", ("ziglang",), "Run `pip install ziglang`."),
-        _packages("back end onnx", ("onnxruntime",), "Run `pip install onnxruntime`."),
-        _packages("back end cuda", ("cuda-core",), cuda_advice, no_gpu),
-        _tensorrt(board, no_gpu),
-        _ssh(),
-    ]
+    probes: dict[str, Callable[[], str]] = {
+        "run and measure bundles": _runtime,
+        "train and export": partial(_installed, packages.EXPORT_PACKAGES, packages.FULL_INSTALL),
+        "compile C": _compiler,
+        "export --target": partial(_installed, ("ziglang",), "Run `pip install ziglang`."),
+        "back end onnx": _onnx,
+        "back end cuda": partial(_cuda, board, gpu),
+        "back end tensorrt": partial(_tensorrt, board, gpu),
+        "deploy and --on": partial(_program, "ssh", "Install OpenSSH's client."),
+    }
+    findings = [_finding(ability, probe) for ability, probe in probes.items()]
     return Diagnosis(board=board, gpu=gpu, python=platform.python_version(), findings=findings)
 
 
-def _runtime() -> Finding:
-    unmet = packages.unmet_requirements()
-    detail = f"Run `pip install {shlex.join(unmet)}`." if unmet else "the runtime is complete"
-    return Finding(ability="run and measure bundles", available=not unmet, detail=detail)
-
-
-def _packages(
-    ability: str, names: tuple[str, ...], advice: str, obstacle: str | None = None
-) -> Finding:
-    versions = {name: packages.installed_version(name) for name in names}
-    if missing := [name for name, version in versions.items() if not version]:
-        obstacle = obstacle or f"Missing: {', '.join(missing)}. {advice}"
-    found = ", ".join(f"{name} {version}" for name, version in versions.items())
-    return Finding(ability=ability, available=not obstacle, detail=obstacle or found)
-
-
-def _compiler() -> Finding:
-    ability = "compile C"
+def _finding(ability: str, probe: Callable[[], str]) -> Finding:
+    """A probe says what it found, or raises the remedy."""
     try:
-        command = find_compiler()
+        return Finding(ability=ability, available=True, detail=probe())
     except EdgessmError as error:
         return Finding(ability=ability, available=False, detail=str(error))
-    if not (command and shutil.which(command[0])):
-        return Finding(ability=ability, available=False, detail="$CC names no program. Unset it.")
-    return Finding(ability=ability, available=True, detail=shlex.join(command))
 
 
-def _tensorrt(board: Board, no_gpu: str | None) -> Finding:
+def _runtime() -> str:
+    if unmet := packages.unmet_requirements():
+        raise EdgessmError(f"Run `pip install {shlex.join(unmet)}`.")
+    return "the runtime is complete"
+
+
+def _installed(names: tuple[str, ...], advice: str) -> str:
+    versions = {name: packages.installed_version(name) for name in names}
+    if missing := [name for name, version in versions.items() if not version]:
+        raise EdgessmError(f"Missing: {', '.join(missing)}. {advice}")
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _program(name: str, advice: str) -> str:
+    if not (path := shutil.which(name)):
+        raise EdgessmError(f"Missing: {name}. {advice}")
+    return path
+
+
+def _compiler() -> str:
+    program, *options = find_compiler()
+    return shlex.join([_program(program, "Check $CC."), *options])
+
+
+def _onnx() -> str:
+    try:
+        return f"onnxruntime {import_module('onnxruntime').__version__}"
+    except ImportError as error:
+        raise EdgessmError(f"{error}. Run `pip install --force-reinstall onnxruntime`.") from None
+
+
+def _cuda(board: Board, gpu: Gpu | None) -> str:
+    return "{}, NVRTC {}.{}".format(_bindings(board, gpu), *nvrtc_version())
+
+
+def _tensorrt(board: Board, gpu: Gpu | None) -> str:
+    return f"{_bindings(board, gpu)}, TensorRT {find_tensorrt().__version__}"
+
+
+def _bindings(board: Board, gpu: Gpu | None) -> str:
+    if gpu:
+        advice = f"Run `pip install '{packages.gpu_requirement(gpu.cuda_major)}'`."
+        return _installed(("cuda-bindings",), advice)
     if board.l4t:
-        advice = (
-            "Run `sudo apt install python3-libnvinfer`, and use the system's Python or an "
-            "environment made with --system-site-packages."
-        )
-    else:
-        advice = "Run `pip install tensorrt`."
-    obstacle = no_gpu or (None if find_spec("tensorrt") else f"Missing: tensorrt. {advice}")
-    found = f"tensorrt {packages.installed_version('tensorrt') or 'of unknown version'}"
-    return Finding(ability="back end tensorrt", available=not obstacle, detail=obstacle or found)
-
-
-def _ssh() -> Finding:
-    path = shutil.which("ssh")
-    detail = path or "Missing: ssh. Install OpenSSH's client."
-    return Finding(ability="deploy and --on", available=bool(path), detail=detail)
-
-
-def _driver_advice(board: Board) -> str:
-    if board.l4t:
-        return (
+        raise EdgessmError(
             "The GPU does not answer. Run `sudo apt install nvidia-jetpack`, and join the groups "
             "video and render."
         )
-    return "No NVIDIA GPU answers. If there is one, install its driver."
+    raise EdgessmError("No NVIDIA GPU answers. If there is one, install its driver.")

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import TWIN, Manifest, Outlook
 from edgessm.data import Columns, Events, fit_to, read_events, simulate
 from edgessm.errors import EdgessmError
@@ -19,6 +20,8 @@ from edgessm.runtime.native import NativeEngine
 from edgessm.signature import Record
 from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress
+from edgessm.targets.remote import Remote
+from edgessm.workflows.remote_call import call_on
 
 SESSION_EVENTS = 1_000_000
 SIMULATED_EVENTS = 100_000
@@ -74,14 +77,20 @@ def drift(
     resample: int | None = None,
     seed: int = 0,
     columns: Columns | None = None,
+    on: str | Remote | None = None,
     on_progress: Progress = lambda stage: None,
 ) -> Drift:
     """Run a bundle beside its float twin for a session of `events`, in constant memory.
 
     `data` is looped, or drawn from in blocks of `resample` events. Without it, events are
-    simulated. A broken budget raises nothing: see `passed`.
+    simulated. A broken budget raises nothing: see `passed`. `on` names a device to run on.
     """
     _check_numbers(events, budget, resample, seed)
+    if on is not None:
+        sent = None if data is None else _read(data, open_bundle(Path(bundle)), columns)
+        options = {"events": events, "backend": backend, "budget": budget, "resample": resample}
+        result = call_on(on, "drift", bundle, on_progress, sent, seed=seed, **options)
+        return Drift(**result | {"bundle": str(Path(bundle))})
     engine = load(bundle, backend)
     manifest, check = engine.manifest, engine.manifest.check
     budget, budget_source = _choose_budget(manifest, budget)

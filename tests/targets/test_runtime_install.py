@@ -52,6 +52,7 @@ def events(int8_bundle, tmp_path_factory):
         "inspect {bundle}",
         "verify {bundle} --backend onnx",
         "bench {bundle} --seconds 0.02",
+        "drift {bundle} --events 200 --budget 0.9",
         "run {bundle} {events} --time-scale 1 -o {events}.parquet",
         "eval {bundle} {events} --time-scale 1",
     ],
@@ -76,14 +77,16 @@ def test_doctor_tells_the_two_installs_apart(command):
     assert next(f for f in edgessm.doctor().findings if f.ability == "train and export").available
 
 
-def test_doctor_gives_a_jetson_its_own_remedies(monkeypatch):
+@pytest.mark.parametrize(
+    ("gpu", "remedy"), [(Gpu("Orin", 87, 12), "cuda-core[cu12]"), (None, "nvidia-jetpack")]
+)
+def test_doctor_gives_a_jetson_its_own_remedies(gpu, remedy, monkeypatch):
     monkeypatch.setattr(doctor, "identify_board", lambda: Board("aarch64", None, l4t="36.4.3"))
-    monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("Orin", 87, 12))
-    monkeypatch.setattr(doctor, "find_spec", lambda name: None)
+    monkeypatch.setattr(doctor, "find_gpu", lambda: gpu)
     monkeypatch.setattr(packages, "installed_version", lambda name: None)
     details = {finding.ability: finding.detail for finding in edgessm.doctor().findings}
-    assert "cuda-core[cu12]" in details["back end cuda"]
-    assert "apt install python3-libnvinfer" in details["back end tensorrt"]
+    assert remedy in details["back end cuda"]
+    assert remedy in details["back end tensorrt"]
     assert "pip install 'cffi>=" in details["run and measure bundles"]
 
 

@@ -17,6 +17,7 @@ import pytest
 import edgessm
 from edgessm.bundle import open_bundle, write_manifest
 from edgessm.bundle.manifest import VECTORS
+from edgessm.data import Columns
 from edgessm.errors import BundleError, CheckError, EdgessmError
 from edgessm.targets.locks import locked
 from edgessm.targets.releases import LOCK
@@ -244,3 +245,17 @@ def test_bench_on_a_device(int8_bundle, device, leaves_it_live):
     assert f"copying to {device.host}" in done.stderr
     with pytest.raises(EdgessmError, match=f"On {device.host}: There is no back end 'tpu'"):
         edgessm.bench(int8_bundle, backend="tpu", on=device)
+
+
+def test_drift_on_a_device_is_as_it_is_here(int8_bundle, device, tmp_path):
+    types = ["open", "read", "never seen", "write", "close", "read", "read"]
+    rows = "".join(f"{at**1.5},{types[at % 7]}\n" for at in range(50))
+    (log := tmp_path / f"{AWKWARD}.csv").write_text(f"at,type\n{rows}")
+    options = {"events": 500, "budget": 1e-6, "columns": Columns(time="at")}
+    here = edgessm.drift(int8_bundle, log, **options)
+    assert edgessm.drift(int8_bundle, log, on=device, **options) == here
+
+    flags = ["--events", 500, "--budget", 1e-6, "--time-column", "at", "--json"]
+    done = command(device, "drift", int8_bundle, log, "--on", device.host, *flags)
+    assert (done.returncode, json.loads(done.stdout)["error"]) == (1, here.error)
+    assert f"copying to {device.host}" in done.stderr
