@@ -13,7 +13,10 @@ from edgessm.quant.precision import Precision
 from edgessm.quant.statistics import ROUNDED_WIDTHS, StateStatistics
 
 # Rounding errors add up over a channel's memory. Beyond these many, it needs twice the bits.
-MOST_ROUNDINGS = {4: 200, 8: 2000}
+MOST_ROUNDINGS = {4: 200, 8: 4000}
+# A state that hardly reaches the outputs needs only to keep that noise from setting its scale.
+NEGLIGIBLE_ERROR = 0.0025
+MOST_ROUNDINGS_IF_NEGLIGIBLE = {4: 200, 8: 60_000}
 GROUP_STARTS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # among channels sorted by how much they matter
 VECTOR_CHANNELS = 16  # a group along the lanes holds whole vectors
 
@@ -82,14 +85,15 @@ def _state_parts(
         moved = np.moveaxis(np.broadcast_to(values, shape or (1,)), axis, 0)
         return moved.reshape(len(moved), -1)
 
-    memory = by_channel(statistics.memory_events).max(axis=1)
-    needed = np.full(len(memory), ladder[0].bits)
-    for bits, most in MOST_ROUNDINGS.items():
-        roundings = by_channel(statistics.remembered_roundings(bits)).max(axis=1)
-        needed[(needed == bits) & (roundings > most * ladder[0].round_every)] *= 2
     errors = {
         b: by_channel(statistics.squared_output_errors(b)).sum(axis=1) for b in ROUNDED_WIDTHS
     }
+    negligible = 0 < errors[8].sum() < NEGLIGIBLE_ERROR**2
+    memory = by_channel(statistics.memory_events).max(axis=1)
+    needed = np.full(len(memory), ladder[0].bits)
+    for bits, most in (MOST_ROUNDINGS_IF_NEGLIGIBLE if negligible else MOST_ROUNDINGS).items():
+        roundings = by_channel(statistics.remembered_roundings(bits)).max(axis=1)
+        needed[(needed == bits) & (roundings > most * ladder[0].round_every)] *= 2
 
     def part(channels: np.ndarray) -> Part:
         return Part(

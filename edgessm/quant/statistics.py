@@ -69,8 +69,12 @@ class StateStatistics:
         Under a held scale, a value that barely moves is mostly left as it is. At 4 bits the scale
         follows the peak, so every event counts.
         """
+        if bits == 4:
+            return self.memory_events
         full = self.mean("squared peak") / largest_code(bits) ** 2 / 6 + 1e-60
-        return self.memory_events * (1 if bits == 4 else self.mean(("noise", bits)) / full)
+        # A value with a longer memory than calibration is still growing, and its step with it.
+        growth = np.sqrt(np.maximum(self.memory_events / self.events, 1))
+        return self.memory_events * self.mean(("noise", bits)) / full / growth
 
     def squared_output_errors(self, bits: int) -> np.ndarray:
         """What rounding each value to these bits is expected to cost; zeros if that is unknown."""
