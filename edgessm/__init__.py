@@ -15,6 +15,7 @@ _HOMES = {
     "deploy": "edgessm.workflows.deploy",
     "doctor": "edgessm.workflows.doctor",
     "drift": "edgessm.workflows.drift",
+    "drift_report": "edgessm.report.drift_page",
     "evaluate": "edgessm.workflows.evaluate",
     "inspect": "edgessm.workflows.inspect",
     "load": "edgessm.runtime",

@@ -16,11 +16,12 @@ def demo(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Simulate events, then train, export and time a model, with no input."""
+    """Simulate events, then train, export, time and drift-test a model, with no input."""
     from pydantic_core import to_jsonable_python
 
     from edgessm.report.bundle import print_benchmark, print_export
     from edgessm.report.console import say, stages
+    from edgessm.report.drift import print_drift
     from edgessm.workflows.demo import demo
 
     with stages() as show:
@@ -36,4 +37,6 @@ def demo(
     print_export(result.exported.manifest)
     say("")
     print_benchmark(result.benchmark)
+    say("")
+    print_drift(result.drift, in_full=False)
     say("\nNext: " + shlex.join(["edgessm", "run", str(result.exported.path), str(result.events)]))

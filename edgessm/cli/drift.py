@@ -1,6 +1,7 @@
 """`edgessm drift`."""
 
 import json
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,6 +37,9 @@ def drift(
     on: device.On = None,
     ssh: device.Ssh = "ssh",
     python: device.Python = "python3",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write an HTML report with plots.")
+    ] = None,
     as_json: options.Json = False,
     columns: "Columns | None" = None,
 ) -> None:
@@ -44,6 +48,7 @@ def drift(
     from edgessm.workflows.drift import drift
 
     bundles, data = _bundles_and_events(paths)
+    write_report = _report_writer(output) if output else None
     with nullcontext(device.show_stage) if on else stages() as show:
         results = [
             drift(
@@ -60,7 +65,12 @@ def drift(
             )
             for bundle in bundles
         ]
-    _print_json(results)
+    if as_json:
+        _print_json(results)
+    else:
+        _print_tables(results)
+    if write_report:
+        write_report(results)
     if not all(result.passed for result in results):
         raise Exit(1)
 
@@ -76,6 +86,34 @@ def _bundles_and_events(paths: list[Path]) -> tuple[list[Path], Path | None]:
             "Pass folders written by `edgessm export`, and at most one event file."
         )
     return bundles, others[0] if others else None
+
+
+def _report_writer(path: Path) -> Callable[[list["Drift"]], None]:
+    """What could stop the report is found here, before a run that may take hours."""
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise EdgessmError(f"-o {path}: the report is one HTML file. Name it like report.html.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        from edgessm.report.drift_page import drift_report
+    except ModuleNotFoundError:
+        raise EdgessmError("A report needs `pip install jinja2 matplotlib`.") from None
+    from edgessm.report.console import progress
+
+    def write(results: list["Drift"]) -> None:
+        drift_report(results, path)
+        progress.print(f"Wrote {path}.", soft_wrap=True)
+
+    return write
+
+
+def _print_tables(results: list["Drift"]) -> None:
+    from edgessm.report.console import say
+    from edgessm.report.drift import print_drift
+
+    for index, result in enumerate(results):
+        if index:
+            say("")
+        print_drift(result)
 
 
 def _print_json(results: list["Drift"]) -> None:

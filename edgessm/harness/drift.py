@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from edgessm.bundle.manifest import ModelSlot
 from edgessm.harness.lockstep import Stride, strides
 from edgessm.harness.overrun import Overrun
 from edgessm.harness.paired_quality import PairedQuality, Score, event_scores
@@ -54,6 +55,11 @@ def bin_edges(length: int) -> list[int]:
     return sorted({*early, *(edge for edge in even if edge >= SLIP_EVENTS), length})
 
 
+def _can_drift(slot: ModelSlot) -> bool:
+    """Nothing builds up in a window of recent values, or in a flag or a count."""
+    return math.prod(slot.shape) > 1 if slot.role == "exact" else slot.role != "window"
+
+
 class _Tally:
     """The sums behind one `Span`."""
 
@@ -61,7 +67,7 @@ class _Tally:
         self.start = self.stop = start
         self.squared_errors: dict[str, float] = defaultdict(float)
         self.slips: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # squares, count
-        self.states, self.quality = StateMeter(decoder, twin), PairedQuality()
+        self.states, self.quality = StateMeter(decoder, twin, _can_drift), PairedQuality()
 
     def span(self, errors: dict[str, float]) -> Span:
         states, phases = {}, {}

@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
+from edgessm.bundle.manifest import ModelSlot
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
 
@@ -12,9 +14,14 @@ from edgessm.runtime.native import NativeEngine
 class StateMeter:
     """Sums over pairs of states that have seen the same events."""
 
-    def __init__(self, engine: NativeEngine, twin: NativeEngine) -> None:
+    def __init__(
+        self,
+        engine: NativeEngine,
+        twin: NativeEngine,
+        watches: Callable[[ModelSlot], bool] = lambda slot: True,
+    ) -> None:
         self.engine, self.twin = engine, twin
-        self.slots = {slot.name: slot for slot in engine.manifest.slots}
+        self.slots = {slot.name: slot for slot in engine.manifest.slots if watches(slot)}
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
 
     def add(self, state: np.ndarray, twin_state: np.ndarray) -> None:

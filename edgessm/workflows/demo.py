@@ -9,10 +9,12 @@ from pathlib import Path
 from edgessm.data import simulate_hawkes, write_events
 from edgessm.workflows.bench import Benchmark, bench
 from edgessm.workflows.convert import Exported, convert
+from edgessm.workflows.drift import Drift, drift
 from edgessm.workflows.train import Trained, train
 
 EVENTS = 30_000
 EPOCHS = 2
+SESSION_EVENTS = 300_000
 SETTINGS = {"d_model": 32, "n_layers": 2}
 
 
@@ -22,13 +24,14 @@ class Demo:
     trained: Trained
     exported: Exported
     benchmark: Benchmark
+    drift: Drift
 
 
 def demo(
     folder: str | PathLike[str] | None = None,
     on_progress: Callable[[str], None] = lambda stage: None,
 ) -> Demo:
-    """Simulate a service's log, train an MHP on it, export it at int8, and time it.
+    """Simulate a service's log, train an MHP on it, export it at int8, time it, and see it hold.
 
     The files go into a new folder inside `folder`, or among the system's temporary files.
     """
@@ -42,4 +45,6 @@ def demo(
     bundle = home / "model.edgessm"
     exported = convert(trained.path, bundle, precision="int8", data=events, on_progress=on_progress)
     on_progress("timing")
-    return Demo(events, trained, exported, bench(bundle))
+    benchmark = bench(bundle)
+    session = drift(bundle, events, events=SESSION_EVENTS, on_progress=on_progress)
+    return Demo(events, trained, exported, benchmark, session)

@@ -1,0 +1,106 @@
+"""Curves against position in a session, as SVG. Names are left to the page, where they are text."""
+
+import base64
+import io
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+
+from edgessm.report.drift import short_count
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
+POINTS_PER_DECADE = 12
+LARGEST_PLOTTED = 1e30
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "edgessm",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa1a9",
+    "axes.labelcolor": "#57606a",
+    "axes.grid": True,
+    "grid.color": "#eceef1",
+    "xtick.color": "#57606a",
+    "ytick.color": "#57606a",
+}
+
+
+class Curve(NamedTuple):
+    colour: str
+    positions: Sequence[int]
+    values: Sequence[float | None]
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    curves: Sequence[Curve]
+    tick: Callable[[float], str] = "{:.4g}".format
+    log_x: bool = True
+    log_y: bool = True
+    legend: Sequence[tuple[str, str]] = ()  # name, colour
+    marks: Sequence[tuple[int, str]] = ()  # position, colour
+
+    def data_uri(self) -> str:
+        svg = io.BytesIO()
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+            figure = Figure(figsize=(5.4, 2.7))
+            self._draw(figure.add_axes((0.12, 0.16, 0.85, 0.81)))
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+    def _draw(self, axes: Axes) -> None:
+        shown = np.concatenate([_draw_curve(axes, curve, self.log_x) for curve in self.curves])
+        for position, colour in self.marks:
+            axes.axvline(max(position, 1), color=colour, linestyle=":", linewidth=1.2)
+        if self.log_x:
+            axes.set_xscale("log")
+        if self.log_y and (positive := shown[shown > 0]).size:
+            axes.set_yscale("log", nonpositive="mask")
+            axes.set_ylim(positive.min() / 1.6, positive.max() * 1.6)
+            if positive.max() < 200 * positive.min():
+                axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        elif self.log_y:
+            axes.set_ylim(0, 1)
+        axes.set_xlabel("events into the session")
+        for axis, text in ((axes.xaxis, short_count), (axes.yaxis, self.tick)):
+            axis.set_major_formatter(lambda value, _, text=text: text(value))
+            axis.set_minor_locator(NullLocator())
+
+
+def _draw_curve(axes: Axes, curve: Curve, log_x: bool) -> np.ndarray:
+    """Returns the values drawn. Those that are missing or not finite leave a hole."""
+    positions, values = np.array(curve.positions), np.array(curve.values, float)
+    values[np.abs(values) > LARGEST_PLOTTED] = math.nan
+    if log_x:
+        positions, values = _uncrowded(positions, values)
+    style, width = ("--", 1.0) if curve.dashed else ("-", 1.4)
+    axes.plot(positions, values, style, color=curve.colour, linewidth=width)
+    return values
+
+
+def _uncrowded(positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Even bins crowd the end of a logarithmic axis, so neighbours there are pooled as an RMS."""
+    steps = np.floor(np.log10(positions[-1] / positions) * POINTS_PER_DECADE)
+    _, ends = np.unique(-steps[::-1], return_index=True)
+    groups = np.split(values, len(values) - ends[:-1])
+    return positions[::-1][ends], np.sqrt([np.square(group).mean() for group in groups])
+
+
+def colours(count: int) -> list[str]:
+    """Distinct ones for a few curves, and a ramp in their order for many."""
+    if count <= len(PALETTE):
+        return list(PALETTE[:count])
+    ramp = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
+    return [matplotlib.colors.to_hex(colour) for colour in ramp]
