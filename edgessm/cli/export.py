@@ -20,13 +20,11 @@ def export(
     output: Annotated[
         Path | None, Option("--output", "-o", help="The bundle; by default <model>.edgessm.")
     ] = None,
-    int8: Annotated[
-        bool, Option("--int8", help="8-bit weights, matrix inputs, state and angle.")
-    ] = False,
-    int4: Annotated[bool, Option("--int4", help="As --int8, with 4-bit state and angle.")] = False,
-    state_bits: Annotated[int | None, Option(help="4, 8, 16 or 32, for every channel.")] = None,
-    angle_bits: Annotated[int | None, Option(help="4, 8, 16 or 32.")] = None,
-    weight_bits: Annotated[int | None, Option(help="4, 8 or 32.")] = None,
+    int8: options.Int8 = False,
+    int4: options.Int4 = False,
+    state_bits: options.StateBits = None,
+    angle_bits: options.AngleBits = None,
+    weight_bits: options.WeightBits = None,
     rounding: Annotated[
         Literal["dither", "stochastic", "nearest"], Option(help="How the state is rounded.")
     ] = "dither",

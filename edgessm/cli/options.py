@@ -8,7 +8,7 @@ from typer import Argument, Option
 from edgessm.errors import EdgessmError
 
 Bundle = Annotated[Path, Argument(help="A folder written by `edgessm export`.")]
-Backend = Annotated[str, Option(help="native, onnx, cuda or tensorrt; also onnx:cuda, onnx:tensorrt.")]
+Backend = Annotated[str, Option(help="native, onnx, cuda, tensorrt, onnx:cuda or onnx:tensorrt.")]
 Target = Annotated[
     str | None,
     Option(help="Also build for jetson-orin, jetson-xavier, jetson-thor, aarch64, x86-64 or cuda."),
@@ -16,6 +16,11 @@ Target = Annotated[
 NeededBackends = Annotated[
     list[str] | None, Option("--backend", help="Fail unless this back end can run, besides native.")
 ]
+Int8 = Annotated[bool, Option("--int8", help="8-bit weights, matrix inputs, state and angle.")]
+Int4 = Annotated[bool, Option("--int4", help="As --int8, with 4-bit state and angle.")]
+StateBits = Annotated[int | None, Option(help="4, 8, 16 or 32, for every channel.")]
+AngleBits = Annotated[int | None, Option(help="4, 8, 16 or 32.")]
+WeightBits = Annotated[int | None, Option(help="4, 8 or 32.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")

@@ -9,17 +9,31 @@ from typer import Argument, Option
 
 from edgessm.cli import options
 from edgessm.cli.columns import with_column_options
+from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
     from edgessm.training import Progress
+    from edgessm.workflows.train import Trained
 
 
 @with_column_options
 def train(
-    family: Annotated[str, Argument(help="The backbone, such as mhp, mamba3 or tides.")],
-    data: Annotated[Path, Argument(help="An event file, or a folder of train, dev and test.")],
-    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("model.pt"),
+    family: Annotated[
+        str, Argument(help="The backbone, such as mhp, mamba3 or tides. Optional with --init.")
+    ],
+    data: Annotated[
+        Path | None, Argument(help="An event file, or a folder of train, dev and test.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="By default model.pt, or <init>-tuned.pt.")
+    ] = None,
+    init: Annotated[Path | None, Option(help="Fine-tune this model from `edgessm train`.")] = None,
+    int8: options.Int8 = False,
+    int4: options.Int4 = False,
+    state_bits: options.StateBits = None,
+    angle_bits: options.AngleBits = None,
+    weight_bits: options.WeightBits = None,
     task: Annotated[
         str | None, Option(help="point-process, classifier, forecaster or tokens.")
     ] = None,
@@ -30,15 +44,24 @@ def train(
     as_json: options.Json = False,
     columns: "Columns | None" = None,
 ) -> None:
-    """Train a model on events. After an interruption, the same command goes on from there."""
-    from edgessm.report.console import say
+    """Train a model on events. After an interruption, the same command goes on from there.
+
+    With --init, the precision options put the rounding of that export in the loop.
+    """
     from edgessm.workflows.train import train
 
+    if data is None and init is None:
+        raise EdgessmError("give a family and the data, as in `edgessm train mhp events.csv`.")
     with progress_bar() as show:
         result = train(
-            family,
-            data,
+            family if data else None,
+            data or Path(family),
             output,
+            init=init,
+            precision=options.precision(int8, int4),
+            state_bits=state_bits,
+            angle_bits=angle_bits,
+            weight_bits=weight_bits,
             task=task,
             settings=options.parse_settings(settings),
             epochs=epochs,
@@ -49,16 +72,27 @@ def train(
         )
     if as_json:
         print(result.model_dump_json())
-        return
+    else:
+        _print_result(result)
+
+
+def _print_result(result: "Trained") -> None:
+    from edgessm.report.console import say
+
     say(
-        f"Trained {family} ({result.spec.task}, {result.parameters:,} parameters) on "
+        f"Trained {result.spec.family} ({result.spec.task}, {result.parameters:,} parameters) on "
         f"{result.train_events:,} events in {result.seconds:.0f} s"
         + (", going on from an interrupted run." if result.resumed else ".")
     )
-    say(
-        f"Best epoch: {result.best_epoch} of {len(result.dev_losses)}, with a {result.loss_name} "
-        f"of {result.dev_loss:.4f} on dev."
-    )
+    if result.rounded:
+        say(f"Rounded in training and on dev: {'; '.join(result.rounded)}.")
+    loss = f"a {result.loss_name} of {result.dev_loss:.4f} on dev"
+    if not result.best_epoch:
+        say(f"No epoch improved on the initial model, which has {loss} and was kept.")
+    else:
+        start = result.initial_dev_loss
+        loss += "" if start is None else f", down from {start:.4f}"
+        say(f"Best epoch: {result.best_epoch} of {len(result.dev_losses)}, with {loss}.")
     say(f"Wrote {result.path}.")
 
 

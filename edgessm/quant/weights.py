@@ -1,7 +1,7 @@
 """Weight codes, scales and smoothing from Brevitas, one matrix at a time."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,10 +31,12 @@ def quantize_weights(weights: np.ndarray, bits: int, inputs: np.ndarray | None =
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
         warnings.simplefilter("ignore")
         matrix, smoothing = torch.tensor(weights), torch.ones(())
+        if bits < 8 and _is_on_grid(matrix, bits):  # fine-tuned for these very codes
+            inputs = None
         if inputs is not None:
             smoothing = _smoothing(matrix, torch.tensor(inputs))
             matrix = matrix / smoothing
-        layer = _layer(_clipped(matrix, bits) if bits < 8 else matrix, bits)
+        layer = _layer(_clipped(matrix, best_clippings(matrix, bits)), bits)
         layer.weight.copy_(matrix)
         if inputs is not None and bits < 8:
             with gptq_mode(torch.nn.Sequential(layer), act_order=True) as gptq:
@@ -59,17 +61,33 @@ def _layer(matrix: torch.Tensor, bits: int) -> QuantLinear:
     return layer
 
 
-def _clipped(matrix: torch.Tensor, bits: int) -> torch.Tensor:
-    """With few bits, clipping a row's largest weights can cost less than coarser steps."""
-    peaks = matrix.abs().amax(dim=1, keepdim=True)
-    options = torch.stack([matrix.clamp(-share * peaks, share * peaks) for share in CLIPPINGS])
-    errors = [(_layer(x, bits).quant_weight().value - matrix).square().sum(dim=1) for x in options]
-    return options[torch.stack(errors).argmin(dim=0), torch.arange(len(matrix))]
+@torch.no_grad()
+def best_clippings(matrix: torch.Tensor, bits: int) -> torch.Tensor:
+    """[outputs, 1]. With few bits, clipping a row's peaks can cost less than coarser steps."""
+    if bits >= 8:
+        return torch.ones(len(matrix), 1)
+    errors = [_squared_errors(matrix, bits, share) for share in CLIPPINGS]
+    return torch.tensor(CLIPPINGS)[torch.stack(errors).argmin(dim=0), None]
+
+
+def _clipped(matrix: torch.Tensor, share: torch.Tensor | float) -> torch.Tensor:
+    limits = share * matrix.abs().amax(dim=1, keepdim=True)
+    return matrix.clamp(-limits, limits)
+
+
+def _squared_errors(matrix: torch.Tensor, bits: int, share: float = 1) -> torch.Tensor:
+    rounded = _layer(_clipped(matrix, share), bits).quant_weight().value
+    return (rounded - matrix).square().sum(dim=1)
+
+
+def _is_on_grid(matrix: torch.Tensor, bits: int) -> bool:
+    return bool(_squared_errors(matrix, bits).sum() <= 1e-10 * matrix.square().sum())
 
 
 def _smoothing(matrix: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     """What to multiply each input by, so that a few large ones do not set the step for all."""
-    model = torch.nn.Sequential(torch.nn.Linear(*reversed(matrix.shape), bias=False))
+    # Any, since Brevitas puts a module of its own around the layer.
+    model: Any = torch.nn.Sequential(torch.nn.Linear(matrix.shape[1], len(matrix), bias=False))
     model[0].weight.copy_(matrix)
     with activation_equalization_mode(model, SMOOTHING_STRENGTH):
         model(inputs)

@@ -2,6 +2,16 @@
 
 from edgessm.training.describe import describe
 from edgessm.training.loop import Outcome, Progress, Trainer
-from edgessm.training.settings import Recipe, split_settings
+from edgessm.training.passes import Pass
+from edgessm.training.settings import Recipe, split_settings, tuning_recipe
 
-__all__ = ["Outcome", "Progress", "Recipe", "Trainer", "describe", "split_settings"]
+__all__ = [
+    "Outcome",
+    "Pass",
+    "Progress",
+    "Recipe",
+    "Trainer",
+    "describe",
+    "split_settings",
+    "tuning_recipe",
+]

@@ -24,7 +24,7 @@ _MAX_IDS = {"type": 2**14, "label": 2**14, "token": 2**18}
 def describe(family: str, config: BackboneConfig, splits: Splits, task: str | None = None) -> Spec:
     """The model to train. It reads every input that the data has."""
     train = splits.train
-    chosen = _choose_task(train, task)
+    chosen = choose_task(train, task)
     x, y = train.columns.get("x"), train.columns.get("y")
     features = None if x is None else Features(count=x.shape[1], labels=train.feature_labels)
     signature = Signature(ids=_ids(splits, chosen), features=features, timing=_timing(train))
@@ -47,7 +47,7 @@ def describe(family: str, config: BackboneConfig, splits: Splits, task: str | No
     )
 
 
-def _choose_task(events: Events, task: str | None) -> Task:
+def choose_task(events: Events, task: str | None) -> Task:
     columns = events.columns.keys()
     if task is None:
         if "label" in columns:

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from edgessm.data import Events
 from edgessm.errors import EdgessmError
 from edgessm.models import saved
-from edgessm.models.tasks import Batch, Losses, TaskModel
-from edgessm.nn import State, carry
+from edgessm.models.tasks import Batch, Losses
 from edgessm.training.batches import Batches
+from edgessm.training.passes import Pass
 from edgessm.training.settings import Recipe
 
 _WARMUP_SHARE = 0.02
 _MAX_GRADIENT_NORM = 1.0
 _SAVE_EVERY_S = 30
-_DEV_BATCH_EVENTS, _DEV_WINDOW = 1024, 256
+_DEV_ROWS, _STEPWISE_DEV_ROWS, _DEV_WINDOW = 4, 64, 256
 
 
 class Progress(NamedTuple):
@@ -38,43 +38,49 @@ class Outcome:
     """How far a run has come."""
 
     dev_losses: list[float] = field(default_factory=list)  # one per finished epoch
-    best_epoch: int = 0  # from 1; 0 while no dev loss is finite
+    initial_dev_loss: float | None = None  # of a model that was trained already
+    best_epoch: int = 0  # from 1; 0 while no epoch has improved on the start
     groups_done: int = 0  # in the current epoch
     events_done: int = 0
     resumed: bool = False
 
     @property
     def dev_loss(self) -> float | None:
-        return self.dev_losses[self.best_epoch - 1] if self.best_epoch else None
+        return self.dev_losses[self.best_epoch - 1] if self.best_epoch else self.initial_dev_loss
 
 
 class Trainer:
-    """Trains `model` in place. A run that finds its `checkpoint` ends as if never interrupted."""
+    """Trains a model in place. A run that finds its `checkpoint` ends as if never interrupted."""
 
     def __init__(
-        self, model: TaskModel, train: Events, dev: Events, recipe: Recipe, checkpoint: Path
+        self, forward: Pass, train: Events, dev: Events, recipe: Recipe, checkpoint: Path
     ) -> None:
-        self.model, self.recipe, self.checkpoint = model, recipe, checkpoint
+        model, dev_rows = forward.model, _STEPWISE_DEV_ROWS if forward.stepwise else _DEV_ROWS
+        self.forward, self.model, self.recipe, self.checkpoint = forward, model, recipe, checkpoint
         device = next(model.parameters()).device
         self.train = Batches(train, recipe.batch_events, recipe.window, device, cut=True)
-        self.dev = Batches(dev, _DEV_BATCH_EVENTS, _DEV_WINDOW, device, cut=False)
+        self.dev = Batches(dev, dev_rows * _DEV_WINDOW, _DEV_WINDOW, device, cut=False)
         self.total_events = recipe.epochs * len(train)
         self.optimizer = _optimizer(model, recipe)
         self.outcome, self.best_weights = Outcome(), deepcopy(model.state_dict())
         self.saved_at_s = time.monotonic()
 
-    def fit(self, seed: int, report: Callable[[Progress], None] | None = None) -> Outcome:
-        """Leave the model as it was at its best epoch, calibrated."""
+    def fit(
+        self, seed: int, report: Callable[[Progress], None] | None = None, *, tuning: bool = False
+    ) -> Outcome:
+        """Leave the model at its best epoch, calibrated. In `tuning`, its start competes too."""
         if self.checkpoint.exists():
             self._resume()
         self._save()  # a folder that cannot be written fails now, not at the end
         outcome, recipe = self.outcome, self.recipe
+        if tuning and outcome.initial_dev_loss is None:
+            self._judge_start()
         while len(outcome.dev_losses) < min(recipe.epochs, outcome.best_epoch + recipe.patience):
             for progress in self._run_epoch(seed):
                 if report:
                     report(progress)
             self._judge_epoch()
-        if not outcome.best_epoch:
+        if outcome.dev_loss is None:
             self.checkpoint.unlink()
             raise EdgessmError(
                 "training diverged: the loss on dev was never finite. Check the data for extreme "
@@ -82,6 +88,7 @@ class Trainer:
             )
         self.model.load_state_dict(self.best_weights)
         self.model.calibrate(self._dev_losses())
+        self.forward.finish()
         return outcome
 
     def _run_epoch(self, seed: int) -> Iterator[Progress]:
@@ -99,11 +106,9 @@ class Trainer:
                 self._save()
 
     def _losses(self, batches: Batches, group: np.ndarray) -> Iterator[tuple[Batch, Losses]]:
-        state = State()
+        state = self.forward.start()
         for batch in batches.windows(group):
-            with carry(state):
-                losses = self.model.losses(batch)
-            yield batch, losses
+            yield batch, self.forward.losses(batch, state)
             state = state.copy()
 
     def _step(self, losses: Losses, done: float) -> None:
@@ -116,8 +121,13 @@ class Trainer:
                 parameters["lr"] = self.recipe.learning_rate * schedule
             self.optimizer.step()
 
+    def _judge_start(self) -> None:
+        if math.isfinite(loss := self._dev_loss()):
+            self.outcome.initial_dev_loss = loss
+            self._save()
+
     def _judge_epoch(self) -> None:
-        outcome, loss = self.outcome, self._dev_losses().double().mean().item()
+        outcome, loss = self.outcome, self._dev_loss()
         best = math.inf if outcome.dev_loss is None else outcome.dev_loss
         outcome.dev_losses.append(loss)
         outcome.groups_done = 0
@@ -125,6 +135,9 @@ class Trainer:
             outcome.best_epoch = len(outcome.dev_losses)
             self.best_weights = deepcopy(self.model.state_dict())
         self._save()
+
+    def _dev_loss(self) -> float:
+        return self._dev_losses().double().mean().item()
 
     @torch.no_grad()
     def _dev_losses(self) -> Tensor:

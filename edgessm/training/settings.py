@@ -11,6 +11,9 @@ from edgessm.models.families import FAMILIES
 from edgessm.signature import Record
 
 _BUDGET_EVENTS = 2_000_000  # over all epochs
+_TUNING_BUDGET_EVENTS = 500_000
+_TUNING_LEARNING_RATE = 3e-4
+_STEPWISE_WINDOW = 32  # leaves a batch enough rows to pay for each step's dispatch
 _MAX_EPOCHS = 60
 _BATCH_EVENTS = (64, 1024)
 _STEPS_PER_EPOCH = 16  # at least, where the smallest batch allows
@@ -40,7 +43,7 @@ def split_settings(
             raise EdgessmError(f"{family} has no setting {name!r}. It has {', '.join(known)}.")
     fewest, most = _BATCH_EVENTS
     recipe = {
-        "epochs": min(max(round(_BUDGET_EVENTS / train_events), 1), _MAX_EPOCHS),
+        "epochs": _epochs(_BUDGET_EVENTS, train_events),
         "batch_events": min(max(train_events // _STEPS_PER_EPOCH, fewest), most),
     }
     config: dict[str, Any] = {}
@@ -52,3 +55,22 @@ def split_settings(
         first = error.errors()[0]
         place = f"{first['loc'][0]}={first['input']}" if first["loc"] else f"of {family}"
         raise EdgessmError(f"the setting {place} is not valid: {first['msg']}.") from error
+
+
+def tuning_recipe(
+    family: str, settings: Mapping[str, Any], train_events: int, stepwise: bool
+) -> Recipe:
+    """A shorter and gentler run, for a model that is trained already."""
+    if fixed := [name for name in settings if name in FAMILIES[family].model_fields]:
+        free = ", ".join(Recipe.model_fields)
+        raise EdgessmError(f"the model from --init keeps its {fixed[0]}. Set only {free}.")
+    defaults = {
+        "epochs": _epochs(_TUNING_BUDGET_EVENTS, train_events),
+        "learning_rate": _TUNING_LEARNING_RATE,
+        **({"window": _STEPWISE_WINDOW} if stepwise else {}),
+    }
+    return split_settings(family, {**defaults, **settings}, train_events)[1]
+
+
+def _epochs(budget_events: int, train_events: int) -> int:
+    return min(max(round(budget_events / train_events), 1), _MAX_EPOCHS)

@@ -48,7 +48,7 @@ def evaluate(
         subject = _load_checkpoint(model, settings or {})
     if not isinstance(events, Events):
         events = _read(events, (columns or Columns()).defaulting_to(subject.signature), split)
-    events = _number_classes(fit_to(events, subject.signature), subject.signature.classes)
+    events = number_classes(fit_to(events, subject.signature), subject.signature.classes)
     return measure(subject.new_session, subject.signature, events, quadrature)
 
 
@@ -68,7 +68,7 @@ def _read(path: str | PathLike[str], columns: Columns, split: str | None) -> Eve
     return getattr(read_splits(path, columns), split)
 
 
-def _number_classes(events: Events, classes: tuple[str, ...] | None) -> Events:
+def number_classes(events: Events, classes: tuple[str, ...] | None) -> Events:
     """Give each label the index of its logit."""
     if "label" not in events.columns or not (classes or events.class_labels):
         return events

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +14,21 @@ from edgessm.data import Columns, Events, Splits, fit_to, read_splits
 from edgessm.data.splitting import complete
 from edgessm.errors import EdgessmError
 from edgessm.models import saved
-from edgessm.models.tasks import Spec, build
+from edgessm.models.tasks import Spec, TaskModel, build
+from edgessm.quant import Precision
 from edgessm.signature import Record
-from edgessm.training import Progress, Recipe, Trainer, describe, split_settings
+from edgessm.training import (
+    Pass,
+    Progress,
+    Recipe,
+    Trainer,
+    describe,
+    split_settings,
+    tuning_recipe,
+)
+from edgessm.workflows.fine_tuning import fit_to_task, load_initial
+
+Data = str | PathLike[str] | Events | Splits
 
 
 class Trained(Record):
@@ -29,18 +41,32 @@ class Trained(Record):
     train_events: int
     dev_events: int
     loss_name: str
+    rounded: tuple[str, ...]  # the formats that training and the dev losses had in the loop
+    initial_dev_loss: float | None  # of the model from `init`
     dev_loss: float  # of the saved model
     dev_losses: list[float]  # after each epoch
-    best_epoch: int
+    best_epoch: int  # 0 if none improved on the model from `init`
     resumed: bool
     seconds: float
 
 
+class _Run(NamedTuple):
+    forward: Pass
+    recipe: Recipe
+    train: Events
+    dev: Events
+
+
 def train(
-    family: str,
-    data: str | PathLike[str] | Events | Splits,
-    output: str | PathLike[str] = "model.pt",
+    family: str | None,
+    data: Data,
+    output: str | PathLike[str] | None = None,
     *,
+    init: str | PathLike[str] | None = None,
+    precision: str = "float32",
+    state_bits: int | None = None,
+    angle_bits: int | None = None,
+    weight_bits: int | None = None,
     task: str | None = None,
     settings: Mapping[str, Any] | None = None,
     epochs: int | None = None,
@@ -51,43 +77,86 @@ def train(
 ) -> Trained:
     """Train a model and save it as it was at its best epoch on dev.
 
+    With `init`, fine-tune that model, whose family need not be named. The precision and the bits
+    are those of `convert`, and put that rounding in the loop. `output` defaults to model.pt, or to
+    <init>-tuned.pt.
+
     After an interruption, the same call goes on from a `.resume` file beside `output`.
     """
-    started_s, path, place = time.monotonic(), Path(output), _device(device)
+    started_s, place = time.monotonic(), _device(device)
+    path = Path(output or (f"{Path(init).stem}-tuned.pt" if init else "model.pt"))
+    asked = Precision(precision, state_bits, angle_bits, weight_bits)
     if not 0 <= seed < 2**63:
         raise EdgessmError(f"--seed {seed}: pass an integer from 0 to 2**63 - 1.")
-    _check_output(path, data)
-    splits = _splits(data, columns)
+    if not (init or asked.is_exact):
+        raise EdgessmError("rounding is for fine-tuning. Train in float32, then pass it as --init.")
+    _check_output(path, {"the training data": data, "the initial model": init})
     settings = {**(settings or {}), **({} if epochs is None else {"epochs": epochs})}
-    config, recipe = split_settings(family, settings, len(splits.train))
-    spec = describe(family, config, splits, task)
-    train_events, dev_events = (fit_to(part, spec.signature) for part in splits[:2])
-    run = _fingerprint(f"{spec!r} {recipe!r} {seed}", train_events, dev_events)
-    checkpoint = path.with_name(f"{path.name}.{run}.resume")
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = build(spec)
-        model.fit_scales(train_events)
-        trainer = Trainer(model.to(place), train_events, dev_events, recipe, checkpoint)
-        outcome = trainer.fit(seed, on_progress)
+        if init:
+            initial = load_initial(init, family, task).to(place)
+            run = _tuning_run(initial, data, columns, settings, asked)
+        else:
+            run = _fresh_run(family, _splits(data, columns), task, settings)
+        model = run.forward.model.to(place)
+        checkpoint = path.with_name(f"{path.name}.{_fingerprint(run, asked, seed)}.resume")
+        trainer = Trainer(run.forward, run.train, run.dev, run.recipe, checkpoint)
+        outcome = trainer.fit(seed, on_progress, tuning=bool(init))
     saved.save(model, path)
     checkpoint.unlink(missing_ok=True)
     assert outcome.dev_loss is not None
     return Trained(
         path=path,
-        spec=spec,
-        recipe=recipe,
+        spec=model.spec,
+        recipe=run.recipe,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        train_events=len(train_events),
-        dev_events=len(dev_events),
+        train_events=len(run.train),
+        dev_events=len(run.dev),
         loss_name=model.loss_name,
+        rounded=_rounded_formats(asked),
+        initial_dev_loss=outcome.initial_dev_loss,
         dev_loss=outcome.dev_loss,
         dev_losses=outcome.dev_losses,
         best_epoch=outcome.best_epoch,
         resumed=outcome.resumed,
         seconds=time.monotonic() - started_s,
     )
+
+
+def _fresh_run(
+    family: str | None, splits: Splits, task: str | None, settings: Mapping[str, Any]
+) -> _Run:
+    if family is None:
+        raise EdgessmError("name a family to train, or a model to fine-tune with --init.")
+    config, recipe = split_settings(family, settings, len(splits.train))
+    spec = describe(family, config, splits, task)
+    train_events, dev_events = (fit_to(part, spec.signature) for part in splits[:2])
+    model = build(spec)
+    model.fit_scales(train_events)
+    return _Run(Pass(model), recipe, train_events, dev_events)
+
+
+def _tuning_run(
+    model: TaskModel,
+    data: Data,
+    columns: Columns | None,
+    settings: Mapping[str, Any],
+    asked: Precision,
+) -> _Run:
+    from edgessm.workflows.rounded_pass import RoundedPass  # Brevitas takes seconds to import
+
+    splits = _splits(data, (columns or Columns()).defaulting_to(model.signature))
+    train_events, dev_events = (fit_to_task(part, model.spec) for part in splits[:2])
+    forward = Pass(model) if asked.is_exact else RoundedPass(model, asked)
+    recipe = tuning_recipe(model.spec.family, settings, len(train_events), forward.stepwise)
+    return _Run(forward, recipe, train_events, dev_events)
+
+
+def _rounded_formats(asked: Precision) -> tuple[str, ...]:
+    formats = asked.matrix()[0], asked.state()[0], asked.window()[0], asked.angle()[0]
+    return tuple(str(format) for format in formats if format != type(format)())
 
 
 def _device(name: str | None) -> torch.device:
@@ -99,25 +168,29 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name or ("cuda" if "cuda" in available else "cpu"))
 
 
-def _check_output(path: Path, data: object) -> None:
+def _check_output(path: Path, sources: Mapping[str, object]) -> None:
     if not path.exists():
         return
     if not path.is_file():
         raise EdgessmError(f"{path} is not a file. Pass -o with a name such as model.pt.")
-    if isinstance(data, str | PathLike) and Path(data).resolve() == path.resolve():
-        raise EdgessmError(f"{path} is the training data. Pass -o with another name.")
+    for what, source in sources.items():
+        if isinstance(source, str | PathLike) and Path(source).resolve() == path.resolve():
+            raise EdgessmError(f"{path} is {what}. Pass -o with another name.")
 
 
-def _splits(data: str | PathLike[str] | Events | Splits, columns: Columns | None) -> Splits:
+def _splits(data: Data, columns: Columns | None) -> Splits:
     if isinstance(data, Splits):
         return data
     return complete(data) if isinstance(data, Events) else read_splits(data, columns)
 
 
-def _fingerprint(options: str, *parts: Events) -> str:
+def _fingerprint(run: _Run, asked: Precision, seed: int) -> str:
     """Names a run, so that only the same run resumes it and no other overwrites it."""
-    digest = hashlib.sha256(options.encode())
-    for part in parts:
-        for array in (part.bounds, *part.columns.values()):
-            digest.update(np.ascontiguousarray(array).data)
+    model = run.forward.model
+    digest = hashlib.sha256(f"{model.spec!r} {run.recipe!r} {asked!r} {seed}".encode())
+    arrays = [weights.cpu().numpy() for weights in model.state_dict().values()]
+    for part in (run.train, run.dev):
+        arrays += [part.bounds, *part.columns.values()]
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:8]
