@@ -99,7 +99,7 @@ class DriftMeter:
         self.bins: list[Span] = []
         self.overruns: dict[str, Overrun] = defaultdict(lambda: Overrun(budget, stream.length))
         self._errors = Errors()
-        self._per_variance: dict[str, float] = defaultdict(float)
+        self._per_variance: dict[str, float] = {}
         self._lags: dict[str, np.ndarray] = {}
         self._whole, self._bin = self._tally(0), self._tally(0)
         self._late = self._tally(stream.length * 9 // 10)
@@ -144,7 +144,13 @@ class DriftMeter:
             differences = np.subtract(actual[name], expected[name], dtype=np.float64)
             squares = np.square(differences).reshape(len(differences), -1).sum(axis=1)
             self._bin.squared_errors[name] += float(squares.sum())
-            self.overruns[name].add(squares * self._per_variance[name])
+            self.overruns[name].add(self._relative(name, squares))
+
+    def _relative(self, output: str, squares: np.ndarray) -> np.ndarray:
+        """Where the twin's output has no variance at all, any error is infinite."""
+        if output in self._per_variance:
+            return squares * self._per_variance[output]
+        return np.where(squares == 0, 0.0, math.inf)
 
     def _add_states(self, stride: Stride, tallies: Sequence[_Tally]) -> None:
         actual = self.decoder.decode(stride.engine.state)
@@ -162,7 +168,7 @@ class DriftMeter:
     def _close_bin(self) -> None:
         done, errors = self._bin, {}
         for name, squares in done.squared_errors.items():
-            ratio = squares * self._per_variance[name] / (done.stop - done.start)
+            ratio = float(self._relative(name, np.array(squares / (done.stop - done.start))))
             errors[name] = math.sqrt(ratio) if math.isfinite(ratio) else math.inf
         self.bins.append(done.span(errors))
         self._bin = self._tally(done.stop)

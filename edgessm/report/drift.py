@@ -52,9 +52,9 @@ def session_line(result: "Drift") -> str:
     if result.resample:
         source = f"blocks of {result.resample:,} (seed {result.seed}) from {source}"
     elif result.events > result.source_events:
-        source = (
-            f"{'a loop over' if result.events > result.source_events else 'the start of'} {source}"
-        )
+        source = f"a loop over {source}"
+    elif result.events < result.source_events:
+        source = f"the start of {source}"
     resets = "a reset at each sequence" if result.resets else "no reset"
     return f"{result.events:,} events, with {resets}: {source}."
 

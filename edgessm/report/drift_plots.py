@@ -38,7 +38,12 @@ def shared_plots(results: Sequence[Drift]) -> Iterator[Plot]:
         marks=[(r.first_break, colour) for r, colour in coloured if r.first_break is not None],
     )
     yield errors
-    yield replace(errors, title="Output error, late", caption="The same, in hundredths of the session.", log_x=False)
+    yield replace(
+        errors,
+        title="Output error, late",
+        caption="The same, in hundredths of the session.",
+        log_x=False,
+    )
     for figure in FIGURES:
         scored = [(result, colour) for result, colour in coloured if figure in result.whole.quality]
         if scored and figure in ("log_likelihood", "type_accuracy", "cross_entropy", "rmse"):
@@ -60,7 +65,8 @@ def _difference_curve(result: Drift, colour: str, figure: str) -> Curve:
 def own_plots(result: Drift) -> Iterator[Plot]:
     """Of one bundle, with one curve for each output or layer."""
     whole = result.whole
-    yield _by_name(result, "errors", "Error of each output", "", lambda x: x, _percent)
+    caption = "Against the spread of the session so far."
+    yield _by_name(result, "errors", "Error of each output", caption, lambda x: x, _percent)
     if whole.states:
         caption = "Dashed: the export's prediction for its horizon, from rounding alone."
         plot = _by_name(result, "states", "State error", caption, lambda x: x.error, _percent)

@@ -11,7 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator
+from matplotlib.ticker import LogLocator
 
 from edgessm.report.drift import short_count
 
@@ -74,9 +74,9 @@ class Plot:
         elif self.log_y:
             axes.set_ylim(0, 1)
         axes.set_xlabel("events into the session")
-        for axis, text in ((axes.xaxis, short_count), (axes.yaxis, self.tick)):
-            axis.set_major_formatter(lambda value, _, text=text: text(value))
-            axis.set_minor_locator(NullLocator())
+        axes.xaxis.set_major_formatter(lambda value, _: short_count(value))
+        axes.yaxis.set_major_formatter(lambda value, _: self.tick(value))
+        axes.minorticks_off()
 
 
 def _draw_curve(axes: Axes, curve: Curve, log_x: bool) -> np.ndarray:
