@@ -16,7 +16,7 @@ import numpy as np
 from edgessm import kernels
 from edgessm.bundle import launches
 from edgessm.bundle.launches import RESTART, EntryLaunches, Launch, Launches
-from edgessm.bundle.manifest import CUDA_PROJECT, WEIGHTS, Manifest
+from edgessm.bundle.manifest import CUDA_PROJECT, WEIGHTS, Manifest, Shape
 from edgessm.export.c_project import templates
 from edgessm.export.layout import initial_state
 from edgessm.export.plugin_graph import write_plugin_graphs
@@ -34,7 +34,7 @@ SHARED_BYTES = 48 * 1024  # what a block may declare on every GPU
 # One block does a whole step unless its matrices are larger than this: it reads them at about the
 # speed of one multiprocessor's link to the cache, while a launch in a graph costs a microsecond.
 MOST_BLOCK_WEIGHT_BYTES = 2 << 20
-MOST_SERIAL_ROUNDS = 2  # through a stage by one block, where others could help
+MOST_BLOCK_OPERATIONS = 1 << 16  # in a stage; fewer would not pay for a launch of their own
 SHARED_HEADERS = ("storage.h", "elementary.h")
 
 
@@ -93,7 +93,8 @@ class _Writer:
     def function(self, entry: str) -> _Function:
         """Scratch holds the loops' temporaries, then the event, then the terms of folds."""
         loops = self.program.functions[entry]
-        inputs = _side_by_side("scratch", self.inputs(entry), loops.scratch_bytes)
+        shapes = {name: node.shape for name, node in self.inputs(entry).items()}
+        inputs = _side_by_side("scratch", shapes, loops.scratch_bytes)
         event = Span("scratch", loops.scratch_bytes, max(x.stop for x in inputs.values()))
         places = self._places(entry, inputs)
         phases = self._prologue(entry, event, places)
@@ -104,7 +105,7 @@ class _Writer:
         scratch_bytes = padded(max(span.stop for span in spans), CACHE_LINE_BYTES)
         grids = [Grid(1, stages)]
         if _matrix_bytes(loops.kernels) > MOST_BLOCK_WEIGHT_BYTES:
-            grids = grids_of(stages, BLOCK_THREADS, MOST_SERIAL_ROUNDS)
+            grids = grids_of(stages, BLOCK_THREADS, MOST_BLOCK_OPERATIONS)
         shared = len(grids) == 1 and scratch_bytes <= SHARED_BYTES
         sizes = EntryLaunches(
             launches=tuple(
@@ -118,11 +119,10 @@ class _Writer:
         return _Function(grids, scratch_bytes, sizes)
 
     def _places(self, entry: str, inputs: Mapping[str, Span]) -> Places:
-        shapes = self.manifest.outputs[entry]
-        outputs = {name: leaf("input", name, shape, "float32") for name, shape in shapes.items()}
+        outputs = _side_by_side("output", self.manifest.outputs[entry], 0)
         return {
             **{("input", name): span for name, span in inputs.items()},
-            **{("output", name): x for name, x in _side_by_side("output", outputs, 0).items()},
+            **{("output", name): span for name, span in outputs.items()},
             **{
                 ("state", f.name): Span("state", f.offset_bytes, f.offset_bytes + f.size_bytes)
                 for f in self.manifest.state
@@ -133,22 +133,22 @@ class _Writer:
         """Fetch the event once, since it may lie in host memory, and restart if it says so."""
         words = (event.stop - event.start) // 4
         fetch = f"copy_words(SCRATCH(uint32_t, {event.start}), event, {words});"
-        phases = [Phase(fetch, words, [], [event])]
+        phases = [Phase(fetch, [], [event])]
         if restart := places.get(("input", RESTART)):
             flag, words = f"SCRATCH(float, {restart.start})", -(-self.manifest.state_bytes // 4)
             start = np.frombuffer(initial_state(self.graph, self.manifest), np.uint8)
             source = f"WEIGHTS(uint32_t, {self.program.weights.add(start).offset_bytes})"
             reset = f"if (at({flag}, 0) != 0) copy_words(state, {source}, {words});"
-            phases.append(Phase(reset, 1, [restart], [Span("state", 0, 4 * words)]))  # it is rare
+            phases.append(Phase(reset, [restart], [Span("state", 0, 4 * words)]))
             if restarted := places.get(("output", "restarted")):
                 report = f"copy_words(OUTPUT(float, {restarted.start}), {flag}, 1);"
-                phases.append(Phase(report, 1, [restart], [restarted]))
+                phases.append(Phase(report, [restart], [restarted]))
         return phases
 
 
-def _side_by_side(space: str, values: Mapping[str, Node], start: int) -> dict[str, Span]:
-    edges = list(accumulate((4 * node.size for node in values.values()), initial=start))
-    return {name: Span(space, *edges[at : at + 2]) for at, name in enumerate(values)}
+def _side_by_side(space: str, shapes: Mapping[str, Shape], start: int) -> dict[str, Span]:
+    edges = list(accumulate((4 * math.prod(shape) for shape in shapes.values()), initial=start))
+    return {name: Span(space, *edges[at : at + 2]) for at, name in enumerate(shapes)}
 
 
 def _matrix_bytes(steps: list[Kernel]) -> int:

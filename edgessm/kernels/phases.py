@@ -4,6 +4,7 @@ A phase is work that threads share out with no need to meet. Phases that touch n
 form a stage, and threads meet between stages: at a barrier, or at the end of a launch.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -29,9 +30,10 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Phase:
     call: str
-    threads: int  # the most that it can keep busy
     reads: Sequence[Span]
     writes: Sequence[Span]
+    threads: int = 1  # the most that it can keep busy
+    operations: int = 1
 
     def must_follow(self, other: "Phase") -> bool:
         pairs = [
@@ -113,13 +115,16 @@ class _Staging:
 
 
 def phase_of(kernel: Kernel, call: str, span_of: Callable[[Buffer], Span]) -> Phase:
+    steps: list[Routine | Statement]
     steps = [kernel] if isinstance(kernel, Routine) else list(kernel.statements())
 
     def spans(accesses: Iterable[Access]) -> list[Span]:
         buffers = dict.fromkeys(access.buffer for access in accesses)
         return [span_of(x) for x in buffers if x.space not in ("local", "weights")]
 
-    return Phase(call, _threads(kernel), spans(kernel.accesses()), spans(s.target for s in steps))
+    operations = sum(math.prod(s.sizes if isinstance(s, Routine) else s.loops) for s in steps)
+    reads, writes = spans(kernel.accesses()), spans(step.target for step in steps)
+    return Phase(call, reads, writes, _threads(kernel), operations)
 
 
 def _threads(kernel: Kernel) -> int:
@@ -144,12 +149,12 @@ def stages_of(phases: Iterable[Phase]) -> list[Stage]:
     return stages
 
 
-def grids_of(stages: Iterable[Stage], block_threads: int, most_serial_rounds: int) -> list[Grid]:
-    """Spread each wide stage over many blocks, and leave the runs between them to one block."""
+def grids_of(stages: Iterable[Stage], block_threads: int, most_block_operations: int) -> list[Grid]:
+    """Spread each heavy stage over many blocks, and leave the runs between them to one block."""
     grids: list[Grid] = []
     for stage in stages:
         blocks = -(-max(phase.threads for phase in stage) // block_threads)
-        if blocks > most_serial_rounds:
+        if blocks > 1 and sum(phase.operations for phase in stage) > most_block_operations:
             grids.append(Grid(min(blocks, MOST_BLOCKS), [stage]))
         elif grids and grids[-1].blocks == 1:
             grids[-1].stages.append(stage)

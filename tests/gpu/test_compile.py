@@ -23,7 +23,7 @@ from edgessm.targets import gpu
 assert gpu.nvrtc_version()[0] == 12
 gpu.NVRTC_FLAGS += sys.argv[1].split()
 for source in sys.argv[2:]:
-    print(b"sm_72" in gpu.compile_cubin(pathlib.Path(source), 72))
+    print(gpu.compile_cubin(pathlib.Path(source), 72)[48])  # the low byte of the ELF flags
 """
 
 
@@ -45,11 +45,12 @@ def test_every_family_and_format_compiles(architecture, every_bundle, monkeypatc
 def test_every_family_and_format_compiles_for_xavier(every_bundle):
     sources = [folder / KERNELS for folder in every_bundle]
     printed = run_python("-c", WITH_NVRTC_12, " ".join(QUICKLY), *sources, tool="nvrtc12")
-    assert printed.split() == ["True"] * len(sources)
+    assert printed.split() == ["72"] * len(sources)
 
 
 def test_the_form_of_large_models_compiles_optimized(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda_project, "MOST_BLOCK_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(cuda_project, "MOST_BLOCK_OPERATIONS", 0)
     monkeypatch.setattr(cuda_project, "BLOCK_THREADS", 32)
     write_sources(graph_for("mamba2", "weights4"), tmp_path)
     assert len(read_launches(tmp_path).entries["step"].launches) > 1

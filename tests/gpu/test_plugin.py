@@ -1,21 +1,22 @@
 """The plugin library, built by its CMake project, in TensorRT's lean runtime with no GPU."""
 
 import shutil
+import subprocess
 
 import onnx
 import pytest
 
 from edgessm.bundle import launches
-from edgessm.runtime.gpu.tensorrt_build import build_plugin_library
+from edgessm.runtime.gpu.tensorrt_build import PLUGIN_LIBRARY, build_plugin_library
 from tests.gpu.graphs import graph_for, write_sources
 from tests.gpu.headers import tensorrt_headers
-from tests.gpu.tools import run_python
+from tests.gpu.tools import ROOT, run_python
 
 REGISTER_CREATE_AND_SERIALIZE = """
-import sys
+import ctypes, sys
 import numpy as np
 import tensorrt_lean_bindings as trt
-library, *identity = sys.argv[1:]
+library, host, *identity = sys.argv[1:]
 registry = trt.get_plugin_registry()
 assert registry.load_library(library)
 assert identity in [[x.name, x.plugin_version, x.plugin_namespace] for x in registry.all_creators]
@@ -24,11 +25,9 @@ for entry in (0, 1, 2):
     value = np.array([entry], np.int32)
     fields = trt.PluginFieldCollection([trt.PluginField("entry", value, trt.PluginFieldType.INT32)])
     plugin = creator.create_plugin("layer", fields, trt.TensorRTPhase.BUILD)
-    if plugin is not None:
-        stored = trt.IPluginV3OneRuntime.get_fields_to_serialize(plugin)
-        again = creator.create_plugin("layer", stored, trt.TensorRTPhase.RUNTIME)
-        (field,) = trt.IPluginV3OneRuntime.get_fields_to_serialize(again)
-        print(field.name, np.ravel(field.data)[0])
+    if plugin is not None:  # Python's bindings cannot ask a C++ plugin for its fields
+        print(plugin.get_capability_interface(trt.PluginCapabilityType.CORE).plugin_name)
+        print(ctypes.CDLL(host).entry_after_serializing(entry))
 """
 
 
@@ -40,16 +39,20 @@ def built(tmp_path_factory):
     manifest = write_sources(graph_for("mhp", "int4"), folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORRT_INCLUDE_DIR", str(headers))
-        build_plugin_library(folder / "cuda", 87, folder / "plugin.so")
-    return folder / "plugin.so", manifest
+        build_plugin_library(folder / "cuda", 87, folder / PLUGIN_LIBRARY)
+    includes = [f"-I{headers}", f"-I{ROOT / 'tests/gpu/emulation'}"]
+    sources = [ROOT / "tests/gpu/plugin_host.cpp", folder / PLUGIN_LIBRARY]
+    command = ["g++", "-w", "-shared", "-fPIC", *includes, *sources, f"-Wl,-rpath,{folder}"]
+    subprocess.run([*command, "-o", folder / "host.so"], check=True)
+    return [folder / PLUGIN_LIBRARY, folder / "host.so"], manifest
 
 
 @pytest.mark.parametrize("runtime", ["lean10", "lean11"])
 def test_it_registers_and_is_created_and_serialized(runtime, built):
-    library, manifest = built
+    libraries, manifest = built
     identity = (launches.PLUGIN, launches.PLUGIN_VERSION, launches.plugin_namespace(manifest))
-    printed = run_python("-c", REGISTER_CREATE_AND_SERIALIZE, library, *identity, tool=runtime)
-    assert printed.splitlines() == ["entry 0", "entry 1"]
+    printed = run_python("-c", REGISTER_CREATE_AND_SERIALIZE, *libraries, *identity, tool=runtime)
+    assert printed.split() == [launches.PLUGIN, "0", launches.PLUGIN, "1"]
 
 
 def test_its_graphs_use_the_weights_file_of_the_c(int8_bundle):

@@ -48,7 +48,7 @@ class PinnedMemory:
         pointer = call(driver.cuMemHostAlloc, size_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP)
         block = (ctypes.c_uint8 * size_bytes).from_address(pointer)
         gpu.owned(block, pointer, driver.cuMemFreeHost)  # every view of it keeps it alive
-        self.bytes = np.frombuffer(block, np.uint8)
+        self.bytes = np.frombuffer(memoryview(block), np.uint8)
         self.address = int(call(driver.cuMemHostGetDevicePointer, pointer, 0))
 
 

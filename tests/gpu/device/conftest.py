@@ -40,7 +40,7 @@ def emulation(pytestconfig):
 def as_if_large(monkeypatch):
     """Write a tiny model in the form of a large one: many launches, of several blocks each."""
     monkeypatch.setattr(cuda_project, "MOST_BLOCK_WEIGHT_BYTES", -1)
-    monkeypatch.setattr(cuda_project, "MOST_SERIAL_ROUNDS", 1)
+    monkeypatch.setattr(cuda_project, "MOST_BLOCK_OPERATIONS", 0)
     monkeypatch.setattr(cuda_project, "BLOCK_THREADS", 32)
 
 

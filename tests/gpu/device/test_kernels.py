@@ -10,7 +10,7 @@ from edgessm.data import simulate
 from edgessm.graph import node as ops
 from edgessm.runtime.gpu.driver import Gpu
 from edgessm.runtime.gpu.kernels import Kernels, KernelStepper
-from edgessm.runtime.gpu.streams import Streams
+from edgessm.runtime.gpu.streams import GpuStreams
 from edgessm.targets.gpu import GpuError
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, interpret
 from tests.gpu.graphs import CASES, graph_for, write_sources
@@ -24,7 +24,9 @@ def streams_of(folder, manifest, count):
         outputs=manifest.outputs["step"],
         initial_state=np.fromfile(folder / "initial_state.bin", np.uint8),
     )
-    return Streams(engine, KernelStepper(Kernels(Gpu(), folder, manifest), count))
+    streams = GpuStreams(engine, KernelStepper(Kernels(Gpu(), folder, manifest), count))
+    streams.reset()
+    return streams
 
 
 @pytest.mark.parametrize(("family", "precision"), CASES)

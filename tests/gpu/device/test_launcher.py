@@ -19,7 +19,7 @@ STREAMS, EVENTS = 2, 3
 def test_it_matches_the_interpreter(caller, emulation, as_if_large, tmp_path):
     glue = []
     if caller == "plugin":
-        host = Path(__file__).with_name("plugin_host.cpp")
+        host = Path(__file__).parents[1] / "plugin_host.cpp"
         glue = ["-isystem", tensorrt_headers(), host, tmp_path / "cuda/plugin.cpp"]
     write_sources(graph := graph_for("mhp", "float32"), tmp_path)
     library = ctypes.CDLL(emulation.build(tmp_path / "cuda/launch.cu", *glue))
