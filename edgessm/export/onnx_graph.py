@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from edgessm.export.onnx_forms import with_fewer_nodes
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph.semantics import Shape
 
@@ -33,7 +34,7 @@ class Value(NamedTuple):
 
 
 def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> None:
-    entry = entry.unmarked()
+    entry = with_fewer_nodes(entry)
     writer = _Writer(slots, path.with_name(f"{path.name}.data"))
     for name, node in entry.inputs.items():
         shape = (1, node.size) if name == "x" else (1,)
@@ -121,7 +122,9 @@ class _Writer:
             value = self.reshape(value, shape)
         if storage == "uint8":
             value = self.emit("Round", value)  # the cast alone would truncate
-        cast = {"to": ELEMENT_TYPES[storage]} if storage in ("uint8", "bfloat16") else {}
+        cast: dict[str, Any] = (
+            {"to": ELEMENT_TYPES[storage]} if storage in ("uint8", "bfloat16") else {}
+        )
         self.nodes.append(
             helper.make_node("Cast" if cast else "Identity", [value.name], [name], **cast)
         )
@@ -186,6 +189,9 @@ class _Writer:
             case "if_less" | "if_equal":
                 test = emit(node.op.removeprefix("if_").title(), x, others[0])
                 return emit("Where", test, *others[1:])
+            case "rms_norm":  # in the spelling that ONNX Runtime fuses
+                mean = emit("ReduceMean", emit("Pow", x, 2.0), axes=[-1])
+                return emit("Div", x, emit("Sqrt", emit("Add", mean, node.arg)))
             case "to_int":
                 return emit("Cast", emit("Round", x), to=TensorProto.INT32)
             case "gather":

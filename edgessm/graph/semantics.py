@@ -30,6 +30,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "exp": np.exp,
     "expm1": np.expm1,
+    "exp2": np.exp2,
+    "exp2m1": lambda x: np.expm1(x * math.log(2)),
     "log": np.log,
     "log1p": np.log1p,
     "sin": np.sin,

@@ -7,6 +7,7 @@ from edgessm.kernels.fuse import fuse
 from edgessm.kernels.loops import Kernel
 from edgessm.kernels.lower import lower
 from edgessm.kernels.memory import Weights, place_scratch
+from edgessm.kernels.simplify import simplify
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def schedule(graph: Graph) -> Program:
     weights = Weights()
 
     def function(entry: Entry) -> Function:
-        kernels = fuse(lower(entry.unmarked(), graph.slots))
+        kernels = fuse(lower(simplify(entry), graph.slots))
         weights.pack(kernels)
         return Function(kernels, place_scratch(kernels))
 

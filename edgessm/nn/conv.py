@@ -26,13 +26,21 @@ class CausalConv1d(nn.Conv1d):
         self.window = Delay((kernel_size - 1) * dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = [*self.window(x), x][:: self.dilation[0]]
-        first, *others = map(self._apply_tap, inputs, self.weight.unbind(dim=-1))
-        y = sum(others, first)
+        if x.shape[1] == 1 < self.kernel_size[0] and self._is_depthwise:  # in fewer operators
+            recent = self.window.joined(x)[:, :: self.dilation[0]]
+            y = (recent * self.weight[:, 0].T).sum(dim=1, keepdim=True)
+        else:
+            inputs = [*self.window(x), x][:: self.dilation[0]]
+            first, *others = map(self._apply_tap, inputs, self.weight.unbind(dim=-1))
+            y = sum(others, first)
         return y if self.bias is None else y + self.bias
 
+    @property
+    def _is_depthwise(self) -> bool:
+        return self.groups == self.in_channels == self.out_channels
+
     def _apply_tap(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.groups == self.in_channels == self.out_channels:
+        if self._is_depthwise:
             return x * weight[:, 0]
         return F.linear(x, torch.block_diag(*weight.chunk(self.groups)))
 

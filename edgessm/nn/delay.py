@@ -18,9 +18,13 @@ class Delay(nn.Module):
         """[batch, length, ...] to `depth` tensors of that shape, the oldest first."""
         if not self.depth:
             return []
+        length = x.shape[1]
+        joined = self.joined(x)
+        return [joined[:, start : start + length] for start in range(self.depth)]
+
+    def joined(self, x: Tensor) -> Tensor:
+        """`x` after the `depth` values before it: [batch, depth + length, ...]."""
         batch, length, *shape = x.shape
-        past = self.past.read(x.new_zeros(batch, self.depth, *shape))
-        joined = torch.cat([past, x], dim=1)
+        joined = torch.cat([self.past.read(x.new_zeros(batch, self.depth, *shape)), x], dim=1)
         self.past.write(joined[:, length:])
-        source = past if length == 1 else joined  # so that a traced read does not depend on x
-        return [source[:, start : start + length] for start in range(self.depth)]
+        return joined

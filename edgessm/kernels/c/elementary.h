@@ -17,25 +17,28 @@ INLINE vfloat horner(vfloat x, const float *highest_first, int count) {
   return sum;
 }
 
-/* e^x = power * (1 + fraction * slope). It is 0 below about -87.7, and stops growing at 2e38. */
+/* 2^x = power * (1 + fraction * slope). It is 0 below -126.5, and stops growing at 2e38. */
 typedef struct { vfloat power, fraction, slope; } exponential;
-INLINE exponential split_exp(vfloat x) {
-  const vfloat exponent = clamped(x * 1.44269504f, -127.0f, 127.25f);
+INLINE exponential split_exp2(vfloat x) {
+  const vfloat exponent = clamped(x, -127.0f, 127.25f);
   const vfloat biased = exponent + (ROUNDER + 127.0f);
   const vfloat fraction = exponent - (biased - (ROUNDER + 127.0f));
   const vfloat slope = POLYNOMIAL(fraction, 0.00133335382f, 0.00966624542f, 0.0555050021f,
                                   0.240223513f, 0.693147144f);
   return (exponential){from_bits(bits_of(biased) << 23), fraction, slope};
 }
-INLINE vfloat vexp(vfloat x) {
-  const exponential e = split_exp(x);
+INLINE vfloat vexp2(vfloat x) {
+  const exponential e = split_exp2(x);
   return e.power * vfma(e.fraction, e.slope, splat(1.0f));
 }
-INLINE vfloat vexpm1(vfloat x) {
-  const exponential e = split_exp(x);
+INLINE vfloat vexp2m1(vfloat x) {
+  const exponential e = split_exp2(x);
   return vfma(e.power, e.fraction * e.slope, e.power - 1.0f);
 }
-INLINE vfloat vsigmoid(vfloat x) { return 1.0f / (1.0f + vexp(-x)); }
+#define LOG2_E 1.44269504f
+INLINE vfloat vexp(vfloat x) { return vexp2(x * LOG2_E); }
+INLINE vfloat vexpm1(vfloat x) { return vexp2m1(x * LOG2_E); }
+INLINE vfloat vsigmoid(vfloat x) { return 1.0f / (1.0f + vexp2(x * -LOG2_E)); }
 INLINE vfloat vtanh(vfloat x) {
   const vfloat grown = vexpm1(x + x);
   return grown / (grown + 2.0f);

@@ -16,6 +16,9 @@ INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) {
 /* Arm's own maximum and minimum differ from x86's on NaN and on zeros of either sign. */
 INLINE vfloat vmax(vfloat a, vfloat b) { return vif_less(b, a, a, b); }
 INLINE vfloat vmin(vfloat a, vfloat b) { return vif_less(a, b, a, b); }
+INLINE vfloat lanes_from(vfloat x, int start) {
+  return start == 2 ? vextq_f32(x, x, 2) : vextq_f32(x, x, 1);
+}
 
 INLINE vint load_all_32(const void *from) { return (vint)vld1q_u8(from); }
 INLINE vint load_all_16(const void *from) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }

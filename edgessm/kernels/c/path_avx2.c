@@ -20,6 +20,10 @@ INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) {
 INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) {
   return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_EQ_OQ));
 }
+INLINE vfloat lanes_from(vfloat x, int start) {
+  if (start == 4) return _mm256_permute2f128_ps(x, x, 0x11);
+  return start == 2 ? _mm256_permute_ps(x, 0xEE) : _mm256_permute_ps(x, 0x55);
+}
 
 INLINE vint load_all_32(const void *from) { return (vint)_mm256_loadu_si256(from); }
 INLINE vint load_all_16(const void *from) {

@@ -20,6 +20,11 @@ INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) {
 INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) {
   return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ), no, yes);
 }
+INLINE vfloat lanes_from(vfloat x, int start) {
+  if (start == 8) return _mm512_shuffle_f32x4(x, x, 0xEE);
+  if (start == 4) return _mm512_shuffle_f32x4(x, x, 0x55);
+  return start == 2 ? _mm512_permute_ps(x, 0xEE) : _mm512_permute_ps(x, 0x55);
+}
 
 INLINE __mmask16 first(int n) { return (__mmask16)((1u << n) - 1); }
 INLINE vint load_32(const void *from, int n) {

@@ -12,6 +12,7 @@ INLINE vint bits_of(vfloat x) { return word_at(&x); }
 INLINE vfloat from_bits(vint x) { return (union { vint bits; vfloat value; }){x}.value; }
 INLINE vfloat vto_float(vint x) { return (float)(int32_t)x; }
 INLINE vint vshift_right(vint x, vint count) { return (vint)((int32_t)x >> count); }
+INLINE vfloat lanes_from(vfloat x, int start) { return (void)start, x; } /* moves lanes down */
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return a > b ? a : b; }

@@ -7,23 +7,23 @@ INLINE void fill(float *to, float value, int count) {
   for (int i = 0; i < count; i += LANES) store_float32(to + i, splat(value), LANES);
 }
 
-/* Folds each row of TILE running values in halves. */
-#define DEFINE_FOLD(name, combined)                                       \
-  INLINE void name(float *results, const float *lanes, int rows) {        \
-    for (int row = 0; row < rows; row++, lanes += TILE) {                 \
-      float rest[TILE];                                                   \
-      memcpy(rest, lanes, sizeof rest);                                   \
-      UNROLLED for (int width = TILE / 2; width > 0; width /= 2) {        \
-        UNROLLED for (int j = 0; j < width; j++) {                        \
-          const float a = rest[j], b = rest[j + width];                   \
-          rest[j] = combined;                                             \
-        }                                                                 \
-      }                                                                   \
-      results[row] = rest[0];                                             \
-    }                                                                     \
+/* Folds each row of TILE running values in halves: first whole vectors, then within one. */
+#define DEFINE_FOLD(name, combined)                                                           \
+  INLINE void name(float *results, const float *lanes, int rows) {                            \
+    for (int row = 0; row < rows; row++, lanes += TILE) {                                     \
+      vfloat rest[TILE / LANES];                                                              \
+      memcpy(rest, lanes, sizeof rest);                                                       \
+      UNROLLED for (int width = TILE / 2; width > 0; width /= 2) {                            \
+        UNROLLED for (int j = 0; j * LANES < width; j++) {                                    \
+          const vfloat a = rest[j], b = width < LANES ? lanes_from(a, width) : rest[j + width / LANES]; \
+          rest[j] = combined;                                                                 \
+        }                                                                                     \
+      }                                                                                       \
+      store_float32(results + row, rest[0], 1);                                               \
+    }                                                                                         \
   }
 DEFINE_FOLD(fold_sum, a + b)
-DEFINE_FOLD(fold_amax, a > b ? a : b)
+DEFINE_FOLD(fold_amax, vmax(a, b))
 
 INLINE void lookup(float *row, const int32_t *index, const float *table, int rows, int width) {
   const int32_t wanted = (int32_t)word_at(index);
