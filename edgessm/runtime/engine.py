@@ -4,15 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
 from edgessm.bundle.manifest import CLOCK, INITIAL_STATE, Manifest, Shape
 from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock
-from edgessm.errors import EventError
+from edgessm.errors import EdgessmError, EventError, StateError
+from edgessm.runtime.finite import FiniteTest
 from edgessm.runtime.inputs import Checked, check_events, check_gap
+
+if TYPE_CHECKING:
+    from edgessm.runtime.streams import Streams
 
 Outputs = dict[str, np.ndarray]
 
@@ -29,6 +33,7 @@ class Engine(ABC):
         self.outputs = manifest.outputs["step"]  # the shape of each
         self.state_bytes = manifest.state_bytes  # all that one stream keeps
         self.initial_state = np.fromfile(folder / INITIAL_STATE, np.uint8)
+        self.is_finite = FiniteTest(manifest)
 
     def session(self, saved: bytes | None = None) -> "Session":
         """A new stream, or the one that `Session.save` stored."""
@@ -40,8 +45,22 @@ class Engine(ABC):
             session.state[:] = np.frombuffer(state, np.uint8)
         return session
 
+    def streams(self, count: int, *, reset: bool = True) -> "Streams":
+        """`count` new streams. Without `reset`, each takes no memory until it is reset or loaded."""
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise EdgessmError(f"streams({count!r}): pass a whole number from 1 up.")
+        streams = self._new_streams(int(count))
+        if reset:
+            streams.reset()
+        return streams
+
     @abstractmethod
     def _new_session(self) -> "Session": ...
+
+    def _new_streams(self, count: int) -> "Streams":
+        from edgessm.runtime.streams import Streams  # which builds on this module
+
+        return Streams(self, count)
 
     def __repr__(self) -> str:
         return f"<{self.backend} engine of {self.folder}, {self.manifest.precision}>"
@@ -98,6 +117,16 @@ class Session(ABC):
             if field.name == name:
                 return self.state[field.offset_bytes :][: field.size_bytes]
         return self.state[:0]
+
+    def _fail_from(self, index: int, rows: np.ndarray) -> NoReturn:
+        """Report that the state was not finite at event `index` of a run."""
+        raise StateError(index if len(rows) > 1 else None, split(rows[:index], self.engine.outputs))
+
+    def _check_after(self, rows: np.ndarray) -> None:
+        """Outputs that are not finite are a fault only if the state is not finite either."""
+        finite = np.isfinite(rows)
+        if not finite.all() and not self.engine.is_finite.after(self.state):
+            self._fail_from(int(finite.all(axis=1).argmin()), rows)
 
     def _clock(self) -> np.ndarray:
         return self.field(CLOCK).view(np.float64)

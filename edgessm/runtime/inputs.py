@@ -23,9 +23,18 @@ class Checked(NamedTuple):
 
 def check_events(signature: Signature, clock: Clock, given: Mapping[str, Any]) -> Checked:
     """`given` has one row per event under the name of each input, and None under the others."""
+    events = check_values(signature, given)
+    if not signature.timing or not events.length:
+        return events
+    name = "time" if "time" in events.columns else "gap"
+    return events._replace(ticks=_ticks(signature.timing, clock, name, events.columns[name]))
+
+
+def check_values(signature: Signature, given: Mapping[str, Any]) -> Checked:
+    """The checks that hold for an event in any stream, whatever its clock says."""
     columns = _columns(signature, given)
     length = len(next(iter(columns.values())))
-    ticks = unknown = None
+    unknown = None
     if ids := signature.ids:
         columns[ids.name], unknown = _ids(ids, columns[ids.name])
     if signature.features:
@@ -33,8 +42,7 @@ def check_events(signature: Signature, clock: Clock, given: Mapping[str, Any]) -
     if signature.timing:
         name = "time" if "time" in columns else "gap"
         columns[name] = _times(signature.timing, name, columns[name])
-        ticks = _ticks(signature.timing, clock, name, columns[name]) if length else None
-    return Checked(length, columns, ticks, unknown)
+    return Checked(length, columns, None, unknown)
 
 
 def check_gap(timing: Timing, gap: Any) -> float:

@@ -10,9 +10,10 @@ import numpy as np
 from cffi import FFI
 
 from edgessm.bundle.manifest import C_PROJECT, WEIGHTS, Manifest
-from edgessm.errors import BundleError
+from edgessm.errors import BundleError, StateError
 from edgessm.runtime.engine import Engine, Outputs, Session, aligned_bytes, split, width
 from edgessm.runtime.inputs import Checked
+from edgessm.runtime.streams import Refusals, Streams
 from edgessm.signature import Signature
 from edgessm.targets.compiler import build_library, library_name
 
@@ -24,6 +25,8 @@ const char *{name}_path(const model *);
 int {name}_use_path(model *, const char *);
 int {name}_step(const model *, void *, const event *, void *);
 size_t {name}_run(const model *, void *, const void *, void *, size_t);
+size_t {name}_feed(const model *, const void *, const void *, void *, void *, size_t);
+const char *{name}_explain(int);
 void {name}_decode(const model *, const void *, void *);
 int {name}_peek(const model *, const void *, double, void *);
 """
@@ -72,6 +75,9 @@ class NativeEngine(Engine):
 
     def _new_session(self) -> Session:
         return NativeSession(self)
+
+    def _new_streams(self, count: int) -> Streams:
+        return NativeStreams(self, count)
 
 
 class NativeSession(Session):
@@ -130,18 +136,43 @@ class NativeSession(Session):
         return outputs
 
     def _run(self, events: Checked, rows: np.ndarray) -> None:
-        engine, columns = self.engine, dict(events.columns)
-        if "gap" in columns:
-            columns |= {"time": columns.pop("gap"), "time_is_gap": np.ones(1)}
-        records = np.zeros(events.length, _event_dtype(engine.signature))
-        for name, column in columns.items():
-            records[name] = column
+        engine = self.engine
+        records = _records(engine.signature, events.columns, events.length)
         arguments = (engine.pointer(records), engine.pointer(rows), events.length)
         taken = engine.function("run")(*self._stream, *arguments)
-        assert taken == events.length, "C refused an event that passed the checks"
+        if taken < events.length:  # the events have passed the checks
+            self._fail_from(taken, rows)
 
     def _peek(self, gap: float, row: np.ndarray) -> None:
-        self.engine.function("peek")(*self._stream, gap, self.engine.pointer(row))
+        if self.engine.function("peek")(*self._stream, gap, self.engine.pointer(row)):
+            raise StateError
+
+
+class NativeStreams(Streams):
+    engine: NativeEngine
+
+    def _feed(self, stream: np.ndarray, columns: Outputs, rows: np.ndarray) -> Refusals:
+        engine, count = self.engine, len(stream)
+        addresses = self._block.ctypes.data + stream.astype(np.uintp) * self._block.strides[0]
+        records, statuses = _records(engine.signature, columns, count), np.empty(count, np.int32)
+        arrays = (addresses, records, rows, statuses)
+        engine.function("feed")(engine.model, *map(engine.pointer, arrays), count)
+        explain = engine.function("explain")
+        return {
+            at: f"{engine.ffi.string(explain(statuses[at])).decode()}."
+            for at in np.flatnonzero(statuses).tolist()
+        }
+
+
+def _records(signature: Signature, columns: Outputs, count: int) -> np.ndarray:
+    """Checked events as an array of the header's struct."""
+    columns = dict(columns)
+    if "gap" in columns:
+        columns |= {"time": columns.pop("gap"), "time_is_gap": np.ones(1)}
+    records = np.zeros(count, _event_dtype(signature))
+    for name, column in columns.items():
+        records[name] = column
+    return records
 
 
 def _event_dtype(signature: Signature) -> np.dtype:
