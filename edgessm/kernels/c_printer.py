@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 
@@ -42,7 +44,7 @@ class Printer:
         layer = re.sub(r"\.\d+", "", list(kernel.statements())[-1].origin)
         name = f"k{len(self._names)}_{identifier(layer)}".rstrip("_")
         name = self._names.setdefault(function.text, name)
-        return f"{name}({', '.join(map(self._pointer, function.parameters))});"
+        return f"{name}({', '.join(starmap(self._pointer, function.parameters.items()))});"
 
     def _function(self, loop: Loop) -> "KernelText":
         return KernelText(loop)
@@ -69,9 +71,11 @@ class KernelText:
 
     def __init__(self, loop: Loop) -> None:
         self.names: dict[Buffer, str] = {}
-        self.parameters = list(
-            dict.fromkeys(x.buffer for x in loop.accesses() if x.buffer.space != "local")
-        )
+        # Each points at the first element used, so that kernels differ by no mere offset.
+        self.parameters: dict[Buffer, int] = {}
+        for x in loop.accesses():
+            if x.buffer.space != "local":
+                self.parameters[x.buffer] = min(x.offset, self.parameters.get(x.buffer, x.offset))
         written = {statement.target.buffer for statement in loop.statements()}
         declarations = []
         for at, buffer in enumerate(self.parameters):
@@ -154,7 +158,8 @@ class KernelText:
         lane = _term("i", access.strides[0])
         if access.tile_stride:
             lane = f"i / {TILE} * {access.tile_stride} + i % {TILE}"
-        return _sum([self.names[access.buffer], *_row_terms(access), lane])
+        within = replace(access, offset=access.offset - self.parameters[access.buffer])
+        return _sum([self.names[access.buffer], *_row_terms(within), lane])
 
 
 def _vector_type(buffer: Buffer) -> str:
