@@ -10,6 +10,7 @@ from edgessm.harness.overrun import Overrun
 
 # Over the median of the earlier tenths. An error that grows as √events reaches 1.45.
 RISING_RATIO = 1.25
+RISING_SCATTERS = 3  # of the steps from one tenth to the next, so that noise is no trend
 
 
 def first_break(overruns: Iterable[Overrun], over_budget: bool, last_tenth: Span) -> int | None:
@@ -28,7 +29,9 @@ def is_rising(bins: Sequence[Span]) -> bool | None:
         _pooled_error([b for b in bins if length * n // 10 < b.stop <= length * (n + 1) // 10])
         for n in range(10)
     )
-    return last > max(*earlier, RISING_RATIO * float(np.median(earlier)))
+    with np.errstate(invalid="ignore"):  # the earlier tenths may be infinite
+        usual, scatter = float(np.median(earlier)), float(np.diff(earlier).std())
+    return last > max(*earlier, RISING_RATIO * usual, usual + RISING_SCATTERS * scatter)
 
 
 def _pooled_error(bins: Sequence[Span]) -> float:

@@ -38,10 +38,10 @@ def print_drift(result: "Drift", in_full: bool = True) -> None:
     say(reference_line(result))
     tables = [output_table, quality_table, *([state_table, phase_table] if in_full else [])]
     for table in (make(result) for make in tables):
-        if table.rows:
+        if table.rows and not _is_trivial(result):
             say("")
             print_table(*table)
-    if in_full and result.whole.phases:
+    if in_full and result.whole.phases and not _is_trivial(result):
         say(PHASE_NOTE)
     say(f"\n{'PASS' if result.passed else 'FAIL'}: {verdict_line(result)}")
 

@@ -121,6 +121,11 @@ def test_a_growing_error_is_called_rising(int8_bundle, lap, spread, power, risin
     assert (result.passed, result.rising) == (True, rising)
 
 
+def test_a_high_last_tenth_among_noisy_ones_is_no_trend(int8_bundle, lap, spread):
+    levels = 0.001 * spread * np.array([10, 13, 7, 12, 8, 10, 13, 7, 10, 14])
+    assert drift_with_fault(int8_bundle, lambda at: levels[at * 10 // LENGTH], lap).rising is False
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("onset", [0, 9_876])
 def test_values_that_are_not_finite_fail_in_valid_json(int8_bundle, lap, value, onset):
