@@ -1,5 +1,7 @@
 """The exceptions that edgessm raises. Each message names the cause and, if there is one, the fix."""
 
+from typing import Any
+
 
 class EdgessmError(Exception):
     """Bad input or a missing requirement. The command line exits with 2."""
@@ -28,6 +30,18 @@ class EventError(EdgessmError):
         super().__init__(reason if index is None else f"Event {index}: {reason}")
         self.reason = reason
         self.index = index  # among the events of a run
+
+
+class StateError(EventError):
+    """A session's state holds a NaN or an infinity, so the event got no answer."""
+
+    def __init__(self, index: int | None = None, served: Any = None) -> None:
+        super().__init__(
+            "The session's state is not finite. Reset it or resume a saved one; "
+            "`edgessm export --reset adaptive` makes an engine that recovers by itself.",
+            index,
+        )
+        self.served = served  # the outputs of the run's earlier events, which were taken
 
 
 class CheckError(EdgessmError):

@@ -20,6 +20,7 @@ CLOCK = "(clock)"  # the field of the state that holds the time
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
+FiniteCheck = Literal["before", "after"]  # every event; only outputs that are not finite
 
 
 class StateField(Record):
@@ -31,6 +32,7 @@ class StateField(Record):
     shape: Shape
     offset_bytes: NonNegativeInt
     size_bytes: NonNegativeInt
+    finite_check: FiniteCheck | None = None
 
     @property
     def size(self) -> int:

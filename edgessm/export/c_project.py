@@ -13,9 +13,12 @@ from edgessm.bundle.manifest import Manifest
 from edgessm.bundle.seal import SEAL, SESSION_TAG, WEIGHTS_TAG, seal
 from edgessm.export.layout import initial_state
 from edgessm.graph import Graph
+from edgessm.health.finite import float_runs
+from edgessm.kernels.blocks import BLOCK_EVENTS, FEWEST_WEIGHT_BYTES, Stage, stages
 from edgessm.kernels.c_printer import C_TYPES, Printer, identifier
 from edgessm.kernels.memory import CACHE_LINE_BYTES
 from edgessm.kernels.program import Program, schedule
+from edgessm.runtime.engine import width
 from edgessm.targets.compiler import C_FLAGS
 
 FAILURES = [
@@ -26,6 +29,7 @@ FAILURES = [
     ("BAD_WEIGHTS", "the weights are damaged, misaligned or of another model"),
     ("BAD_SAVED_STATE", "the saved state is damaged or of another model"),
     ("BAD_PATH", "this CPU has no such path"),
+    ("STATE_NOT_FINITE", "the state is not finite; reset the stream, or load a saved state"),
 ]
 _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
 
@@ -64,6 +68,14 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
     return program
 
 
+def _block_stages(manifest: Manifest, program: Program) -> list[Stage]:
+    """No stages if blocks would not pay, or if an event may reset the state under the others."""
+    timing = manifest.signature.timing
+    if program.weights.size_bytes < FEWEST_WEIGHT_BYTES or (timing and timing.restarts):
+        return []
+    return stages(program.functions["step"].kernels)
+
+
 def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
     name = manifest.name
     members = {
@@ -73,7 +85,15 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     printer = Printer(members)
     functions = program.functions | ({"view": program.view} if program.view else {})
     calls = {entry: list(map(printer.call, f.kernels)) for entry, f in functions.items()}
+    block = [
+        (s.shared, list(map(printer.call, s.kernels))) for s in _block_stages(manifest, program)
+    ]
+    scratch_bytes = max(f.scratch_bytes for f in functions.values()) * (
+        BLOCK_EVENTS if block else 1
+    )
     return {
+        "block": block,
+        "block_events": BLOCK_EVENTS,
         "name": name,
         "NAME": name.upper(),
         "manifest": manifest,
@@ -90,9 +110,14 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         },
         "results": _RESULTS,
         "failures": FAILURES,
+        "floats_before": float_runs(manifest, "before"),
+        "floats_after": float_runs(manifest, "before", "after"),
+        "output_floats": {
+            entry: width(body.output_shapes) for entry, body in graph.entries.items()
+        },
         "c_types": C_TYPES,
         "flags": C_FLAGS,
-        "stack_kib": max(f.scratch_bytes for f in functions.values()) // 1024 + 16,
+        "stack_kib": scratch_bytes // 1024 + 16,
         "weights_at": CACHE_LINE_BYTES,
         "weights_bytes": CACHE_LINE_BYTES + program.weights.size_bytes,
         "saved_bytes": SEAL.size + manifest.state_bytes,

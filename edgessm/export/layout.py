@@ -9,6 +9,7 @@ from edgessm.bundle.manifest import CLOCK, Manifest, ModelSlot, StateField
 from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
+from edgessm.health.finite import finite_checks
 from edgessm.kernels.c_printer import identifier
 
 
@@ -49,7 +50,7 @@ def _state_fields(graph: Graph) -> tuple[StateField, ...]:
     ]
     if graph.signature.timing:
         specs.append((CLOCK, "clock", "float64", (2,), 16))
-    fields, offset_bytes = [], 0
+    fields, offset_bytes, checks = [], 0, finite_checks(graph)
     for name, role, storage, shape, size in sorted(specs, key=lambda s: -min(s[-1] & -s[-1], 64)):
         fields.append(
             StateField(
@@ -59,6 +60,7 @@ def _state_fields(graph: Graph) -> tuple[StateField, ...]:
                 shape=shape,
                 offset_bytes=offset_bytes,
                 size_bytes=size,
+                finite_check=checks.get(name),
             )
         )
         offset_bytes += size

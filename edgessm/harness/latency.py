@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from edgessm.errors import StateError
 from edgessm.harness.stream import Stream
 from edgessm.runtime import Engine
 
@@ -42,7 +43,10 @@ def _blocks(stream: Stream, seconds: float, size: int = BLOCK_EVENTS) -> Iterato
 
 def _time_ns(function: Callable[..., object], arguments: dict[str, Any]) -> int:
     started_ns = perf_counter_ns()
-    function(**arguments)
+    try:  # noqa: SIM105, since `suppress` would be timed too
+        function(**arguments)
+    except StateError:  # the check of the outputs reports it
+        pass
     return perf_counter_ns() - started_ns
 
 

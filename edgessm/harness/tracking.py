@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from edgessm.harness.stream import Chunk, Stream
+from edgessm.runtime.finite import run_through
 
 CHUNK_VALUES = 1 << 18  # of output
 CHUNKS_AHEAD = 8
@@ -96,4 +97,4 @@ def track(reference: Runner, runners: Sequence[Runner], stream: Stream, width: i
 def run_chunk(runner: Runner, chunk: Chunk) -> dict[str, np.ndarray]:
     if chunk.afresh:
         runner.reset()
-    return runner.run(**chunk.columns)
+    return run_through(runner, chunk.columns)

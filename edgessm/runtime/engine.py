@@ -46,7 +46,7 @@ class Engine(ABC):
         return session
 
     def streams(self, count: int, *, reset: bool = True) -> "Streams":
-        """`count` new streams. Without `reset`, each takes no memory until it is reset or loaded."""
+        """`count` new streams. Without `reset`, one takes no memory until reset or loaded."""
         if not isinstance(count, int | np.integer) or count < 1:
             raise EdgessmError(f"streams({count!r}): pass a whole number from 1 up.")
         streams = self._new_streams(int(count))

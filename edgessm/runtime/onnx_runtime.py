@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from edgessm.bundle import Manifest
+from edgessm.errors import StateError
 from edgessm.runtime.engine import Engine, Session, aligned_bytes, split, width
 from edgessm.runtime.gpu.cache import cache_folder
 from edgessm.runtime.inputs import Checked
@@ -125,6 +126,8 @@ class OnnxSession(Session):
         return binding
 
     def _run(self, events: Checked, rows: np.ndarray) -> None:
+        if not self.engine.is_finite.before(self.state):
+            self._fail_from(0, rows)
         ticks, columns = events.ticks, dict(events.columns)
         if ticks:
             columns |= {"gap": ticks.gap, "elapsed": ticks.elapsed}
@@ -144,8 +147,12 @@ class OnnxSession(Session):
             self._clock()[:] = ticks.clock
             if "restarted" in self.engine.outputs:
                 rows[:, -1] = ticks.restarted
+        self._check_after(rows)
 
     def _peek(self, gap: float, row: np.ndarray) -> None:
         self._inputs["gap"][:] = gap
         self._look()
         row[:] = self._rows["peek"]
+        if not self.engine.is_finite.before(self.state):
+            raise StateError
+        self._check_after(row[None])

@@ -9,6 +9,7 @@ import numpy as np
 from edgessm.bundle.manifest import VECTORS
 from edgessm.errors import BundleError, CheckError
 from edgessm.runtime.engine import Engine, Outputs
+from edgessm.runtime.finite import run_through
 
 MOST_COLUMNS = 256  # kept of each output; the digest covers them all
 # Another order of addition moves a float32 output by far less than this; TF32 does not always.
@@ -73,12 +74,13 @@ def _replay(engine: Engine, events: Outputs, laps: int) -> tuple[Outputs, str]:
     """A sample of the last lap's outputs and of a peek, and a digest of everything."""
     session = engine.session()
     for _ in range(laps - 1):
-        session.run(**events)
+        run_through(session, events)
     # Single steps and runs take different roads through most back ends.
     first = session.step(**{name: column[0] for name, column in events.items()})
-    rest = session.run(**{name: column[1:] for name, column in events.items()})
+    rest = run_through(session, {name: column[1:] for name, column in events.items()})
     outputs = {name: np.concatenate([first[name][None], rest[name]]) for name in engine.outputs}
-    if "peek" in engine.manifest.outputs and engine.signature.timing:
+    can_peek = "peek" in engine.manifest.outputs and engine.is_finite.after(session.state)
+    if can_peek and engine.signature.timing:
         ahead = [session.peek(gap) for gap in events["gap"][:8]]
         outputs |= {f"peek.{name}": np.stack([x[name] for x in ahead]) for name in ahead[0]}
 

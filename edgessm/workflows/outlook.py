@@ -16,6 +16,7 @@ from edgessm.quant.diagnosis import RoundedState
 from edgessm.quant.dither import COUNTER
 from edgessm.quant.formats import AngleFormat
 from edgessm.quant.parts import angle_name
+from edgessm.runtime.finite import run_through
 from edgessm.runtime.native import NativeEngine
 
 MEASURED_SHARE = 1 / 4  # of the check's events
@@ -126,7 +127,7 @@ class _Run:
         sessions[0].field(COUNTER.name).view(np.uint32)[:] = count - events // 2 - 1
         for chunk in replace(self.stream, length=events).chunks(events):
             for session in sessions:
-                session.run(**chunk.columns)
+                run_through(session, chunk.columns)
         meter = StateMeter(self.engine, self.twin)
         meter.add(*(session.state for session in sessions))
         return float(np.mean([meter.error(name) for name in names]))

@@ -84,6 +84,7 @@ class GpuSession(Session):
         self._stepper.run("step", {name: x[None] for name, x in inputs.items()}, rows[None])
         if events.ticks:
             self._clock()[:] = events.ticks.clock
+        self._check_after(rows)  # fetching the state before each event would cost more than it
 
     def _peek(self, gap: float, row: np.ndarray) -> None:
         self._stepper.run("peek", {"gap": np.full((1, 1), gap, np.float32)}, row[None, None])
