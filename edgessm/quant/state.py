@@ -60,6 +60,8 @@ def state_codec(slot: Slot, format: StateFormat, count: Node | None = None) -> C
         return ops.apply("if_less", held, needed, fresh, scale)
 
     dither = offsets(format.rounding, slot.read().extent(-2), count or COUNTER.read())
+    # Short of ±½ by float32's own rounding of a code, or a value that stands still would wander.
+    dither *= 1 - 2.0 ** (format.bits - 23)
     # With 4 bits the range is too precious to leave slack in, and memories are short.
     scale_of = held_scale if format.bits > 4 else _tight_scale(axis, largest)
     return _scaled_codec(slot, format.bits, scale_of, dither)

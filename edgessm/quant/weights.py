@@ -40,11 +40,17 @@ def quantize_weights(weights: np.ndarray, bits: int, inputs: np.ndarray | None =
         layer.weight.copy_(matrix)
         if inputs is not None and bits < 8:
             with gptq_mode(torch.nn.Sequential(layer), act_order=True) as gptq:
-                gptq.model(torch.tensor(inputs) * smoothing)
+                gptq.model(_with_every_input(torch.tensor(inputs) * smoothing))
                 gptq.update()
         quantized = layer.quant_weight()
         codes, scales = quantized.int().numpy().astype(np.int8), quantized.scale.detach().numpy()
         return Codes(codes, scales.reshape(-1), smoothing.numpy())
+
+
+def _with_every_input(rows: torch.Tensor) -> torch.Tensor:
+    """GPTQ zeroes the weights of an input that it never sees, so show it a trace of each."""
+    trace = 1e-3 * rows.abs().max() or 1
+    return torch.cat([rows, trace * torch.eye(rows.shape[1])])
 
 
 def _layer(matrix: torch.Tensor, bits: int) -> QuantLinear:

@@ -1,0 +1,132 @@
+"""Whole models under a plan."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from edgessm.data import simulate
+from edgessm.graph.interpreter import Interpreter
+from edgessm.models.families import FAMILIES
+from edgessm.quant import Precision, Quantizer
+from edgessm.quant.formats import StateFormat
+from edgessm.quant.parts import Part
+from edgessm.tracing import trace
+from tests.engines import LOG, assert_same_bits, engines_of, interpret, paths_of, point_process
+from tests.toys import error
+
+STREAM = simulate(LOG, 2001)
+LONG = {"type": STREAM.columns["type"][1:], "gap": STREAM.gaps().astype(np.float32)}
+SHORT = {name: column[:24] for name, column in LONG.items()}
+HEADS = {"d_state": 8, "headdim": 8}
+
+
+def quantizer_of(family, **settings):
+    return Quantizer(trace(point_process(family, n_layers=1, **settings)))
+
+
+def logits(graph):
+    return interpret(graph, **SHORT)["type_logits"]
+
+
+def split_plan(quantizer, axis, formats):
+    """Deals the channels of the scan's state out among the formats, in a random order."""
+    plan = quantizer.plan("float32")
+    (name,) = (name for name in plan if name.endswith(".h"))
+    shape = quantizer.graph.slots[name].initial.shape
+    groups = np.array_split(np.random.default_rng(0).permutation(shape[axis]), len(formats))
+    del plan[name]
+    for at, (channels, format) in enumerate(zip(groups, formats, strict=True)):
+        quantizer.parts[f"{name}{at}"] = Part([format], 0, name, axis, tuple(sorted(channels)))
+        plan[f"{name}{at}"] = format
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "axis"),
+    [
+        ("mhp", {"d_state": 5}, -1),
+        ("mamba1", {"d_state": 4}, -1),
+        ("mamba2", HEADS, -3),
+        ("mamba3", HEADS, -3),
+        ("mamba3", HEADS | {"is_mimo": True, "mimo_rank": 2}, -3),
+    ],
+)
+def test_a_split_state_keeps_its_meaning(family, settings, axis):
+    quantizer = quantizer_of(family, **settings)
+    formats = [StateFormat(16), StateFormat(), StateFormat(16, "nearest")]
+    graph = quantizer.apply(split_plan(quantizer, axis, formats))
+    assert sum(slot.role == "recurrent" for slot in graph.slots.values()) == 3 + 1 + 3
+    assert 0 < error(logits(graph), logits(quantizer.graph)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["s5", "s2p2"])
+def test_a_split_complex_state_keeps_its_meaning(family):
+    quantizer = quantizer_of(family, d_state=8)
+    plan = quantizer.plan("float32")
+    (name,) = (name for name in plan if name.endswith(".s"))
+    del plan[name]
+    for channels, format in [((0, 3, 6), StateFormat(16)), ((1, 2, 4, 5, 7), StateFormat())]:
+        quantizer.parts[str(format)] = Part([format], 0, name, -1, channels)
+        plan[str(format)] = format
+    assert 0 < error(logits(quantizer.apply(plan)), logits(quantizer.graph)) < 1e-4
+
+
+def state_only(quantizer, **state):
+    plan = quantizer.plan("float32")
+    (name,) = (name for name in plan if name.endswith(".h"))
+    return quantizer.apply(plan | {name: replace(plan[name], **state)})
+
+
+@pytest.mark.parametrize("family", ["mamba2", "mamba3"])
+@pytest.mark.parametrize("round_every", [2, 5])
+def test_rounding_seldom_keeps_the_meaning(family, round_every):
+    """The writes that wait have 8 bits each."""
+    quantizer = quantizer_of(family, **HEADS)
+    graph = state_only(quantizer, bits=16, round_every=round_every)
+    assert 0 < error(logits(graph), logits(quantizer.graph)) < 1 / 254
+
+
+def test_rounding_seldom_lowers_the_error(tmp_path):
+    quantizer = quantizer_of("mamba2", **HEADS)
+
+    def run(**state):
+        (engine,) = engines_of(state_only(quantizer, **state), tmp_path / str(state), ["onnx"])
+        return engine.session().run(**LONG)["type_logits"]
+
+    exact = run(bits=32)
+    assert error(run(bits=4, round_every=8), exact) < 0.6 * error(run(bits=4), exact)
+
+
+def codes_of(name, values):
+    values = values.astype(int).ravel()
+    return np.concatenate([values // 16, values % 16]) if name.endswith("pairs") else values
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_back_ends_agree_at_4_bits(family, tmp_path):
+    quantizer = quantizer_of(family, d_state=6)
+    graph = quantizer.apply(quantizer.plan(Precision("int4", weight_bits=4)))
+    native, onnx = engines_of(graph, tmp_path)
+    runs = []
+    for _ in paths_of(native):
+        session = native.session()
+        runs.append(session.run(**LONG) | {"state": session.state})
+        assert_same_bits(runs[-1], runs[0])
+
+    interpreter, differing = Interpreter(graph), []
+    for event in (dict(zip(SHORT, row, strict=True)) for row in zip(*SHORT.values(), strict=True)):
+        sessions = native.session(), onnx.session()
+        for session, (name, slot) in ((s, x) for s in sessions for x in graph.slots.items()):
+            session.field(name)[:] = np.frombuffer(slot.to_bytes(interpreter.state[name]), np.uint8)
+        expected = interpreter.call("step", event)["type_logits"]
+        for session in sessions:
+            assert error(session.step(**event)["type_logits"], expected) < 0.01
+            differing += [
+                codes_of(name, session.field(name)) - codes_of(name, interpreter.state[name])
+                for name, slot in graph.slots.items()
+                if slot.storage == "uint8"
+            ]
+    differences = np.concatenate(differing)
+    assert np.abs(differences).max() <= 1
+    assert np.count_nonzero(differences) < 0.01 * differences.size

@@ -1,0 +1,137 @@
+"""Rounded recurrences over long streams, against float64. One engine holds every format."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+from edgessm.graph import Slot
+from edgessm.graph import node as ops
+from edgessm.graph.interpreter import Interpreter
+from edgessm.quant.angles import turned
+from edgessm.quant.dither import COUNTER, offsets
+from edgessm.quant.formats import StateFormat
+from edgessm.quant.state import state_codec
+from tests.engines import engines_of, graph_of
+from tests.toys import FEATURES, error, noise, periodic
+
+EVENTS = 100_000
+FORMATS = {
+    **{f"{rounding}8": StateFormat(8, rounding) for rounding in ("nearest", "stochastic")},
+    **{f"dither{bits}": StateFormat(bits) for bits in (4, 8, 16)},
+}
+KINDS = ("real", "complex")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """`h = decay·h + x`, with the four values of h under one scale, or as two turning pairs."""
+    shapes = {"real": (FEATURES,), "complex": (2, FEATURES // 2)}
+    codecs = {
+        (kind, name): state_codec(Slot(kind + name, "recurrent", np.zeros(shapes[kind], "f")), f)
+        for kind, (name, f) in product(KINDS, FORMATS.items())
+    }
+
+    def step(inputs):
+        decay, turns, x = (ops.take(inputs, -1, *at) for at in [(0, 1), (1, 2), (2, None)])
+        results = {COUNTER.name: COUNTER.read() + 1}
+        for (kind, name), codec in codecs.items():
+            before = codec.decoded if kind == "real" else turned(codec.decoded, turns)
+            value = before * decay + ops.reshape(x, shapes[kind])
+            results |= {f"{kind}_{name}": value} | codec.encode(value)
+        return results
+
+    slots = [COUNTER, *(slot for codec in codecs.values() for slot in codec.slots)]
+    graph = graph_of(step, 2 + FEATURES, slots)
+    (engine,) = engines_of(graph, tmp_path_factory.mktemp("engine"), ["native"])
+
+    def run(decay, x, turns=0.0):
+        factors = np.broadcast_arrays(decay, turns, x[:, 0])[:2]
+        outputs = engine.session().run(x=np.column_stack([*factors, x]))
+        return {name: rows.reshape(len(x), -1) for name, rows in outputs.items()}
+
+    return run
+
+
+def exact(kind, decay, x, turns=0.0):
+    x, decay = x.astype(float), float(np.float32(decay))
+    if kind == "real":
+        return lfilter([1], [1, -decay], x, axis=0)
+    pole = decay * np.exp(2j * np.pi * turns)
+    z = lfilter([1], [1, -pole], x[:, :2] + 1j * x[:, 2:], axis=0)
+    return np.column_stack([z.real, z.imag])
+
+
+def test_updates_below_half_a_step_are_kept_unless_rounded_to_nearest(run):
+    x = (1 + 0.8 * np.sin(np.arange(EVENTS)[:, None] / 3000 + np.arange(FEATURES))).astype("f")
+    outputs, expected = run(0.999, x), exact("real", 0.999, x)
+    late = slice(EVENTS // 10, None)
+    half_steps = expected.max(axis=1, keepdims=True) / 254
+    assert (np.abs(np.diff(expected, axis=0)) < half_steps[1:])[late].all()
+    errors = {name: error(outputs[f"real_{name}"][late], expected[late]) for name in FORMATS}
+    # Independent errors of at most half a step add up to √(1000/2)/254 of the peak, 9%.
+    assert errors["stochastic8"] < 0.09
+    assert errors["dither8"] < errors["stochastic8"]
+    assert errors["dither16"] < 0.09 / 256
+    assert errors["nearest8"] > 0.5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("name", "decay"), [("dither4", 0.98), ("dither8", 0.999)])
+@pytest.mark.parametrize("period", [1, 2, 34, 64, 89, 144])
+def test_constant_and_periodic_streams_stay_bounded(run, kind, name, decay, period):
+    x = periodic(EVENTS, period) + 0.5
+    actual, expected = run(decay, x, 0.01)[f"{kind}_{name}"], exact(kind, decay, x, 0.01)
+    assert np.abs(actual).max() < 4 * np.abs(expected).max()
+    tenths = [
+        error(a, b) for a, b in zip(*map(np.split, (actual, expected), (10, 10)), strict=True)
+    ]
+    assert tenths[-1] < 1.5 * max(tenths[1:5])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_state_that_does_not_move_does_not_wander(run, seed):
+    """A gap of zero makes the decay 1 and, under a zero-order hold, the write 0."""
+    moving = np.arange(EVENTS) < 100
+    outputs = run(
+        np.where(moving, 0.9, 1), noise(EVENTS, seed=seed) * moving[:, None], 0.1 * moving
+    )
+    for name, rows in outputs.items():
+        step = np.abs(rows[99]).max() / (2 ** (FORMATS[name.split("_")[1]].bits - 1) - 1)
+        # One last rounding, under a scale up to a third too large, and a tie broken to even.
+        assert np.abs(rows[100:] - rows[99]).max() <= 2 * step / 0.75, name
+
+
+def test_a_silence_decays_to_nothing_without_denormals(run):
+    for name, rows in run(0.9, noise(5000) * (np.arange(5000) < 100)[:, None]).items():
+        if "nearest" not in name:
+            assert np.abs(rows[-1]).max() < 1e-20, name
+        assert not ((rows != 0) & (np.abs(rows) < np.finfo("f").tiny)).any(), name
+
+
+def offsets_from(rounding, first, count):
+    """[rows, count]. On constants, building the nodes computes them."""
+    counts = (first + np.arange(count)).astype(np.uint32).view(np.int32)
+    return offsets(rounding, 8, ops.const(counts, "int32")).arg
+
+
+@pytest.mark.parametrize("middle", [2**15, 2**24, 2**31, 2**32])
+@pytest.mark.parametrize(("rounding", "tolerance"), [("dither", 0.003), ("stochastic", 0.008)])
+def test_offsets_are_unbiased_also_across_the_wraps_of_the_counter(middle, rounding, tolerance):
+    """Four standard deviations of the mean of 2¹⁶ random roundings are 0.008."""
+    dither = offsets_from(rounding, middle - 2**15, 2**16)
+    assert np.abs(dither).max() <= 0.5
+    for fraction in (0.001, 0.1, 0.5, 0.77):
+        assert np.abs(np.rint(fraction + dither).mean(axis=1) - fraction).max() < tolerance
+
+
+def test_the_counter_wraps_in_a_slot():
+    counter = Slot(COUNTER.name, "counter", np.array(2**31 - 2, np.int32), "int32")
+
+    def step(x):
+        return {"dither": offsets("dither", 8, counter.read()), counter.name: counter.read() + 1}
+
+    interpreter = Interpreter(graph_of(step, 1, [counter]))
+    rows = [interpreter.call("step", {"x": 0})["dither"] for _ in range(4)]
+    assert np.array_equal(np.hstack(rows), offsets_from("dither", 2**31 - 2, 4))

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from edgessm.export.engine_files import write_native
+from edgessm.graph import node as ops
+from edgessm.quant import Precision, Quantizer
+from edgessm.quant.formats import MatrixFormat
+from edgessm.quant.matrices import Matrix
+from edgessm.quant.weights import quantize_weights
+from tests.engines import graph_of, interpret
+from tests.toys import error
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS = RANDOM.normal(size=(24, 64)).astype(np.float32)
+WHITE = RANDOM.normal(size=(600, 64)).astype(np.float32)
+
+
+def product_error(weights, inputs, format, calibrated):
+    """On rows that calibration has not seen."""
+    matrix, unseen = Matrix("layer", weights, inputs[:500] if calibrated else None), inputs[500:]
+    graph = graph_of(lambda x: {"y": matrix.product(x, format)}, 64)
+    return error(interpret(graph, x=unseen)["y"], unseen.astype(float) @ weights.T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_codes_fit_their_bits_and_beat_a_grid_over_the_whole_range(bits):
+    largest = 2 ** (bits - 1) - 1
+    codes, scales, _ = quantize_weights(WEIGHTS, bits)
+    steps = np.abs(WEIGHTS).max(axis=1, keepdims=True) / largest
+    plain = error(np.rint(WEIGHTS / steps) * steps, WEIGHTS)
+    assert np.abs(codes).max() == largest
+    assert error(codes * scales[:, None], WEIGHTS) <= plain * (0.99 if bits == 4 else 1.001)
+
+
+def test_smoothing_lowers_the_error_of_inputs_with_outliers():
+    gains = np.where(np.arange(64) < 2, 40, 1).astype(np.float32)
+    case = WEIGHTS / gains, WHITE * gains, MatrixFormat(8, 8)
+    assert product_error(*case, calibrated=True) < 0.4 * product_error(*case, calibrated=False)
+
+
+def test_gptq_lowers_the_error_of_correlated_inputs():
+    """The inputs are all of one size, which leaves smoothing nothing to gain."""
+    inputs = WHITE[:, :8] @ np.sign(WEIGHTS[:8]) + 0.3 * WHITE
+    case = WEIGHTS, inputs, MatrixFormat(4, 16)
+    assert product_error(*case, calibrated=True) < 0.6 * product_error(*case, calibrated=False)
+
+
+def test_16_bit_inputs_leave_only_the_error_of_the_weights():
+    on_grid = np.rint(WEIGHTS / np.abs(WEIGHTS).max(axis=1, keepdims=True) * 127)
+    narrow, wide = (product_error(on_grid, WHITE, MatrixFormat(8, b), False) for b in (8, 16))
+    assert wide < narrow / 200
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_dead_rows_and_dead_inputs_do_no_harm(bits, calibrated):
+    weights, inputs = WEIGHTS.copy(), WHITE.copy()
+    weights[3] = weights[:, 5] = inputs[:, 7] = inputs[-1] = 0
+    assert product_error(weights, inputs, MatrixFormat(bits, 8), calibrated) < 2.0 ** (1.5 - bits)
+
+
+@pytest.mark.parametrize("quiet", [16, 64])
+def test_inputs_that_were_zero_in_calibration_may_wake_up(quiet):
+    inputs = WHITE.copy()
+    inputs[:500, :quiet] = 0
+    assert product_error(WEIGHTS, inputs, MatrixFormat(4, 8), calibrated=True) < 2.0**-2.5
+
+
+def test_4_bit_weights_halve_the_file(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(128, 512)).astype(np.float32)
+    quantizer = Quantizer(graph_of(lambda x: {"y": ops.linear(x, weights)}, 512))
+    for bits in (4, 8):
+        graph = quantizer.apply(quantizer.plan(Precision(weight_bits=bits)))
+        write_native(graph, "model", tmp_path / str(bits))
+        size = (tmp_path / str(bits) / "c" / "weights.bin").stat().st_size
+        assert size == pytest.approx(weights.size * bits / 8, rel=0.05)  # scales and offsets

@@ -1,0 +1,144 @@
+"""What an export does about its budget, and about bad options."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import edgessm
+from edgessm.cli import main
+from edgessm.data import simulate
+from edgessm.errors import CheckError
+from edgessm.models import saved
+from edgessm.models.streaming import ModelSession
+from tests.engines import LOG, point_process
+from tests.toys import Abreast, Leaky, as_events, error, noise, periodic
+
+
+class Difference(torch.nn.Module):
+    """What is left of two states that nearly cancel, which magnifies their rounding."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = Leaky(5.0), Leaky(5.5)
+
+    def forward(self, x):
+        return self.a(x) - self.b(x)
+
+
+def export_fragile(path, **options):
+    model = Abreast(sturdy=Leaky(2.0), fragile=Difference())
+    options = {"precision": "int8", "data": as_events(noise(2000)), "check_events": 2000} | options
+    return edgessm.convert(model, path, **options).manifest
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_part_that_breaks_the_budget_is_widened_and_named(tmp_path):
+    manifest = export_fragile(tmp_path / "toy")
+    assert set(manifest.widened) == {"fragile.a.scan.h", "fragile.b.scan.h"}
+    assert manifest.formats["fragile.a.scan.h"].startswith("16-bit")
+    assert manifest.formats["sturdy.scan.h"].startswith("8-bit")
+    assert max(result.worst_error for result in manifest.check.results) <= manifest.budget == 0.03
+
+
+def test_formats_stay_without_a_budget_and_named_bits_stay_with_one(tmp_path):
+    manifest = export_fragile(tmp_path / "toy", budget=None)
+    assert manifest.budget is None and not manifest.widened
+    assert set(manifest.formats.values()) == {"8-bit state, dither"}
+    assert manifest.check.results[0].worst_error > 0.03
+    before = contents(tmp_path)
+    with pytest.raises(CheckError, match=r"budget is 3\.00%. Nothing was written"):
+        export_fragile(tmp_path / "toy", state_bits=8)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("precision", "budget"), [("int8", 0.03), ("int4", 0.06)])
+def test_a_memory_of_10000_events_holds_on_a_period_of_144(tmp_path, precision, budget):
+    """The export sees a fiftieth of the run, and the level is tested, not the slope."""
+    layer, x = Leaky(*[3.0] * 32, *[10_000.0] * 16), periodic(144 * 1500, 144)
+    x -= x[:144].mean(axis=0)  # a level that only grows would hide the period
+    options = {"precision": precision, "data": as_events(x[: 144 * 30]), "check_events": 144 * 30}
+    bundle = edgessm.convert(Abreast(y=layer), tmp_path / "toy", **options)
+    late = slice(-len(x) // 10, None)
+    actual, expected = edgessm.load(bundle).session().run(x=x)["y"][late], layer.exact(x)[late]
+    slow = np.tile(np.arange(48) >= 32, 4)
+    assert error(actual[:, slow], expected[:, slow]) < budget / 3
+    assert bundle.manifest.state_bytes < 0.6 * bundle.manifest.float32_state_bytes
+
+
+@pytest.mark.parametrize("family", ["mhp", "mamba3", "tides"])
+def test_degenerate_streams_keep_a_whole_model_near_its_float_one(tmp_path, family):
+    model, count = point_process(family, n_layers=1, d_state=4), 20_000
+    bundle = edgessm.convert(model, tmp_path / "toy", precision="int4", check_events=2000)
+    types = simulate(LOG, count).columns["type"]
+    for events in (
+        {"type": 0 * types, "gap": np.ones(count)},
+        {"type": np.resize(types[:144], count), "gap": np.resize([0.1, 3, 0.5], count)},
+        {"type": types, "gap": 1.0 * (np.arange(count) < 50)},
+    ):
+        actual = edgessm.load(bundle).session().run(**events)["type_logits"]
+        expected = ModelSession(model).run(**events)["type_logits"]
+        assert error(actual[-2000:], expected[-2000:]) < 0.06
+
+
+def test_an_export_needs_no_system_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert not shutil.which("cc")
+    layer, x = Leaky(2.0), noise(100)
+    bundle = edgessm.convert(Abreast(y=layer), tmp_path / "toy", precision="int8", check_events=100)
+    assert error(edgessm.load(bundle).session().run(x=x)["y"], layer.exact(x)) < 0.01
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `edgessm export` on a small MHP, and gives the exit code and the message."""
+    monkeypatch.chdir(tmp_path)
+    saved.save(point_process(n_layers=1, d_state=4), tmp_path / "model.pt")
+
+    def run(options):
+        monkeypatch.setattr(sys, "argv", ["edgessm", "export", "model.pt", *options.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
+        return stop.value.code, capsys.readouterr().err
+
+    return run
+
+
+def test_a_miss_with_named_bits_is_exit_1(command):
+    code, message = command("--weight-bits 4 --budget 0.001 --check-events 300")
+    assert code == 1 and "Nothing was written" in message
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--int8 --int4", "either --int8 or --int4"),
+        ("--state-bits 5", "4, 8, 16, 32"),
+        ("--state-bits 0", "4, 8, 16, 32"),
+        ("--angle-bits 2", "4, 8, 16, 32"),
+        ("--weight-bits 16", "4, 8, 32"),
+        ("--int8 --rounding up", "dither"),
+        ("--rounding nearest", "not rounded"),
+        ("--angle-form stored", "needs --int8"),
+        ("--angle-form unwrapped --angle-bits 8", "does not apply"),
+        ("--int8 --round-every 0", "1 to 32"),
+        ("--int8 --round-every 4 --check-events 0", "one decay per head"),
+        ("--budget 3", "such as 0.03"),
+        ("--budget nan", "such as 0.03"),
+        ("--budget tight", "such as 0.03"),
+        ("--horizon 0", "number of events"),
+        ("--horizon soon", "soon"),
+        ("--horizon inf", "inf"),
+        ("--check-events -1", "not be negative"),
+    ],
+)
+def test_a_bad_option_is_exit_2_with_its_cause(command, options, cause):
+    code, message = command(options)
+    assert code == 2 and cause in message and "Traceback" not in message
