@@ -1,18 +1,20 @@
 """Writes an engine as a C project that builds with no Python."""
 
-import math
 import shutil
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from edgessm import kernels
 from edgessm.bundle.manifest import Manifest
+from edgessm.bundle.policy import Action, Reason
 from edgessm.bundle.seal import SEAL, SESSION_TAG, WEIGHTS_TAG, seal
+from edgessm.export.guard import stack_bytes, write_guard
 from edgessm.export.layout import initial_state
+from edgessm.export.rendering import FAILURES, templates
 from edgessm.graph import Graph
+from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import float_runs
 from edgessm.kernels.blocks import BLOCK_EVENTS, FEWEST_WEIGHT_BYTES, Stage, stages
 from edgessm.kernels.c_printer import C_TYPES, Printer, identifier
@@ -21,34 +23,19 @@ from edgessm.kernels.program import Program, schedule
 from edgessm.runtime.engine import width
 from edgessm.targets.compiler import C_FLAGS
 
-FAILURES = [
-    ("BAD_ID", "the type or token id is out of range"),
-    ("NOT_FINITE", "a value is not finite, or is too large for float32"),
-    ("TIME_REVERSED", "the time is before the last event's"),
-    ("TIME_TOO_LATE", "the time is past what the model can read; export with --set max_time"),
-    ("BAD_WEIGHTS", "the weights are damaged, misaligned or of another model"),
-    ("BAD_SAVED_STATE", "the saved state is damaged or of another model"),
-    ("BAD_PATH", "this CPU has no such path"),
-    ("STATE_NOT_FINITE", "the state is not finite; reset the stream, or load a saved state"),
-]
 _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
-
-templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("edgessm.export"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
-templates.filters["product"] = math.prod
 
 
 def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
     """Returns the loops that it printed, whose weights are those of the file."""
     shutil.copytree(Path(kernels.__file__).with_name("c"), folder / "src")
+    if manifest.policy:
+        write_guard(Anatomy(manifest), [manifest.policy], folder / "src")
     program = schedule(graph)
     start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
     context = _context(graph, manifest, program) | {
         "initial_state_at": start.offset_bytes,
+        "model_bytes": Anatomy(manifest).model_bytes,
         "sources": ["src/engine.c", *sorted(f"src/{p.name}" for p in folder.glob("src/path_*.c"))],
     }
     for template, file in {
@@ -71,7 +58,8 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
 def _block_stages(manifest: Manifest, program: Program) -> list[Stage]:
     """No stages if blocks would not pay, or if an event may reset the state under the others."""
     timing = manifest.signature.timing
-    if program.weights.size_bytes < FEWEST_WEIGHT_BYTES or (timing and timing.restarts):
+    resets = manifest.policy or (timing and timing.restarts)
+    if program.weights.size_bytes < FEWEST_WEIGHT_BYTES or resets:
         return []
     return stages(program.functions["step"].kernels)
 
@@ -91,8 +79,10 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     scratch_bytes = max(f.scratch_bytes for f in functions.values()) * (
         BLOCK_EVENTS if block else 1
     )
+    policy_stack = stack_bytes(Anatomy(manifest)) if manifest.policy else 0
     return {
         "block": block,
+        "out_of_cache": program.weights.size_bytes >= FEWEST_WEIGHT_BYTES,
         "block_events": BLOCK_EVENTS,
         "name": name,
         "NAME": name.upper(),
@@ -110,6 +100,7 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         },
         "results": _RESULTS,
         "failures": FAILURES,
+        "codes": {"action": Action, "reason": Reason},
         "floats_before": float_runs(manifest, "before"),
         "floats_after": float_runs(manifest, "before", "after"),
         "output_floats": {
@@ -117,7 +108,7 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         },
         "c_types": C_TYPES,
         "flags": C_FLAGS,
-        "stack_kib": scratch_bytes // 1024 + 16,
+        "stack_kib": (scratch_bytes + policy_stack) // 1024 + 16,
         "weights_at": CACHE_LINE_BYTES,
         "weights_bytes": CACHE_LINE_BYTES + program.weights.size_bytes,
         "saved_bytes": SEAL.size + manifest.state_bytes,

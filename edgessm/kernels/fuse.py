@@ -75,16 +75,27 @@ class _Grouping:
             self.group[at], self.above[at] = both, above
 
     def in_order(self) -> Iterator[list[Step]]:
-        """Each group as soon as its last step is due, after those that it waits for."""
-        done = 0
-        pending = sorted(set(self.group), reverse=True)
+        """Each group when its last step is due, after those that it waits for.
+
+        One that no output waits for only writes state. It goes as early as it can, so that the
+        state is done with and its inputs are still in the cache.
+        """
+        outputs = sum(
+            1 << at for at, s in enumerate(self.steps) if s.target.buffer.space == "output"
+        )
+        urgent = _union(self.group, outputs | _union(self.above, outputs))
+        needs = {group: _union(self.needs, group) & ~group for group in sorted(set(self.group))}
+        aside = [group for group in needs if not group & urgent]
+        done, pending = 0, list(reversed(needs))
         while pending:
-            group = pending[-1]
-            if waiting := _union(self.needs, group) & ~group & ~done:
+            group = next((g for g in aside if not needs[g] & ~done), pending[-1])
+            if waiting := needs[group] & ~done:
                 pending.append(self.group[next(_members(waiting))])
-                continue
-            if not pending.pop() & done:
+            elif group & done:
+                pending.pop()
+            else:
                 done |= group
+                aside = [other for other in aside if other != group]
                 yield [self.steps[at] for at in _members(group)]
 
 

@@ -45,16 +45,16 @@ PARTIAL_BY_COPY(8, uint8_t)
 
 /* The byte product takes one unsigned factor and saturates at 16 bits. With the input's sign moved
  * to the weight, a pair adds up to at most 2 * 127 * 127, which fits. */
-INLINE void panel_sums(vint *sums, const int8_t *x, const int8_t *w, int inputs, int bits) {
-  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
-    UNROLLED for (int j = 0; j < 8; j++) {
-      const __m256i four_inputs = (__m256i)splat_int(word_at(x + k + j / 2 * 4));
-      const __m256i weights = _mm256_sign_epi8((__m256i)LOAD_WEIGHTS(w, 32 * j, bits), four_inputs);
-      const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(four_inputs), weights);
-      sums[j % 2] += (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    }
+enum { SUMS = 2, EVENTS_AT_ONCE = 1, PANELS_AT_ONCE = 2 };
+INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
+  UNROLLED for (int j = 0; j < 8; j++) {
+    const __m256i four_inputs = (__m256i)splat_int(word_at(x + j / 2 * 4));
+    const __m256i weights = _mm256_sign_epi8((__m256i)LOAD_WEIGHTS(w, 32 * j, bits), four_inputs);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(four_inputs), weights);
+    sums[j % 2] += (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   }
 }
+INLINE vint total_of(const vint *sums, int part) { return sums[part]; }
 
 #include "step.inc"
 TARGET_END

@@ -54,17 +54,16 @@ INLINE void store_8(void *to, vint x, int n) {
 
 /* VNNI multiplies unsigned by signed bytes. Flipping a weight's top bit adds 128 to it. */
 #define WEIGHT_EXCESS 128
-INLINE void panel_sums(vint *sums, const int8_t *x, const int8_t *w, int inputs, int bits) {
-  vint parts[4] = {{0}};
-  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
-    UNROLLED for (int j = 0; j < 4; j++) {
-      const vint weights = LOAD_WEIGHTS(w, 64 * j, bits) ^ 0x80808080u;
-      const vint four_inputs = splat_int(word_at(x + k + 4 * j));
-      parts[j] = (vint)_mm512_dpbusd_epi32((__m512i)parts[j], (__m512i)weights, (__m512i)four_inputs);
-    }
+enum { SUMS = 2, EVENTS_AT_ONCE = 4, PANELS_AT_ONCE = 2 };
+INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
+  UNROLLED for (int j = 0; j < 4; j++) {
+    const vint weights = LOAD_WEIGHTS(w, 64 * j, bits) ^ 0x80808080u;
+    const vint four_inputs = splat_int(word_at(x + 4 * j));
+    const __m512i sum = (__m512i)sums[j % SUMS];
+    sums[j % SUMS] = (vint)_mm512_dpbusd_epi32(sum, (__m512i)weights, (__m512i)four_inputs);
   }
-  sums[0] += parts[0] + parts[1] + parts[2] + parts[3];
 }
+INLINE vint total_of(const vint *sums, int part) { return sums[part] + sums[1]; }
 
 #include "step.inc"
 TARGET_END

@@ -34,15 +34,16 @@ LOAD_AND_STORE(32)
 LOAD_AND_STORE(16)
 LOAD_AND_STORE(8)
 
-/* Adds the products of one panel of TILE outputs to their sums. */
-INLINE void panel_sums(vint *sums, const int8_t *x, const int8_t *w, int inputs, int bits) {
-  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
-    for (int at = 0; at < TILE * TILE; at += 4) {
-      const vint weights = LOAD_WEIGHTS(w, at, bits);
-      for (int j = 0; j < 4; j++)
-        sums[at / 4 % TILE] += (vint)((int8_t)(weights >> 8 * j) * x[k + at / 64 * 4 + j]);
-    }
+/* An integer product keeps SUMS running vectors for each panel of TILE outputs, and has the registers
+ * for so many events and panels at once. `total_of` gives each vector of outputs from them. */
+enum { SUMS = TILE, EVENTS_AT_ONCE = 1, PANELS_AT_ONCE = 1 };
+INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
+  for (int at = 0; at < TILE * TILE; at += 4) {
+    const vint weights = LOAD_WEIGHTS(w, at, bits);
+    for (int j = 0; j < 4; j++)
+      sums[at / 4 % TILE] += (vint)((int8_t)(weights >> 8 * j) * x[at / 64 * 4 + j]);
   }
 }
+INLINE vint total_of(const vint *sums, int part) { return sums[part]; }
 
 #include "step.inc"

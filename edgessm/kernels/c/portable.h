@@ -19,10 +19,12 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define KERNEL static __attribute__((noinline, unused))
 #define UNROLLED PRAGMA(GCC unroll 16)
+#define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
 #else
 #define INLINE static inline
 #define KERNEL static
 #define UNROLLED
+#define PREFETCH(at, ahead) (void)0
 #endif
 
 /* Only the code between these may use the named instructions, so no file needs its own flags. */

@@ -39,56 +39,92 @@ INLINE void gather(float *to, const float *from, const int32_t *positions, int o
       memcpy(to, from + (int)word_at(positions + at) * inner, (size_t)inner * sizeof *to);
 }
 
-/* Weights come in panels of [inputs][TILE]. Four sums per output hide the latency of an addition. */
-KERNEL void linear(float *y, const float *x, const float *weights, int rows, int outputs, int inputs) {
-  enum { PARTS = TILE / LANES };
-  for (int row = 0; row < rows; row++, x += inputs) {
-    const float *w = weights;
-    for (int panel = 0; panel < padded(outputs); panel += TILE, y += TILE) {
-      vfloat sums[PARTS][4] = {0};
-      int k = 0;
-      for (; k + 4 <= inputs; k += 4, w += 4 * TILE) {
-        UNROLLED for (int j = 0; j < 4; j++) {
-          UNROLLED for (int p = 0; p < PARTS; p++)
-            sums[p][j] = vfma(load_float32(w + j * TILE + p * LANES, LANES),
-                              broadcast_float32(x + k + j), sums[p][j]);
-        }
-      }
-      for (; k < inputs; k++, w += TILE) {
-        UNROLLED for (int p = 0; p < PARTS; p++)
-          sums[p][0] = vfma(load_float32(w + p * LANES, LANES), broadcast_float32(x + k), sums[p][0]);
-      }
+/* The products below run for one event, or for a block of them whose x and y lie `apart` bytes from
+ * each other. A panel of TILE outputs' weights then stays in the cache for all of them. */
+enum { PARTS = TILE / LANES };
+
+/* A panel is [inputs][TILE]. Four sums per output hide the latency of an addition. */
+INLINE void float_panel(float *y, const float *x, const float *w, int inputs) {
+  vfloat sums[PARTS][4] = {0};
+  int k = 0;
+  for (; k + 4 <= inputs; k += 4, w += 4 * TILE) {
+    UNROLLED for (int j = 0; j < 4; j++) {
       UNROLLED for (int p = 0; p < PARTS; p++)
-        store_float32(y + p * LANES, (sums[p][0] + sums[p][1]) + (sums[p][2] + sums[p][3]), LANES);
+        sums[p][j] = vfma(load_float32(w + j * TILE + p * LANES, LANES),
+                          broadcast_float32(x + k + j), sums[p][j]);
     }
   }
+  for (; k < inputs; k++, w += TILE) {
+    UNROLLED for (int p = 0; p < PARTS; p++)
+      sums[p][0] = vfma(load_float32(w + p * LANES, LANES), broadcast_float32(x + k), sums[p][0]);
+  }
+  UNROLLED for (int p = 0; p < PARTS; p++)
+    store_float32(y + p * LANES, (sums[p][0] + sums[p][1]) + (sums[p][2] + sums[p][3]), LANES);
+}
+
+INLINE void float_product(size_t events, size_t apart, float *y, const float *x, const float *weights,
+                          int rows, int outputs, int inputs) {
+  for (int row = 0; row < rows; row++, x += inputs)
+    for (size_t panel = 0; panel < (size_t)outputs; panel += TILE, y += TILE)
+      for (size_t at = 0; at < events; at++)
+        float_panel(y + at * apart / 4, x + at * apart / 4, weights + panel * inputs, inputs);
 }
 
 #ifndef WEIGHT_EXCESS
-#define WEIGHT_EXCESS 0 /* what a path's panel_sums adds to every weight */
+#define WEIGHT_EXCESS 0 /* what a path's add_square adds to every weight */
 #endif
 
-INLINE void linear_integer(float *y, const int8_t *x, const int8_t *weights, int rows, int outputs,
-                           int inputs, int bits) {
-  enum { PARTS = TILE / LANES };
-  for (int row = 0; row < rows; row++, x += inputs) {
-    int total = 0;
-    for (int k = 0; k < inputs; k += TILE)
-      for (int j = 0; j < TILE; j++) total += x[k + j];
-    const int8_t *w = weights;
-    for (int panel = 0; panel < outputs; panel += TILE, y += TILE, w += inputs * TILE * bits / 8) {
-      vint sums[PARTS];
-      UNROLLED for (int p = 0; p < PARTS; p++) sums[p] = splat_int((uint32_t)-total * WEIGHT_EXCESS);
-      panel_sums(sums, x, w, inputs, bits);
-      UNROLLED for (int p = 0; p < PARTS; p++)
-        store_float32(y + p * LANES, vto_float(vshift_right(sums[p], splat_int(8u - bits))), LANES);
+INLINE void integer_panels(size_t events, int panels, size_t apart, float *y, const int8_t *x,
+                           const int8_t *w, const uint32_t *excess, int inputs, int bits) {
+  const int panel_bytes = inputs * TILE * bits / 8;
+  vint sums[PANELS_AT_ONCE][EVENTS_AT_ONCE][SUMS] = {0};
+  for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
+    UNROLLED for (int j = 0; j < panels; j++) {
+      UNROLLED for (int line = 0; OUT_OF_CACHE && line < SQUARE_BYTES(bits); line += 64)
+        PREFETCH(w, (j + panels) * panel_bytes + line);
+      UNROLLED for (size_t at = 0; at < events; at++)
+        add_square(sums[j][at], x + at * apart + k, w + j * panel_bytes, bits);
+    }
+  }
+  UNROLLED for (size_t at = 0; at < events; at++) {
+    UNROLLED for (int p = 0; p < panels * PARTS; p++) {
+      const vint total = total_of(sums[p / PARTS][at], p % PARTS) - excess[at];
+      const vfloat result = vto_float(vshift_right(total, splat_int(8u - bits)));
+      store_float32(y + at * apart / 4 + p * LANES, result, LANES);
     }
   }
 }
-#define DEFINE_LINEAR(bits)                                                                    \
-  KERNEL void linear_int##bits(float *y, const int8_t *x, const int8_t *weights, int rows,     \
-                               int outputs, int inputs) {                                      \
-    linear_integer(y, x, weights, rows, padded(outputs), padded(inputs), bits);                \
+
+INLINE void integer_product(size_t events, size_t apart, float *y, const int8_t *x,
+                            const int8_t *weights, int rows, int outputs, int inputs, int bits) {
+  const size_t together = events < EVENTS_AT_ONCE ? events : EVENTS_AT_ONCE;
+  for (int row = 0; row < rows; row++, x += inputs, y += outputs) {
+    uint32_t excess[BLOCK_EVENTS];
+    for (size_t at = 0; at < events; at++) {
+      int total = 0;
+      for (int k = 0; k < inputs; k += TILE)
+        for (int j = 0; j < TILE; j++) total += x[at * apart + k + j];
+      excess[at] = (uint32_t)total * WEIGHT_EXCESS;
+    }
+#define SWEEP(panels)                                                                    \
+  for (; done + panels * TILE <= outputs; done += panels * TILE)                         \
+    for (size_t at = 0; at < events; at += together)                                     \
+      integer_panels(together, panels, apart, y + at * apart / 4 + done, x + at * apart, \
+                     weights + (size_t)done * inputs * bits / 8, excess + at, inputs, bits)
+    int done = 0;
+    SWEEP(PANELS_AT_ONCE);
+    if (PANELS_AT_ONCE > 1) SWEEP(1);
   }
-DEFINE_LINEAR(8)
-DEFINE_LINEAR(4)
+}
+
+#define DEFINE_PRODUCT(name, type, product, ...)                                                  \
+  KERNEL void name(float *y, const type *x, const type *w, int rows, int outputs, int inputs) {   \
+    product(1, 0, y, x, w, rows, padded(outputs), __VA_ARGS__);                                   \
+  }                                                                                               \
+  KERNEL void name##_block(size_t apart, float *y, const type *x, const type *w, int rows,        \
+                           int outputs, int inputs) {                                             \
+    product(BLOCK_EVENTS, apart, y, x, w, rows, padded(outputs), __VA_ARGS__);                    \
+  }
+DEFINE_PRODUCT(linear, float, float_product, inputs)
+DEFINE_PRODUCT(linear_int8, int8_t, integer_product, padded(inputs), 8)
+DEFINE_PRODUCT(linear_int4, int8_t, integer_product, padded(inputs), 4)

@@ -1,0 +1,41 @@
+"""Runs a few events side by side, so that a large matrix is read once for all of them.
+
+The events may be of one stream or of several. Each has its own scratch area. A kernel that touches
+no state can then run for all of them before the next kernel begins.
+"""
+
+from dataclasses import dataclass
+
+from edgessm.kernels.loops import Buffer, Kernel, Routine
+
+BLOCK_EVENTS = 4
+FEWEST_WEIGHT_BYTES = 1 << 19  # fewer than these stay in the cache from one event to the next
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Kernels that run for each event in turn, or one matrix product that runs for all at once."""
+
+    kernels: list[Kernel]
+    shared: bool
+
+
+def stages(kernels: list[Kernel]) -> list[Stage]:
+    """An event must be done with a slot before the next touches it, so no stage ends in between."""
+    last_use: dict[Buffer, int] = {}
+    for at, kernel in enumerate(kernels):
+        last_use |= {x.buffer: at for x in kernel.accesses() if x.buffer.space == "state"}
+    result: list[Stage] = []
+    busy_until = -1
+    for at, kernel in enumerate(kernels):
+        busy_until = max(busy_until, *(last_use.get(x.buffer, -1) for x in kernel.accesses()))
+        shared = at > busy_until and _is_product_of_scratch(kernel)
+        if shared or not result or result[-1].shared:
+            result.append(Stage([], shared))
+        result[-1].kernels.append(kernel)
+    return result
+
+
+def _is_product_of_scratch(kernel: Kernel) -> bool:
+    is_product = isinstance(kernel, Routine) and kernel.op.startswith("linear")
+    return is_product and kernel.accesses()[1].buffer.space == "scratch"

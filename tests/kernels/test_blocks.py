@@ -1,0 +1,57 @@
+"""A large model takes several events per pass over its weights, and gives the same bits."""
+
+import numpy as np
+import pytest
+
+from edgessm.data import simulate
+from edgessm.export import c_project
+from edgessm.quant import Precision, Quantizer
+from edgessm.tracing import trace
+from tests.engines import LOG, assert_same_bits, engines_of, paths_of, point_process
+
+EVENTS = simulate(LOG, 23).inputs(LOG)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("amhp", Precision("int4")),
+        ("mamba3", Precision(weight_bits=4)),
+        ("tides", "float32"),
+    ],
+    ids=["amhp", "mamba3", "tides"],
+)
+def engine(request, tmp_path_factory):
+    family, precision = request.param
+    quantizer = Quantizer(trace(point_process(family, d_model=24, d_state=4)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(c_project, "FEWEST_WEIGHT_BYTES", 0)
+        graph = quantizer.apply(quantizer.plan(precision))
+        (engine,) = engines_of(graph, tmp_path_factory.mktemp("blocks"), ["native"])
+    assert "_block(sizeof" in (engine.folder / "c/src/step.inc").read_text()
+    return engine
+
+
+def stepped(session, rows):
+    steps = [session.step(**{name: x[at] for name, x in EVENTS.items()}) for at in rows]
+    return {name: np.stack([outputs[name] for outputs in steps]) for name in steps[0]}
+
+
+def test_run_equals_stepping(engine):
+    single = engine.session()
+    expected = stepped(single, range(23))
+    for _ in paths_of(engine):
+        session = engine.session()
+        assert_same_bits(session.run(**EVENTS), expected)
+        assert session.save() == single.save()
+
+
+def test_interleaved_streams_and_a_refused_event(engine):
+    owners, times = np.random.default_rng(0).integers(3, size=23), EVENTS["time"].copy()
+    times[13] = -1  # before its stream's last event
+    fed = engine.streams(3).feed(owners, type=EVENTS["type"], time=times)
+    assert list(fed.refused) == [13]
+    for stream in range(3):
+        rows = [at for at in np.flatnonzero(owners == stream) if at != 13]
+        actual = {name: x[rows] for name, x in fed.outputs.items()}
+        assert_same_bits(actual, stepped(engine.session(), rows))
