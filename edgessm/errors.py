@@ -23,6 +23,10 @@ class BundleError(EdgessmError):
     """A bundle or a saved session is damaged, or belongs elsewhere."""
 
 
+class PolicyError(EdgessmError):
+    """A back end cannot run a bundle's reset policy."""
+
+
 class EventError(EdgessmError):
     """An event was refused. The session is as it was."""
 

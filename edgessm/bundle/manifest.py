@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, StringConstraints
 
+from edgessm.bundle.policy import Policy
 from edgessm.signature import Record, Signature
 
 FORMAT_VERSION = 1
@@ -17,6 +18,7 @@ VECTORS = "vectors.npz"
 CUDA_PROJECT = "cuda"
 TWIN = "twin"  # the float32 bundle inside a quantized one
 CLOCK = "(clock)"  # the field of the state that holds the time
+POLICY = "(policy)"  # the last field, with all that a reset policy keeps
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
@@ -109,6 +111,7 @@ class Manifest(Record):
     outputs: dict[str, dict[Identifier, Shape]]  # by entry point
     state: tuple[StateField, ...]
     slots: tuple[ModelSlot, ...] = ()  # in the order that the native engine decodes them
+    policy: Policy | None = None
 
     family: str = "custom"
     precision: str = "float32"

@@ -52,6 +52,12 @@ def export(
     hop: Annotated[
         int | None, Option(help="Events between the starts of windows; by default --window.")
     ] = None,
+    reset: Annotated[
+        str,
+        Option(
+            metavar="POLICY", help="periodic[:N], silence[:GAP], adaptive, rollback or standby."
+        ),
+    ] = "never",
     weights: options.Weights = None,
     settings: options.Settings = None,
     prefix: options.Prefix = None,
@@ -83,6 +89,7 @@ def export(
             weights=weights,
             window=window,
             hop=hop,
+            reset=reset,
             budget=_parse_budget(budget),
             check_events=check_events,
             on_progress=show,

@@ -38,6 +38,7 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
         "model_bytes": Anatomy(manifest).model_bytes,
         "sources": ["src/engine.c", *sorted(f"src/{p.name}" for p in folder.glob("src/path_*.c"))],
     }
+    (folder / "bench").mkdir()
     for template, file in {
         "header.h": f"{manifest.name}.h",
         "example.c": "example.c",
@@ -45,6 +46,7 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
         "engine.h": "src/engine.h",
         "engine.c": "src/engine.c",
         "step.inc": "src/step.inc",
+        "stopwatch.c": "bench/stopwatch.c",
     }.items():
         (folder / file).write_text(templates.get_template(f"{template}.jinja").render(context))
 

@@ -17,9 +17,9 @@ from edgessm import kernels
 from edgessm.bundle import launches
 from edgessm.bundle.launches import RESTART, EntryLaunches, Launch, Launches
 from edgessm.bundle.manifest import CUDA_PROJECT, WEIGHTS, Manifest, Shape
-from edgessm.export.c_project import templates
 from edgessm.export.layout import initial_state
 from edgessm.export.plugin_graph import write_plugin_graphs
+from edgessm.export.rendering import templates
 from edgessm.graph import Graph, Node
 from edgessm.graph.node import leaf
 from edgessm.kernels.c_printer import C_TYPES

@@ -3,22 +3,30 @@
 from pathlib import Path
 
 from edgessm.bundle.manifest import C_PROJECT, INITIAL_STATE, Manifest
+from edgessm.bundle.policy import Policy
 from edgessm.export.c_project import write_c_project
 from edgessm.export.cuda_project import write_cuda_project
-from edgessm.export.layout import describe, initial_state
+from edgessm.export.layout import describe, initial_state, with_policy
 from edgessm.export.onnx_graph import write_onnx
 from edgessm.export.vectors import write_vectors
 from edgessm.graph import Graph
+from edgessm.runtime.native import NativeEngine
 from edgessm.targets.compiler import build_library, library_name
 
 
-def write_native(graph: Graph, name: str, folder: Path) -> Manifest:
-    """The C and CUDA projects, the library for this machine, and its test vectors."""
-    manifest = describe(graph, name)
+def write_native(graph: Graph, name: str, folder: Path, policy: Policy | None = None) -> Manifest:
+    """The C and CUDA projects, the library for this machine, and its test vectors.
+
+    CUDA cannot run a `policy`, so an engine with one has no such project.
+    """
+    manifest = with_policy(describe(graph, name), policy) if policy else describe(graph, name)
     program = write_c_project(graph, manifest, folder / C_PROJECT)
-    write_cuda_project(graph, manifest, program, folder)
+    if not policy:
+        write_cuda_project(graph, manifest, program, folder)
     (folder / INITIAL_STATE).write_bytes(initial_state(graph, manifest))
     build_library(folder / C_PROJECT, folder / library_name(manifest))
+    if policy:
+        NativeEngine(folder, manifest).fresh_state().tofile(folder / INITIAL_STATE)
     write_vectors(graph, manifest, folder)
     return manifest
 

@@ -5,10 +5,12 @@ import re
 
 import numpy as np
 
-from edgessm.bundle.manifest import CLOCK, Manifest, ModelSlot, StateField
+from edgessm.bundle.manifest import CLOCK, POLICY, Manifest, ModelSlot, StateField
+from edgessm.bundle.policy import REPORT, Policy
 from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
+from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import finite_checks
 from edgessm.kernels.c_printer import identifier
 
@@ -35,12 +37,37 @@ def describe(graph: Graph, name: str) -> Manifest:
     )
 
 
+def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
+    """A policy's memory follows the model's state, and its report follows the model's outputs."""
+    if taken := set(REPORT) & set(manifest.outputs["step"]):
+        raise ExportError(f"Rename the output {taken.pop()!r}: --reset adds one of that name.")
+    size = Anatomy(manifest).state_bytes(policy) - manifest.state_bytes
+    memory = StateField(
+        name=POLICY,
+        role="policy",
+        storage="uint8",
+        shape=(size,),
+        offset_bytes=manifest.state_bytes,
+        size_bytes=size,
+    )
+    identity = hashlib.sha256((manifest.fingerprint + policy.model_dump_json()).encode())
+    step = manifest.outputs["step"] | dict.fromkeys(REPORT, ())
+    return manifest.model_copy(
+        update={
+            "fingerprint": identity.hexdigest()[:32],
+            "outputs": manifest.outputs | {"step": step},
+            "state": (*manifest.state, memory),
+            "policy": policy,
+        }
+    )
+
+
 def initial_state(graph: Graph, manifest: Manifest) -> bytes:
+    """Of the model alone. A policy starts its own memory."""
     parts = {name: slot.to_bytes(slot.initial) for name, slot in graph.slots.items()}
     clock = np.array(Clock(), np.float64).tobytes()
-    return b"".join(
-        clock if field.role == "clock" else parts[field.name] for field in manifest.state
-    )
+    fields = (field for field in manifest.state if field.name != POLICY)
+    return b"".join(clock if field.role == "clock" else parts[field.name] for field in fields)
 
 
 def _state_fields(graph: Graph) -> tuple[StateField, ...]:

@@ -1,15 +1,15 @@
-"""A bundle, its check and its latency, as tables."""
+"""A bundle and its check, as tables."""
 
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
 from edgessm.bundle.manifest import Check, Manifest, Shape
+from edgessm.bundle.policy import Policy
 from edgessm.report.console import percent, print_table, say
 from edgessm.report.outlook import print_outlook
 from edgessm.signature import Signature
 
 if TYPE_CHECKING:
-    from edgessm.workflows.bench import Benchmark
     from edgessm.workflows.inspect import Inspection
 
 
@@ -23,8 +23,19 @@ def print_export(manifest: Manifest, in_full: bool = False) -> None:
         _print_formats(manifest)
     if manifest.outlook:
         print_outlook(manifest.outlook, in_full)
+    if manifest.policy:
+        _print_policy(manifest.policy, manifest.state[-1].size_bytes)
     if manifest.assumed:
         say(f"Assumed: {_pairs(manifest.assumed)}.")
+
+
+def _print_policy(policy: Policy, size_bytes: int) -> None:
+    say(f"Reset policy: {policy}, with {size_bytes:,} of the state's bytes; native back end only.")
+    if policy.limits and policy.limits.events:
+        rate = f"one false alarm in {1 / policy.limits.false_rate:,.0f} events"
+        say(f"Its monitors were calibrated on {policy.limits.events:,} events, for {rate}.")
+    elif policy.limits:
+        say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
 
 
 def _print_formats(manifest: Manifest) -> None:
@@ -84,23 +95,6 @@ def print_inspection(inspection: "Inspection") -> None:
     if inspection.layout is None:
         say("")
         print_export(manifest, in_full=True)
-
-
-def print_benchmark(result: "Benchmark") -> None:
-    path = f" ({result.path})" if result.path else ""
-    say(f"{result.precision} on {result.backend}{path}, {result.device}")
-    times_us = (result.p50_us, result.p95_us, result.p99_us, result.max_us, result.run_us)
-    print_table(
-        ["step p50", "p95", "p99", "max", "run, per event", "load", "state bytes"],
-        [
-            [
-                *(f"{us:,.1f} µs" for us in times_us),
-                f"{result.load_ms:.0f} ms",
-                f"{result.state_bytes:,}",
-            ]
-        ],
-    )
-    say(f"From Python, over {result.events:,} simulated events.")
 
 
 def _inputs(signature: Signature) -> str:

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from edgessm.bundle import Manifest, open_bundle
-from edgessm.errors import EdgessmError
+from edgessm.errors import EdgessmError, PolicyError
 from edgessm.runtime.engine import Engine, Session
 from edgessm.targets.gpu import GpuError
 
@@ -46,9 +46,9 @@ def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
 
 
 def start_all(folder: Path, manifest: Manifest) -> list[Engine]:
-    """An engine on each back end, but for those that lack a GPU or its libraries here."""
+    """An engine on each back end, but for those that cannot run this bundle here."""
     engines = []
     for backend in BACKENDS:
-        with suppress(GpuError):
+        with suppress(GpuError, PolicyError):
             engines.append(start(folder, manifest, backend))
     return engines

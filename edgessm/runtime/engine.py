@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import numpy as np
 
 from edgessm.bundle.manifest import CLOCK, INITIAL_STATE, Manifest, Shape
+from edgessm.bundle.policy import REPORT
 from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock
-from edgessm.errors import EdgessmError, EventError, StateError
+from edgessm.errors import EdgessmError, EventError, PolicyError, StateError
 from edgessm.runtime.finite import FiniteTest
 from edgessm.runtime.inputs import Checked, check_events, check_gap
 
@@ -25,8 +26,14 @@ class Engine(ABC):
     """A loaded bundle. Its sessions share its weights, and may run in different threads."""
 
     backend: ClassVar[str]
+    runs_policies: ClassVar[bool] = False
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
+        if manifest.policy and not self.runs_policies:
+            raise PolicyError(
+                f"The {self.backend} back end cannot run this bundle's reset policy, "
+                f"{manifest.policy}. Use the native back end, or export without --reset."
+            )
         self.folder = folder
         self.manifest = manifest
         self.signature = manifest.signature
@@ -97,6 +104,11 @@ class Session(ABC):
         row = np.empty(width(shapes), np.float32)
         self._peek(check_gap(timing, gap), row)
         return split(row, shapes)
+
+    def explain(self, outputs: Outputs) -> str:
+        """What the reset policy did at the `step` that gave `outputs`, and why; else empty."""
+        policy = self.engine.manifest.policy
+        return policy.explain(*(float(outputs[name]) for name in REPORT)) if policy else ""
 
     def save(self) -> bytes:
         """The state, for `Engine.session` to resume on any back end or machine."""

@@ -23,9 +23,13 @@ typedef struct {{ {event} }} event;
 int {name}_init(model *, const void *, size_t);
 const char *{name}_path(const model *);
 int {name}_use_path(model *, const char *);
+void {name}_reset(const model *, void *);
+void {name}_mend(const model *, void *);
+int {name}_step_without_policy(const model *, void *, const event *, void *);
 int {name}_step(const model *, void *, const event *, void *);
 size_t {name}_run(const model *, void *, const void *, void *, size_t);
 size_t {name}_feed(const model *, const void *, const void *, void *, void *, size_t);
+int {name}_time_steps(const model *, void *, const void *, void *, void *, size_t, int);
 const char *{name}_explain(int);
 void {name}_decode(const model *, const void *, void *);
 int {name}_peek(const model *, const void *, double, void *);
@@ -35,6 +39,7 @@ _ID, _FEATURES, _TIME = 1, 2, 4  # their sum tells which inputs a call gave
 
 class NativeEngine(Engine):
     backend = "native"
+    runs_policies = True
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
@@ -66,6 +71,11 @@ class NativeEngine(Engine):
         if shapes:
             self.function("decode")(self.model, self.pointer(whole), self.pointer(values))
         return split(values, shapes)
+
+    def fresh_state(self) -> np.ndarray:
+        state = aligned_bytes(self.state_bytes)
+        self.function("reset")(self.model, self.pointer(state))
+        return state
 
     def function(self, name: str) -> Any:
         return getattr(self._library, f"{self.manifest.name}_{name}")
@@ -135,15 +145,24 @@ class NativeSession(Session):
             outputs[name] = copy()
         return outputs
 
+    def _mend(self) -> None:
+        if self.engine.manifest.policy:
+            self.engine.function("mend")(*self._stream)
+
     def _run(self, events: Checked, rows: np.ndarray) -> None:
         engine = self.engine
-        records = _records(engine.signature, events.columns, events.length)
+        records = event_records(engine.signature, events.columns, events.length)
         arguments = (engine.pointer(records), engine.pointer(rows), events.length)
         taken = engine.function("run")(*self._stream, *arguments)
         if taken < events.length:  # the events have passed the checks
             self._fail_from(taken, rows)
 
+    def _clock(self) -> np.ndarray:
+        self._mend()  # a damaged clock would refuse events before the policy saw it
+        return super()._clock()
+
     def _peek(self, gap: float, row: np.ndarray) -> None:
+        self._mend()
         if self.engine.function("peek")(*self._stream, gap, self.engine.pointer(row)):
             raise StateError
 
@@ -154,7 +173,10 @@ class NativeStreams(Streams):
     def _feed(self, stream: np.ndarray, columns: Outputs, rows: np.ndarray) -> Refusals:
         engine, count = self.engine, len(stream)
         addresses = self._block.ctypes.data + stream.astype(np.uintp) * self._block.strides[0]
-        records, statuses = _records(engine.signature, columns, count), np.empty(count, np.int32)
+        records, statuses = (
+            event_records(engine.signature, columns, count),
+            np.empty(count, np.int32),
+        )
         arrays = (addresses, records, rows, statuses)
         engine.function("feed")(engine.model, *map(engine.pointer, arrays), count)
         explain = engine.function("explain")
@@ -164,7 +186,7 @@ class NativeStreams(Streams):
         }
 
 
-def _records(signature: Signature, columns: Outputs, count: int) -> np.ndarray:
+def event_records(signature: Signature, columns: Outputs, count: int) -> np.ndarray:
     """Checked events as an array of the header's struct."""
     columns = dict(columns)
     if "gap" in columns:

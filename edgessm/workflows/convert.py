@@ -15,6 +15,7 @@ from edgessm.export.cross import cross_compile
 from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph import Graph
 from edgessm.graph.windows import Windows, windowed
+from edgessm.health.choice import parse_policy
 from edgessm.nn import RunningMean
 from edgessm.quant import Precision, Quantizer
 from edgessm.quant.allocation import allocate
@@ -24,6 +25,7 @@ from edgessm.targets.profiles import find_target
 from edgessm.tracing.arguments import Example
 from edgessm.workflows import checking
 from edgessm.workflows.calibration import calibrate
+from edgessm.workflows.guarding import add_policy, check_can_reset
 from edgessm.workflows.narrowing import write_within_budget
 from edgessm.workflows.outlook import foresee
 from edgessm.workflows.sources import Model, load_source, step_graph
@@ -65,6 +67,7 @@ def convert(
     example: Example | None = None,
     window: int | None = None,
     hop: int | None = None,
+    reset: str = "never",
     on_progress: Callable[[str], None] = lambda stage: None,
 ) -> Exported:
     """Export a checkpoint or a module, and check every back end against the float model.
@@ -76,7 +79,7 @@ def convert(
 
     A module, or `my_file.py:build`, takes its `weights` from a file if one is named; `example`
     inputs settle what its code leaves open. With `window`, the engine runs the model afresh on
-    that many events, every `hop` events.
+    that many events, every `hop` events. `reset` names the policy to run inside the engine.
     """
     asked = Precision(
         precision, state_bits, angle_bits, weight_bits, rounding, angle_form, round_every
@@ -84,8 +87,11 @@ def convert(
     limit = asked.budget if budget == "default" else budget
     _check_numbers(limit, check_events, horizon)
     device, windows = find_target(target), Windows.from_options(window, hop)
+    policy = parse_policy(reset)
     on_progress("reading the model")
     loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
+    pools = not windows and any(isinstance(m, RunningMean) for m in loaded.model.modules())
+    check_can_reset(policy, starts_afresh=pools or windows is not None)
     path = Path(bundle or f"{loaded.name}.edgessm")
 
     with (
@@ -114,9 +120,6 @@ def convert(
             plan, manifest = write_within_budget(
                 quantizer, plan, twin, stream, limit, draft, scratch, on_progress
             )
-        if device:
-            on_progress(f"compiling for {device.name}")
-            cross_compile(draft, manifest, device)
 
         facts: dict[str, Any] = {
             "family": loaded.family,
@@ -130,8 +133,7 @@ def convert(
             "float32_state_bytes": twin.state_bytes,
             "budget": limit,
             "default_budget": asked.budget,
-            "pools": not windows
-            and any(isinstance(m, RunningMean) for m in loaded.model.modules()),
+            "pools": pools,
         }
         if stream:
             on_progress(f"checking {stream.length:,} events")
@@ -141,6 +143,12 @@ def convert(
             check = checking.check_backends(draft, manifest, reference, stream, events, twin_error)
             checking.enforce(check, limit, outlook)
             facts |= {"check": check, "outlook": outlook}
+        if policy.kind != "never":
+            on_progress("calibrating the reset policy")
+            manifest = add_policy(policy, quantizer.apply(plan), manifest, events, draft)
+        if device:
+            on_progress(f"compiling for {device.name}")
+            cross_compile(draft, manifest, device)
         manifest = write_manifest(draft, manifest.model_copy(update=facts))
     return Exported(path, manifest)
 

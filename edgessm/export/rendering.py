@@ -1,0 +1,24 @@
+"""What the writers of C and CUDA sources share: their templates, and the statuses."""
+
+import math
+
+import jinja2
+
+FAILURES = [
+    ("BAD_ID", "the type or token id is out of range"),
+    ("NOT_FINITE", "a value is not finite, or is too large for float32"),
+    ("TIME_REVERSED", "the time is before the last event's"),
+    ("TIME_TOO_LATE", "the time is past what the model can read; export with --set max_time"),
+    ("BAD_WEIGHTS", "the weights are damaged, misaligned or of another model"),
+    ("BAD_SAVED_STATE", "the saved state is damaged or of another model"),
+    ("BAD_PATH", "this CPU has no such path"),
+    ("STATE_NOT_FINITE", "the state is not finite; reset the stream, or load a saved state"),
+]
+
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("edgessm.export"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+templates.filters["product"] = math.prod

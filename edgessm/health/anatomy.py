@@ -1,0 +1,99 @@
+"""A model's state as a policy sees it: runs of bytes by layer, and the tensors to watch."""
+
+import math
+import re
+from itertools import accumulate
+from typing import NamedTuple
+
+from edgessm.bundle.manifest import POLICY, Manifest
+from edgessm.bundle.policy import REPORT, Policy
+
+LOOK_EVENTS = 32  # decoding the state costs about as much as a step, so it is done this seldom
+STRIKES = 3
+LOG_EVENTS = LOOK_EVENTS + STRIKES
+MOST_LAYERS = 24  # the mask of layers is reported in a float32
+CLOCK_BIT, TALLY_BIT, CHANGED_BIT = (1 << MOST_LAYERS + n for n in range(3))
+OTHER = "(other)"
+TALLY_WORDS = 10  # of `tally` in recovery.h, before its readings
+READINGS = 3  # for each watched tensor
+
+
+class Span(NamedTuple):
+    start: int
+    size_bytes: int
+    layer_bit: int
+
+
+class Watch(NamedTuple):
+    name: str
+    first: int  # among the decoded values
+    size: int
+    layer_bit: int
+
+
+class Anatomy:
+    """The bytes of a stream are the model's, a tally, digests, a spare model state, and a log."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.fields = [field for field in manifest.state if field.name != POLICY]
+        self.model_bytes = sum(field.size_bytes for field in self.fields)
+        self.model_room = _rounded_up(max(self.model_bytes, 1), 8)
+        self.clock = next((field for field in self.fields if field.role == "clock"), None)
+        reported = REPORT if manifest.policy else ()
+        self.outputs = {n: s for n, s in manifest.outputs["step"].items() if n not in reported}
+
+        names = sorted({_layer(f.name) for f in self.fields if f is not self.clock}, key=_natural)
+        per_bit = -(-len(names) // MOST_LAYERS) or 1
+        self._bits = {name: 1 << at // per_bit for at, name in enumerate(names)}
+        self.layers = tuple(
+            " and ".join(names[at : at + per_bit]) for at in range(0, len(names), per_bit)
+        )
+        *firsts, self.values = accumulate((math.prod(s.shape) for s in manifest.slots), initial=0)
+        self.watches = [
+            Watch(slot.name, first, math.prod(slot.shape), self._bits[_layer(slot.name)])
+            for slot, first in zip(manifest.slots, firsts, strict=True)
+            if slot.role == "recurrent" and _layer(slot.name) in self._bits
+        ]
+        self.tally_bytes = 4 * (TALLY_WORDS + READINGS * max(len(self.watches), 1))
+        self.spans = [*self._model_spans(), Span(self.model_room, self.tally_bytes, TALLY_BIT)]
+        self.spare_at = _rounded_up(self.model_room + self.tally_bytes + 8 * len(self.spans), 64)
+
+    @property
+    def event_bytes(self) -> int:
+        """Of the header's struct, without its trailing padding."""
+        signature = self.manifest.signature
+        features = signature.features.count if signature.features else 0
+        return 12 * bool(signature.timing) + 4 * bool(signature.ids) + 4 * features
+
+    def state_bytes(self, policy: Policy) -> int:
+        if policy.kind == "never":
+            return self.model_bytes
+        spare = self.model_room * (policy.kind in ("rollback", "standby"))
+        log = LOG_EVENTS * self.event_bytes * (policy.kind == "rollback")
+        return _rounded_up(self.spare_at + spare + log, 8)
+
+    def _model_spans(self) -> list[Span]:
+        spans: list[Span] = []
+        for field in self.fields:
+            bit = CLOCK_BIT if field is self.clock else self._bits[_layer(field.name)]
+            if spans and spans[-1].layer_bit == bit:
+                spans[-1] = spans[-1]._replace(size_bytes=spans[-1].size_bytes + field.size_bytes)
+            else:
+                spans.append(Span(field.offset_bytes, field.size_bytes, bit))
+        return spans
+
+
+def _layer(slot: str) -> str:
+    """A slot's name up to its first index, as in `backbone.layers.2`."""
+    found = re.match(r"(?:[^.]+\.)*?\d+(?=\.)", slot)
+    return found[0] if found else OTHER
+
+
+def _natural(layer: str) -> tuple[bool, str, int]:
+    prefix, _, index = layer.rpartition(".")
+    return layer == OTHER, prefix, int(index) if index.isdecimal() else 0
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

@@ -1,0 +1,163 @@
+/* Reset policies: when to cure a state. Include "portable.h" first. */
+
+#include "digest.h"
+#include "monitors.h"
+
+#ifdef __GNUC__
+#define MAY_ALIAS __attribute__((may_alias))
+#else
+#define MAY_ALIAS
+#endif
+
+/* A run of state bytes. `layer` is one bit of a mask. */
+typedef struct {
+  uint32_t start, size, layer;
+} span;
+
+typedef struct {
+  int kind;
+  uint32_t period_events;
+  double silence;
+  size_t state_bytes;
+} policy;
+
+#include "guard_shape.h"
+
+#include "recovery.h"
+
+INLINE void guard_reset(const guarded *g, const policy *p, guard_state *s) {
+  memset(s, 0, p->state_bytes);
+  memcpy(s->model, g->initial, GUARD_MODEL_BYTES);
+  if (has_spare(p)) renew_spare(g, s);
+  if (has_monitors(p)) seal(g, s);
+}
+
+/* An event starts with its time, and whether that is a gap. A new stream's clock is NaN. */
+INLINE double gap_before(const guard_state *s, const void *event) {
+  double time, last_time;
+  memcpy(&time, event, sizeof time);
+  memcpy(&last_time, s->model + GUARD_CLOCK_AT, sizeof last_time);
+  return word_at((const char *)event + sizeof time) ? time : time - last_time;
+}
+
+INLINE uint32_t reset_due(const policy *p, const guard_state *s, const void *event) {
+  if (p->kind == PERIODIC && s->tally.events >= p->period_events) return BY_PERIOD;
+  return GUARD_CLOCK_BYTES && p->kind == SILENCE && gap_before(s, event) > p->silence ? BY_SILENCE : 0;
+}
+
+/* On a copy, since an event that is refused must change nothing. */
+KERNEL int step_afresh(const guarded *g, guard_state *s, const void *event, float *outputs,
+                       uint32_t reason) {
+  _Alignas(64) unsigned char fresh[GUARD_MODEL_ROOM];
+  memcpy(fresh, s->model, sizeof fresh);
+  reset_layers(g, fresh, ALL_LAYERS);
+  const int status = g->step(g->model, fresh, event, outputs);
+  if (status) return status;
+  memcpy(s->model, fresh, sizeof fresh);
+  s->tally.events = 0;
+  note(s, DID_RESET, reason, ALL_LAYERS);
+  return 0;
+}
+
+/* Cures a state that is not finite, and tries again. An event that overflows it twice is refused. */
+INLINE int step_finite(const guarded *g, const policy *p, guard_state *s, const void *event,
+                       float *outputs) {
+  unsigned char clock[GUARD_CLOCK_BYTES + 1];
+  memcpy(clock, s->model + GUARD_CLOCK_AT, GUARD_CLOCK_BYTES);
+  for (int tries = 0; tries < 2; tries++) {
+    const int status = g->step(g->model, s->model, event, outputs);
+    if (status != GUARD_NOT_FINITE) return status;
+    memcpy(s->model + GUARD_CLOCK_AT, clock, GUARD_CLOCK_BYTES);
+    cure(g, p, s, BY_NOT_FINITE, ALL_LAYERS);
+    if (has_monitors(p)) seal(g, s);
+  }
+  return GUARD_NOT_FINITE;
+}
+
+KERNEL int step_and_read(const guarded *g, const policy *p, guard_state *s, const void *event,
+                         float *outputs) {
+  _Alignas(64) float before[GUARD_VALUES], after[GUARD_VALUES];
+  g->decode(g->model, s->model, before);
+  const int status = step_finite(g, p, s, event, outputs);
+  if (status) return status;
+  g->decode(g->model, s->model, after);
+  for (int at = 0; at < GUARD_WATCHES; at++)
+    read_tensor(s->tally.readings[at], watches + at, before, after);
+  return 0;
+}
+
+/* Acts after several bad looks in a row, and on a layer only once until it has looked healthy. */
+KERNEL void judge_readings(const guarded *g, const policy *p, guard_state *s) {
+  tally *t = &s->tally;
+  uint32_t alarmed = 0, reason = 0;
+  for (int kind = READINGS - 1; kind >= 0; kind--) {
+    for (int at = 0; at < GUARD_WATCHES; at++) {
+      if (t->readings[at][kind] <= watches[at].limits[kind]) continue;
+      alarmed |= watches[at].layer;
+      if (watches[at].layer & ~t->held) reason = BY_NORM + (uint32_t)kind;
+    }
+  }
+  t->held &= alarmed | CHANGED;
+  t->strikes = reason ? t->strikes + 1 : 0;
+  if (t->strikes < GUARD_STRIKES) return;
+  cure(g, p, s, reason, alarmed & ~t->held);
+  t->held |= alarmed, t->strikes = 0;
+}
+
+/* Acts when the sum reaches its limit, and not again until it has drained. */
+INLINE void judge_surprise(const guarded *g, const policy *p, guard_state *s, float surprise) {
+  tally *t = &s->tally;
+  t->change = next_change(t->change, surprise, &detector);
+  if (t->change == 0) t->held &= ~CHANGED;
+  if (t->change < detector.limit || t->held & CHANGED) return;
+  cure(g, p, s, BY_SURPRISE, ALL_LAYERS);
+  t->held |= CHANGED;
+}
+
+KERNEL void step_standby(const guarded *g, guard_state *s, const void *event) {
+  float outputs[GUARD_OUTPUTS];
+  if (g->step(g->model, spare_of(s), event, outputs)) renew_spare(g, s);
+  else seal_spare(g, s);
+}
+
+INLINE void log_event(guard_state *s, const void *event) {
+  memcpy(spare_of(s) + log_end(s), event, GUARD_EVENT_BYTES);
+  s->tally.spare = extended(s->tally.spare, event, GUARD_EVENT_BYTES);
+  s->tally.logged++;
+}
+
+INLINE int step_monitored(const guarded *g, const policy *p, guard_state *s, const void *event,
+                          float *outputs) {
+  tally *t = &s->tally;
+  guard_mend(g, p, s);
+  const int looks = t->strikes || t->events + 1 >= GUARD_LOOK_EVENTS;
+  const int status = looks && GUARD_WATCHES ? step_and_read(g, p, s, event, outputs)
+                                            : step_finite(g, p, s, event, outputs);
+  if (status) return status;
+  t->events = looks ? 0 : t->events + 1;
+  if (p->kind == ROLLBACK) log_event(s, event);
+  if (p->kind == STANDBY) step_standby(g, s, event);
+  if (looks) judge_readings(g, p, s);
+  if (GUARD_HAS_SURPRISE) judge_surprise(g, p, s, outputs[GUARD_SURPRISE_AT]);
+  /* A snapshot is taken only of a state that has just looked healthy, if the log can wait. */
+  if (p->kind == ROLLBACK && ((looks && !t->strikes) || t->logged == GUARD_LOG_EVENTS))
+    renew_spare(g, s);
+  return 0;
+}
+
+/* The model's outputs are followed by three: the action, its reason, and the layers concerned. */
+INLINE int guard_step(const guarded *g, const policy *p, guard_state *s, const void *event,
+                      float *outputs) {
+  tally *t = &s->tally;
+  const uint32_t due = reset_due(p, s, event);
+  const int status = has_monitors(p) ? step_monitored(g, p, s, event, outputs)
+                     : due           ? step_afresh(g, s, event, outputs, due)
+                                     : step_finite(g, p, s, event, outputs);
+  if (status) return status;
+  t->events += p->kind == PERIODIC;
+  float *report = outputs + GUARD_OUTPUTS;
+  report[0] = (float)t->action, report[1] = (float)t->reason, report[2] = (float)t->layers;
+  t->action = t->reason = t->layers = 0;
+  if (has_monitors(p)) seal(g, s);
+  return 0;
+}
