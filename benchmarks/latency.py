@@ -24,9 +24,12 @@ from edgessm.targets.host import processor_name
 
 TYPES = 22
 LAYERS = 4
-ROUNDS = 15
-ROUND_SECONDS = 0.03
+ROUNDS = 9
+ROUND_SECONDS = 0.015
+STREAMS = 256
 SIGNATURE = Signature(ids=Ids(name="type", count=TYPES), timing=Timing())
+OURS = [("int8", "native"), ("int4", "native"), ("float32", "native")]
+OURS += [("int8", "onnx"), ("float32", "onnx")]
 
 
 def random_model(family, d_model):
@@ -42,76 +45,121 @@ def random_model(family, d_model):
         )
         model = tasks.build(spec)
     for parameter in model.parameters():  # as after training: no two layers share a constant
-        parameter.add_(0.01 * torch.randn_like(parameter))
+        parameter.add_(0.1 / d_model**0.5 * torch.randn_like(parameter))
     return model.eval()
 
 
-def engine_step(model, path, precision, backend):
-    if not path.exists():
-        edgessm.convert(model, path, precision=precision, budget=None, check_events=0)
-    session = edgessm.load(path, backend).session()
-    step, first = session.step, next(iter(session.engine.outputs))
+def engine_step(engine):
+    step, first = engine.session().step, next(iter(engine.outputs))
     return lambda event: step(type=event[0], gap=event[1])[first]
 
 
-def median_latencies_us(steps, events):
-    """The contestants take turns, so that a busy moment slows them all alike."""
-    rounds = {name: [] for name in steps}
+def stepping(step, events):
+    """A contestant takes a number of events, and says how many it took."""
+
+    def contestant(count):
+        for event in events[:count]:
+            step(event)
+        return min(count, len(events))
+
+    return contestant
+
+
+def in_one_call(call, columns):
+    def contestant(count):
+        call(**{name: x[:STREAMS] for name, x in columns.items()})
+        return STREAMS
+
+    return contestant
+
+
+def reading(size_bytes):
+    """The least that a step can take: one pass over as many bytes, in NumPy's vector code."""
+    words = np.ones(size_bytes // 4, np.float32)
+    empty = stepping(lambda _: words[:1].max(), range(4096))
+    return {"read": stepping(lambda _: words.max(), range(4096)), "no read": empty}
+
+
+def median_latencies_us(contestants):
+    """They take turns, so that a busy moment slows them all alike. Each warms the cache first."""
+    rounds = {name: [] for name in contestants}
     for _ in range(ROUNDS):
-        for name, step in steps.items():
-            count = int(np.clip(ROUND_SECONDS * 1e6 / latency_us(step, events[:8]), 8, len(events)))
-            rounds[name].append(latency_us(step, events[:count]))
+        for name, contestant in contestants.items():
+            count = max(int(ROUND_SECONDS * 1e6 / latency_us(contestant, 8)), 8)
+            rounds[name].append(latency_us(contestant, count))
     return {name: statistics.median(times) for name, times in rounds.items()}
 
 
-def latency_us(step, events):
+def latency_us(contestant, count):
     started_ns = time.perf_counter_ns()
-    for event in events:
-        step(event)
-    return (time.perf_counter_ns() - started_ns) / len(events) / 1e3
+    taken = contestant(count)
+    return (time.perf_counter_ns() - started_ns) / taken / 1e3
 
 
-def compare(family, d_model, peer_names, backends, folder):
-    model = random_model(family, d_model)
-    stream = simulate(SIGNATURE, 4097)
+def measure(family, d_model, peer_names, folder, peers_folder):
+    model, stream = random_model(family, d_model), simulate(SIGNATURE, 4097)
     columns = {"type": stream.columns["type"][1:], "gap": stream.gaps()}
     events = list(zip(*(x.tolist() for x in columns.values()), strict=True))
-    steps = {
-        f"edgessm {precision} {backend}": engine_step(model, folder / precision, precision, backend)
-        for backend in backends
-        for precision in ("int8", "float32")
-    }
-    peers = Peers(model, folder)
+    for precision in ("int8", "int4"):
+        edgessm.convert(model, folder / precision, precision=precision, budget=None, check_events=0)
+    paths = {"int8": folder / "int8", "int4": folder / "int4", "float32": folder / "int8/twin"}
+    steps = {f"{p} {backend}": engine_step(edgessm.load(paths[p], backend)) for p, backend in OURS}
+    peers = Peers(model, peers_folder)
     steps |= {name: peers.build(name) for name in peer_names}
 
-    expected, *_ = ModelSession(model).run(**{k: x[:64] for k, x in columns.items()}).values()
-    errors = {
-        name: np.std(first_outputs(step, events[:64]) - expected) / np.std(expected)
-        for name, step in steps.items()
+    expected, *_ = ModelSession(model).run(**{k: x[:32] for k, x in columns.items()}).values()
+    for name, step in steps.items():  # everyone must be running the same model
+        error = np.std(first_outputs(step, events[:32]) - expected) / np.std(expected)
+        assert error < (0.5 if "int" in name else 1e-3), (name, error)
+
+    engine = edgessm.load(paths["int8"])
+    contestants = {name: stepping(step, events) for name, step in steps.items()}
+    contestants["run"] = in_one_call(engine.session().run, columns)
+    contestants["streams"] = in_one_call(engine.streams(STREAMS).step, columns)
+    size_bytes = (paths["int8"] / "c/weights.bin").stat().st_size + engine.state_bytes
+    return median_latencies_us(contestants | reading(size_bytes))
+
+
+def row(cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def figures(us, peer_names):
+    """Times in µs, then ratios."""
+    exact_peers = [us[name] for name in peer_names if "int8" not in name]
+    times = {name: us[name] for name in us if "read" not in name}
+    return times, {
+        "fastest peer / int8": min(us[name] for name in peer_names) / us["int8 native"],
+        "fastest float32 peer / float32": min(exact_peers, default=np.nan) / us["float32 native"],
+        "int8 / reading its bytes": us["int8 native"] / (us["read"] - us["no read"]),
     }
-    latencies = median_latencies_us(steps, events)
-    ours = latencies["edgessm int8 native"]
-    print(f"\n{family}, d_model {d_model}")
-    for name, us in latencies.items():
-        print(f"  {name:24} {us:9.2f} µs {us / ours:7.1f}x   error {errors[name]:.1e}", flush=True)
 
 
 @torch.no_grad()
 def main():
     families = ["mhp-released", *FAMILIES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=families, default=families[:2])
-    parser.add_argument("--sizes", nargs="+", type=int, default=[64, 128, 512])
-    parser.add_argument("--peers", nargs="*", choices=Peers.NAMES, default=Peers.NAMES)
-    parser.add_argument("--onnx", action="store_true", help="also time edgessm's ONNX graphs")
+    parser.add_argument("--families", nargs="+", choices=families, default=families)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[64, 100, 128, 512])
+    parser.add_argument("--peers", nargs="+", choices=Peers.NAMES, default=Peers.NAMES)
+    parser.add_argument("--keep", type=Path, help="a folder for the peers' slow builds")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"{processor_name()}, one thread. Ratios are to edgessm int8 native.")
-    for family in arguments.families:
-        for d_model in arguments.sizes:
+    print(f"{processor_name()}, one thread, µs per event.")
+    for d_model in arguments.sizes:
+        ratios = []
+        for family in arguments.families:
             with tempfile.TemporaryDirectory() as folder:
-                backends = ["native", "onnx"] if arguments.onnx else ["native"]
-                compare(family, d_model, arguments.peers, backends, Path(folder))
+                kept = (arguments.keep or Path(folder)) / f"{family}-{d_model}"
+                kept.mkdir(parents=True, exist_ok=True)
+                us = measure(family, d_model, arguments.peers, Path(folder), kept)
+            times, shares = figures(us, arguments.peers)
+            if not ratios:
+                row([f"d_model {d_model}", *times, *shares])
+            ratios.append(list(shares.values()))
+            row([family, *(f"{x:.1f}" for x in times.values()), *(f"{x:.1f}x" for x in ratios[-1])])
+        means = np.exp(np.log(ratios).mean(axis=0))
+        row(["geometric mean", *[""] * len(times), *(f"{x:.1f}x" for x in means)])
 
 
 if __name__ == "__main__":

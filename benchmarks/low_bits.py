@@ -13,6 +13,7 @@ from pathlib import Path
 
 import edgessm
 from edgessm.export.engine_files import write_native
+from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import track
 from edgessm.quant import Precision, Quantizer
 from edgessm.quant.formats import StateFormat
@@ -22,34 +23,51 @@ from edgessm.workflows.checking import check_stream
 from edgessm.workflows.sources import load_source, step_graph
 
 FAMILIES = ["mhp", "amhp", "mamba3", "tides"]
+PRECISIONS = ["int8", "int4"]
 ROUNDINGS = ["nearest", "stochastic", "dither"]
-ROUNDING_EVENTS = 200_000
+ROUNDING_EVENTS = 100_000
 
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def drift_table(cases, events, folder):
-    row("model", "precision", "error", "last tenth", "rising", "nats lost", "state", "step")
+class Scored:
+    """A session that sums its `surprise`."""
+
+    def __init__(self, bundle):
+        self.session, self.nats = edgessm.load(bundle).session(), 0.0
+
+    def run(self, **columns):
+        outputs = self.session.run(**columns)
+        self.nats += outputs["surprise"].sum(dtype="float64")
+        return outputs
+
+
+def drift_table(cases, length, folder):
+    """What `edgessm drift` measures, with one run of the twin for both precisions."""
+    row("model", "precision", "error", "last tenth", "nats lost", "state bytes", "of float32")
     for model, data in cases:
-        for precision in ("int8", "int4"):
-            bundle = edgessm.convert(model, folder / precision, precision=precision, data=data)
-            result = edgessm.drift(bundle, data, events=events)
+        bundles = [edgessm.convert(model, folder / p, precision=p, data=data) for p in PRECISIONS]
+        twin, *engines = map(Scored, [bundles[0].path / "twin", *bundles])
+        exact = twin.session.engine
+        _, events = load_source(model, None, None, data, None)
+        stream = Stream.looping(events, exact.signature, length)
+        tracked = track(twin, engines, stream, width(exact.outputs))
+        for bundle, engine, errors in zip(bundles, engines, tracked, strict=True):
+            spans = (errors.whole, errors.last_tenth)
             row(
                 model.stem,
-                precision,
-                f"{result.error:.2%}",
-                f"{result.error_last_tenth:.2%}",
-                "yes" if result.rising else "no",
-                f"{-result.whole.quality['log_likelihood'].difference:.5f}",
-                f"1/{result.float32_state_bytes / result.state_bytes:.2f}",
-                f"{edgessm.bench(bundle, seconds=0.3).p50_us:.1f} µs",
+                bundle.manifest.precision,
+                *(f"{max(meter.error for meter in span.values()):.2%}" for span in spans),
+                f"{(engine.nats - twin.nats) / length:.5f}",
+                f"{bundle.manifest.state_bytes:,}",
+                f"1/{exact.state_bytes / bundle.manifest.state_bytes:.2f}",
             )
 
 
 def state_only_errors(model, data, precisions):
-    """The worst output's error when all but the recurrent state is float32, and the state's bytes."""
+    """The worst output's error when all but the recurrent state is float32, and the engines."""
     loaded, events = load_source(model, None, None, data, None)
     quantizer = Quantizer(graph := step_graph(loaded))
     exact, stream = quantizer.plan("float32"), check_stream(graph, events, ROUNDING_EVENTS, False)

@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch._inductor
 
 from edgessm import nn
 
@@ -61,6 +62,9 @@ class Peers:
     def onnx_file(self):
         import onnxscript.optimizer
 
+        if (self.folder / "plain.onnx").exists():
+            return self.folder / "plain.onnx"
+
         program = torch.onnx.export(self.exported, verbose=False)
         # Fold what depends on the weights alone, however large it is.
         onnxscript.optimizer.optimize(
@@ -73,12 +77,14 @@ class Peers:
         return self._torch_step(lambda tensors: self.module(*tensors))
 
     def aotinductor(self):
-        package = torch._inductor.aoti_compile_and_package(
-            self.exported,
-            package_path=str(self.folder / "step.pt2"),
-            inductor_configs={"freezing": True, "cpp.threads": 1},
-        )
-        loader = torch._inductor.aoti_load_package(package, run_single_threaded=True).loader
+        package = self.folder / "step.pt2"
+        if not package.exists():
+            torch._inductor.aoti_compile_and_package(
+                self.exported,
+                package_path=str(package),
+                inductor_configs={"freezing": True, "cpp.threads": 1},
+            )
+        loader = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader
         return self._torch_step(loader.run)
 
     def _torch_step(self, run):
