@@ -10,6 +10,7 @@ from edgessm.targets.packages import naming_missing_packages
 _HOMES = {
     "Remote": "edgessm.targets.remote",
     "bench": "edgessm.workflows.bench",
+    "bench_report": "edgessm.report.bench_page",
     "convert": "edgessm.workflows.convert",
     "demo": "edgessm.workflows.demo",
     "deploy": "edgessm.workflows.deploy",
@@ -20,6 +21,7 @@ _HOMES = {
     "inspect": "edgessm.workflows.inspect",
     "load": "edgessm.runtime",
     "run": "edgessm.workflows.run",
+    "run_live": "edgessm.workflows.run_live",
     "train": "edgessm.workflows.train",
     "verify": "edgessm.workflows.verify",
 }

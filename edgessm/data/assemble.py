@@ -44,6 +44,7 @@ def assemble(table: Table, options: Columns) -> Events:
         feature_labels=tuple(roles["x"]) if named else None,
         class_labels=labels.get("label"),
         time_unit="s" if dated and options.time_factor == 1 else None,
+        dated=dated,
         time_scale=options.time_scale,
         table=table,
     )

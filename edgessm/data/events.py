@@ -28,6 +28,7 @@ class Events:
     feature_labels: tuple[str, ...] | None = None
     class_labels: tuple[str, ...] | None = None
     time_unit: str | None = None  # "s" where the source had dates
+    dated: bool = False  # whether it had, at any scale
     time_scale: float | None = None  # the factor that the user put on the times, if any
     table: Table | None = None  # the file's own values, one row per event
 

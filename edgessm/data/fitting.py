@@ -17,14 +17,17 @@ MAX_GAP_RATIO_AGAINST_DATES = 20
 FEWEST_GAPS = 5  # with fewer, one burst can look like another unit
 
 
-def fit_to(events: Events, signature: Signature) -> Events:
-    """The same events, with the model's ids and its order of features. Other columns are kept."""
+def fit_to(events: Events, signature: Signature, *, whole_file: bool = True) -> Events:
+    """The same events, with the model's ids and its order of features. Other columns are kept.
+
+    Only a `whole_file` can show that a column or the unit of time is the wrong one.
+    """
     if signature.ids:
-        events = _fit_ids(events, signature.ids)
+        events = _fit_ids(events, signature.ids, whole_file)
     if signature.features:
         events = _fit_features(events, signature.features)
-    if signature.timing:
-        _check_times(events, signature.timing)
+    if signature.timing and whole_file:
+        check_times(events, signature.timing)
     return events
 
 
@@ -33,7 +36,7 @@ def _missing(events: Events, what: str, option: str) -> DataError:
     return DataError(f"the model reads {what}, which {events.source} does not give.{offer}")
 
 
-def _fit_ids(events: Events, ids: Ids) -> Events:
+def _fit_ids(events: Events, ids: Ids, whole_file: bool) -> Events:
     columns = dict(events.columns)
     given = columns.pop("type", columns.pop("token", None))
     if given is None:
@@ -42,7 +45,7 @@ def _fit_ids(events: Events, ids: Ids) -> Events:
     known = _known_ids(names, ids)
     unseen = known[codes] < 0
     # Names for a model of numbers, or the reverse, are the wrong column and not new types.
-    other_kind = unseen.all() and bool(events.type_labels) != bool(ids.labels)
+    other_kind = whole_file and unseen.all() and bool(events.type_labels) != bool(ids.labels)
     if unseen.any() and (ids.unknown is None or other_kind):
         at = int(unseen.argmax())
         expected = listed(ids.labels) if ids.labels else f"the integers 0 to {ids.count - 1}"
@@ -99,7 +102,7 @@ def _features_by_name(events: Events, wanted: tuple[str, ...]) -> np.ndarray | N
     return x
 
 
-def _check_times(events: Events, timing: Timing) -> None:
+def check_times(events: Events, timing: Timing) -> None:
     if not events.columns.keys() & {"time", "gap"}:
         raise _missing(events, "a time for each event", "--time-column")
     if events.time_scale is not None or events.table is None or timing.unit_confirmed:

@@ -31,23 +31,23 @@ class ResultLayout:
         assert events.table
         self._taken: set[str] = set()
         own = _own_columns(events.table, typed)
-        self._inputs = [column.alias(self._claim(column.name)) for column in own]
+        self._inputs = [column.alias(self.claim(column.name)) for column in own]
         self.unknown_count = 0
         if (ids := signature.ids) and ids.unknown is not None:
             unknown = events.columns[ids.name] == ids.unknown
-            self._inputs.append(pl.Series(self._claim("unknown"), unknown))
+            self._inputs.append(pl.Series(self.claim("unknown"), unknown))
             self.unknown_count = int(unknown.sum())
         self._outputs: dict[str, list[str]] = {}
         for name, shape in shapes.items():
             size = math.prod(shape)
             whole = typed and size > MAX_TYPED_COLUMNS
             columns = [name] if whole else _output_columns(name, size, signature)
-            self._outputs[name] = list(map(self._claim, columns))
+            self._outputs[name] = list(map(self.claim, columns))
         self.values_per_row = len(self._inputs) + sum(map(math.prod, shapes.values()))
         self.columns = [column.name for column in self._inputs]
         self.columns += [column for columns in self._outputs.values() for column in columns]
 
-    def _claim(self, name: str) -> str:
+    def claim(self, name: str) -> str:
         while name in self._taken:
             name += "_"
         self._taken.add(name)

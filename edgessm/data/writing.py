@@ -61,12 +61,14 @@ def is_csv(path: Path) -> bool:
     return writer_for(path) in (write_csv, write_gzipped_csv)
 
 
-def write_csv(parts: Iterable[pl.DataFrame], stream: BinaryIO | gzip.GzipFile) -> None:
+def write_csv(
+    parts: Iterable[pl.DataFrame], stream: BinaryIO | gzip.GzipFile, header: bool = True
+) -> None:
     for at, part in enumerate(parts):
         part = pl.DataFrame([_as_text(column) for column in part])
-        if at == 0:
-            header = _as_text(pl.Series(part.columns)).to_frame().transpose()
-            stream.write(header.write_csv(include_header=False).encode())
+        if header and at == 0:
+            names = _as_text(pl.Series(part.columns)).to_frame().transpose()
+            stream.write(names.write_csv(include_header=False).encode())
         rows = io.BytesIO()  # the stream's own errors, such as a closed pipe, keep their type
         part.write_csv(rows, include_header=False)
         stream.write(rows.getbuffer())

@@ -42,7 +42,7 @@ def run(
     The rows go to `output`, where `-` is standard output. Without it they are in the result.
     """
     if output is not None:
-        _check_output(Path(output), Path(events), Path(bundle))
+        check_output(Path(output), Path(events), Path(bundle))
     engine = load(Path(bundle), backend=backend)
     signature = engine.signature
     stream = fit_to(read_events(events, (columns or Columns()).only_for(signature)), signature)
@@ -59,7 +59,7 @@ def run(
     )
 
 
-def _check_output(output: Path, events: Path, bundle: Path) -> None:
+def check_output(output: Path, events: Path, bundle: Path) -> None:
     if output == STANDARD_STREAM:
         return
     writer_for(output)

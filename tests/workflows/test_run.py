@@ -147,7 +147,7 @@ def test_the_command_pipes_csv_without_loading_torch(bundle, golden_events):
     done = subprocess.run(
         command, input=golden_events.read_bytes(), capture_output=True, check=True
     )
-    assert_matches_upstream(pl.read_csv(done.stdout))
+    assert_matches_upstream(pl.read_csv(done.stdout).sort("sequence", maintain_order=True))
     assert b" polars\n" in done.stderr and b" torch\n" not in done.stderr
 
 

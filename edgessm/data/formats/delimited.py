@@ -28,14 +28,14 @@ def read_delimited(source: Source, options: Columns) -> Table:
     text = source.text(options).encode()  # in memory, a quarter of a StringIO's size
     lines = io.TextIOWrapper(io.BytesIO(text), encoding="utf-8")
     head = list(islice(lines, MAX_TITLE_LINES))
-    skipped, separator = _find_header(head, options)
+    skipped, separator = find_header(head, options)
     if len(head[skipped]) > MAX_HEADER_CHARACTERS:
         raise DataError(f"{source.name}: the header is over {MAX_HEADER_CHARACTERS:,} characters.")
     rows = csv.reader(
         chain(head[skipped:], lines), delimiter=separator, skipinitialspace=True, strict=True
     )
     try:
-        names = _distinct(next(rows))
+        names = distinct_names(next(rows))
         frame = pl.concat(_batches(rows, names, source, skipped + 2), rechunk=True)
     except csv.Error as error:
         raise DataError(
@@ -46,7 +46,7 @@ def read_delimited(source: Source, options: Columns) -> Table:
     return Table.numbered(frame, source.name, skipped + 2).take(np.flatnonzero(filled.to_series()))
 
 
-def _find_header(lines: list[str], options: Columns) -> tuple[int, str]:
+def find_header(lines: list[str], options: Columns) -> tuple[int, str]:
     """The first line, and its separator, that names the most of the columns we look for."""
     wanted = {plain(name) for role in ROLES for name in options.sought(role)} | {"x0", "x1"}
 
@@ -57,7 +57,7 @@ def _find_header(lines: list[str], options: Columns) -> tuple[int, str]:
     return max(((line, mark) for line in range(len(lines)) for mark in SEPARATORS), key=score)
 
 
-def _distinct(header: list[str]) -> list[str]:
+def distinct_names(header: list[str]) -> list[str]:
     seen: Counter[str] = Counter()
     names = []
     for number, cell in enumerate(header, 1):

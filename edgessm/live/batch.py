@@ -1,0 +1,87 @@
+"""Events in the order that they came, each with its key and its line."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from edgessm.data import Columns, Events, fit_to
+from edgessm.data.assemble import assemble
+from edgessm.data.table import Table, grouped_by
+from edgessm.data.values import one_spelling, text
+from edgessm.signature import Signature
+
+
+class LineTable(Table):
+    """Rows that are together by chance, so that none may settle a doubt about another."""
+
+    @property
+    def has_decimal_commas(self) -> bool:  # type: ignore[override]
+        doubtful = pl.col(pl.String).str.strip_chars().str.contains(grouped_by(","))
+        numeric = {name for role in ("time", "gap", "x") for name in self.roles.get(role, ())}
+        mixed = len(self.rows) > 1 and any(
+            map(pl.Series.any, self.frame[[*numeric]].select(doubtful))
+        )
+        return not mixed and super().has_decimal_commas
+
+
+@dataclass(frozen=True)
+class Batch:
+    table: Table  # the user's own values; its `rows` are the numbers of the lines
+    keys: np.ndarray  # of text, and empty where the stream has no key
+    inputs: dict[str, np.ndarray]  # what the model takes
+    times: np.ndarray  # in the model's unit; NaN where the stream has none
+    dated: bool  # whether they were written as dates
+
+    @classmethod
+    def of(cls, table: Table, options: Columns, signature: Signature) -> "Batch":
+        """Read the rows as a file's are read, and put them back in their order."""
+        numbered = replace(table, rows=np.arange(len(table.rows)))  # lines restart in each file
+        events = fit_to(assemble(numbered, options), signature, whole_file=False)
+        assert events.table
+        names = [""]
+        if key := events.table.roles.get("sequence"):
+            names = [
+                one_spelling(x) for x in text(events.table, key[0])[events.bounds[:-1]].to_list()
+            ]
+        keys = np.repeat(np.array(names, object), np.diff(events.bounds))
+        times = events.columns.get("time", np.full(len(events), np.nan))
+        batch = cls(events.table, keys, events.inputs(signature), times, events.dated)
+        batch = batch.take(np.argsort(events.table.rows))
+        return replace(batch, table=replace(batch.table, rows=table.rows))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __add__(self, later: "Batch") -> "Batch":
+        frame = pl.concat([self.table.frame, later.table.frame], how="vertical_relaxed")
+        return Batch(
+            replace(later.table, frame=frame, rows=np.append(self.table.rows, later.table.rows)),
+            np.append(self.keys, later.keys),
+            {name: np.concatenate([x, later.inputs[name]]) for name, x in self.inputs.items()},
+            np.append(self.times, later.times),
+            self.dated,
+        )
+
+    def take(self, indices: np.ndarray) -> "Batch":
+        inputs = {name: x[indices] for name, x in self.inputs.items()}
+        keys, times = self.keys[indices], self.times[indices]
+        return Batch(self.table.take(indices), keys, inputs, times, self.dated)
+
+    def as_events(self) -> Events:
+        """Sorted by key and then by time, as a file of these lines would be."""
+        _, sequence, counts = np.unique(self.keys, return_inverse=True, return_counts=True)
+        batch, options = self.take(np.lexsort((self.times, sequence))), self.table.options
+        return Events(
+            batch.inputs,
+            np.append(0, np.cumsum(counts)),
+            self.table.source,
+            time_unit="s" if self.dated and options.time_factor == 1 else None,
+            time_scale=options.time_scale,
+            table=batch.table,
+        )
+
+    def records(self) -> list[tuple[int, str]]:
+        """The number of each line and its values as JSON, which another model can read anew."""
+        texts = self.table.frame.write_ndjson().split("\n")
+        return list(zip(self.table.rows.tolist(), texts, strict=False))

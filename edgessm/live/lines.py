@@ -1,0 +1,59 @@
+"""Cutting bytes into numbered lines as they arrive, in bounded memory."""
+
+import codecs
+import select
+from abc import ABC, abstractmethod
+from io import BufferedReader
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+MAX_LINE_BYTES = 2**20
+READ_BYTES = 2**18  # what is taken in bulk, if so much is waiting
+POLL_S = 0.02
+
+
+class Lines(NamedTuple):
+    first: int  # the number of the first
+    texts: list[bytes]
+
+
+class Splitter(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    count: int = 0
+    unfinished: bytes = b""  # of a line that is too long, only enough to show it
+
+    def split(self, chunk: bytes) -> Lines:
+        *texts, rest = (self.unfinished + chunk).split(b"\n")
+        if texts and not self.count:
+            texts[0] = texts[0].removeprefix(codecs.BOM_UTF8)
+        lines = Lines(self.count + 1, texts)
+        self.count, self.unfinished = self.count + len(texts), rest[: MAX_LINE_BYTES + 4]
+        return lines
+
+    def finish(self) -> Lines:
+        """The last line, if no newline ended it."""
+        return self.split(b"\n" if self.unfinished else b"")
+
+
+class LineSource(ABC):
+    @abstractmethod
+    def read(self) -> Lines | None:
+        """The whole lines that are waiting, or else none after a short wait. None at the end."""
+
+
+class Pipe(LineSource):
+    def __init__(self, stream: BufferedReader) -> None:
+        self._stream, self._splitter = stream, Splitter()
+        self._has_read = self._has_ended = False
+
+    def read(self) -> Lines | None:
+        if self._has_ended:
+            return None
+        # The first bytes may be in the stream's buffer, where select cannot see them.
+        if self._has_read and not select.select([self._stream], [], [], POLL_S)[0]:
+            return self._splitter.split(b"")
+        chunk = self._stream.read1(READ_BYTES)
+        self._has_read, self._has_ended = True, not chunk
+        return self._splitter.split(chunk) if chunk else self._splitter.finish()

@@ -1,0 +1,141 @@
+"""From lines to batches of events. A bad line is refused alone, whatever came with it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import polars as pl
+
+from edgessm.data import Columns
+from edgessm.data.formats.delimited import MAX_TITLE_LINES
+from edgessm.data.table import Table, listed, plain
+from edgessm.errors import DataError
+from edgessm.live.batch import Batch, LineTable
+from edgessm.live.lines import Lines
+from edgessm.live.records import FILLER, Fields, Header, decode, frame_of, header_of, json_fields
+from edgessm.signature import Signature
+
+Refuse = Callable[[int, str], object]  # takes a line's number and the reason
+Numbered = list[tuple[int, Fields]]
+
+
+class Reader:
+    def __init__(self, source: str, signature: Signature, options: Columns, refuse: Refuse) -> None:
+        try:
+            b"\n".decode(options.encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise DataError(f"--encoding {options.encoding}: live lines cannot have it.") from None
+        self.source, self._signature, self._refuse = source, signature, refuse
+        self._options = options.only_for(signature)
+        self.header: Header | None = None
+        self.dated: bool | None = None  # as the first event was
+        self._used: list[str] = []  # the columns that matter
+        self._has_key = False
+        self._above_header: list[tuple[int, str]] = []  # why each of those lines was none
+
+    def read(self, lines: Lines) -> Batch | None:
+        records = []
+        for number, line in enumerate(lines.texts, lines.first):
+            if not line.strip(FILLER):
+                continue
+            try:
+                if (fields := self._fields(number, line)) is not None:
+                    records.append((number, fields))
+            except DataError as error:
+                may_be_title = not self.header and not line.lstrip().startswith(b"{")
+                (self._skip_title if may_be_title else self._refuse)(number, str(error))
+        return self._batch(records, self._refuse)
+
+    def reread(self, records: Iterable[tuple[int, str]], refuse: Refuse) -> Batch | None:
+        """What `Batch.records` gave, perhaps in an earlier run."""
+        return self._batch([(number, json_fields(text)) for number, text in records], refuse)
+
+    def use(self, header: Header) -> None:
+        """Settle which columns matter, or raise if the model lacks one."""
+        table = self._table([], list(header.names)).with_roles(self._options)
+        signature, roles = self._signature, table.roles.keys()
+        labels = signature.features and signature.features.labels
+        named = [found for label in labels or () if (found := table.find(label))]
+        for needed, present, what, option in [
+            (signature.ids, roles & {"type", "token"}, "type", "--type-column"),
+            (signature.timing, roles & {"time", "gap"}, "time", "--time-column"),
+            (signature.features, "x" in roles or named, "features", "--x-columns"),
+        ]:
+            if needed and not present:
+                raise DataError(f"{self.source} gives no {what}. {table.offer(option)}")
+        used = list(dict.fromkeys([x for names in table.roles.values() for x in names] + named))
+        if self._used and used != self._used:
+            raise DataError(f"the columns were {listed(self._used)}, and are now {listed(used)}.")
+        self.header, self._used, self._has_key = header, used, "sequence" in roles
+
+    def finish(self) -> None:
+        if self._above_header and not self.header:
+            number, reason = self._above_header[0]
+            raise DataError(f"{self.source} has no usable header. Line {number}: {reason}")
+
+    def _fields(self, number: int, line: bytes) -> Fields | None:
+        """None for a CSV header, which comes again in each file of a rotating log."""
+        text, header = decode(line, self._options), self.header
+        if header is None or (number == 1 and header.separator and self._is_header(text)):
+            self._start(header := header_of(text, self._options))
+            if header.separator:
+                return None
+        fields = header.fields(text)
+        is_header = header.separator and fields.get(self._used[0]) == self._used[0]
+        return None if is_header and tuple(fields.values()) == header.names else fields
+
+    def _is_header(self, text: str) -> bool:
+        with suppress(DataError):
+            return set(self._used) <= set(header_of(text, self._options).names)
+        return False
+
+    def _start(self, header: Header) -> None:
+        self.use(header)
+        if header.separator is None:  # only a CSV file has a title
+            for number, reason in self._above_header:
+                self._refuse(number, reason)
+        self._above_header = []
+
+    def _skip_title(self, number: int, reason: str) -> None:
+        self._above_header.append((number, reason))
+        if len(self._above_header) >= MAX_TITLE_LINES:
+            self.finish()
+
+    def _batch(self, records: Numbered, refuse: Refuse) -> Batch | None:
+        parts = list(self._good_parts(records, refuse)) if records else []
+        return sum(parts[1:], parts[0]) if parts else None
+
+    def _good_parts(self, records: Numbered, refuse: Refuse) -> Iterator[Batch]:
+        """Halve the records until each part can be read, or is one bad line."""
+        try:
+            yield self._events(records)
+            return
+        except (DataError, pl.exceptions.PolarsError) as error:
+            reason = str(error).partition("\n")[0]
+        if len(records) == 1:
+            refuse(records[0][0], reason.removeprefix(f"{self.source}, line 0: "))
+            return
+        yield from self._good_parts(records[: len(records) // 2], refuse)
+        yield from self._good_parts(records[len(records) // 2 :], refuse)
+
+    def _events(self, records: Numbered) -> Batch:
+        self._check_keyless(records)
+        batch = Batch.of(self._table(records, self._used), self._options, self._signature)
+        if self.dated not in (None, batch.dated):
+            raise DataError(f"the time must be a {'date' if self.dated else 'number'}, as before.")
+        self.dated = batch.dated
+        return batch
+
+    def _check_keyless(self, records: Numbered) -> None:
+        """Streams must not merge because the first JSON object happened to lack its key."""
+        if not self._has_key:
+            names = {plain(name) for name in set().union(*(fields for _, fields in records))}
+            if found := names.intersection(map(plain, self._options.sought("sequence"))):
+                name = found.pop()
+                raise DataError(
+                    f"it has a {name!r}, and the first line had none. Pass --key {name}."
+                )
+
+    def _table(self, records: Numbered, names: list[str]) -> Table:
+        frame = frame_of([fields for _, fields in records], names)
+        return LineTable(frame, self.source, np.array([number for number, _ in records]), "line")

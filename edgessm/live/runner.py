@@ -1,0 +1,188 @@
+"""The loop of a live run: read, reorder, step, write, and now and then take a snapshot."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from threading import Event
+
+import numpy as np
+
+from edgessm.data import Columns
+from edgessm.data.fitting import check_times
+from edgessm.errors import DataError
+from edgessm.live.batch import Batch
+from edgessm.live.following import FollowedFile
+from edgessm.live.lines import Lines, LineSource
+from edgessm.live.output import Output
+from edgessm.live.reader import Reader
+from edgessm.live.sessions import KeyedSessions
+from edgessm.live.settings import Live, Notice, Notify
+from edgessm.live.store import Checkpoint, Store
+from edgessm.live.window import Window
+from edgessm.runtime import Engine
+from edgessm.runtime.engine import Outputs, width
+
+MAX_VALUES = 2**20  # outputs held at once
+REPLAYED_AT_ONCE = 4096
+SAMPLE_GAPS, MAX_SAMPLE = 100, 20_000
+
+
+class Runner:
+    def __init__(
+        self, engine: Engine, store: Store, name: str, columns: Columns, live: Live, notify: Notify
+    ) -> None:
+        self._engine, self._store, self._live, self._notify = engine, store, live, notify
+        self._history = live.history if live.state else 0
+        self._sessions = KeyedSessions(engine, store, live.max_keys, self._history)
+        self._reader = Reader(name, engine.signature, columns, self._refuse)
+        self.counts: Counter[str] = Counter()  # of this run: events, refused and overdue
+        self.resumed = store.checkpoint()
+        self._saved = self.resumed or Checkpoint(fingerprint=engine.manifest.fingerprint)
+        self._events, self._judged = self._saved.events, self._saved.judged
+        self._sample: Batch | None = None
+        self._latest = math.nan if self._saved.latest is None else self._saved.latest
+        self._latest_at_s = time.monotonic()
+        self._reader.dated = self._saved.dated
+        if self._saved.header:
+            self._reader.use(self._saved.header)
+        if self._saved.fingerprint != engine.manifest.fingerprint:
+            self._warm_up()
+        self._window = Window(live.reorder, self._reader.reread(self._saved.held, self._refuse))
+
+    def run(self, source: LineSource, output: Output, stop: Event) -> None:
+        """Until the input ends or `stop` is set."""
+        self._source, self._output = source, output
+        self._snapshot()
+        while not stop.is_set() and (lines := source.read()) is not None:
+            self._take(lines)
+            if self._changed and time.monotonic() - self._saved_at_s >= self._live.snapshot_seconds:
+                self._snapshot()
+        if not stop.is_set():
+            self._reader.finish()
+            self._judge()
+        if not (stop.is_set() and self._live.state):
+            self._answer(self._window.release(math.inf))
+        self._snapshot()
+
+    def _take(self, lines: Lines) -> None:
+        self._changed |= bool(lines.texts)
+        if batch := self._reader.read(lines):
+            self._inspect(batch)
+            self._latest, self._latest_at_s = batch.times[-1], time.monotonic()
+            self._answer(self._window.admit(batch))
+        now = self._latest if lines.texts else self._latest + self._quiet_time()
+        if not lines.texts:
+            self._answer(self._window.release(now))
+        if self._live.overdue_gaps:
+            self._report_overdue(now - self._live.reorder)
+
+    def _quiet_time(self) -> float:
+        """How long no event has come, in the model's unit if its length is known."""
+        timing = self._engine.signature.timing
+        unit_s = self._live.unit_seconds or (1 if timing and timing.unit == "s" else math.inf)
+        return (time.monotonic() - self._latest_at_s) / unit_s
+
+    def _answer(self, batch: Batch | None) -> None:
+        for part in self._parts(batch):
+            outputs, refused = self._sessions.feed(part.keys, part.inputs)
+            for at, reason in refused.items():
+                self._refuse(int(part.table.rows[at]), reason)
+            if refused:
+                taken = np.delete(np.arange(len(part)), list(refused))
+                part, outputs = part.take(taken), {name: x[taken] for name, x in outputs.items()}
+            if part:
+                self._deliver(part, outputs)
+            self._changed = True
+
+    def _parts(self, batch: Batch | None) -> Iterator[Batch]:
+        """Pieces whose outputs and sessions fit in memory."""
+        if not batch:
+            return
+        size = max(1, MAX_VALUES // width(self._engine.outputs))
+        if len(batch) > self._sessions.capacity < len(set(batch.keys)):
+            size = min(size, self._sessions.capacity)
+        for start in range(0, len(batch), size):
+            yield batch.take(np.arange(start, min(start + size, len(batch))))
+
+    def _deliver(self, batch: Batch, outputs: Outputs) -> None:
+        assert self._reader.header
+        self._output.write(batch, outputs, came_as_json=not self._reader.header.separator)
+        self._expect(batch, outputs)
+        if self._history:
+            serials = range(self._events, self._events + len(batch))
+            texts = (text for _, text in batch.records())
+            self._store.remember(zip(batch.keys, serials, texts, strict=True))
+        self._events += len(batch)
+        self.counts["events"] += len(batch)
+
+    def _expect(self, batch: Batch, outputs: Outputs) -> None:
+        """The model's forecast of the next gap, or else the typical gap of its training."""
+        timing = self._engine.signature.timing
+        if timing and self._live.overdue_gaps:
+            forecast = outputs.get("time_pred", np.zeros(len(batch))).reshape(len(batch), -1)[:, 0]
+            gaps = np.where(forecast > 0, forecast.astype(np.float64), timing.typical_gap)
+            self._sessions.expect(batch.keys, batch.times + self._live.overdue_gaps * gaps)
+
+    def _report_overdue(self, now: float) -> None:
+        for key, due in self._sessions.pop_overdue(now):
+            self.counts["overdue"] += 1
+            self._changed = True
+            who = repr(key) if key else "The stream"
+            message = f"{who} is overdue: an event was due by {due:.15g}, and it is {now:.15g}."
+            self._notify(Notice("overdue", message, key=key))
+
+    def _inspect(self, batch: Batch) -> None:
+        """Gather the first events, until they can show a wrong unit of time."""
+        if (self._live.reorder or self._live.overdue) and np.isnan(batch.times[0]):
+            raise DataError("--reorder and --overdue need times. Name them with --time-column.")
+        if not self._judged:
+            self._sample = sample = self._sample + batch if self._sample else batch
+            if len(sample) - len(set(sample.keys)) >= SAMPLE_GAPS or len(sample) >= MAX_SAMPLE:
+                self._judge()
+
+    def _judge(self) -> None:
+        if self._sample:
+            if timing := self._engine.signature.timing:
+                check_times(self._sample.as_events(), timing)
+            self._sample, self._judged = None, True
+
+    def _warm_up(self) -> None:
+        """Another model's states mean nothing to this one, so rebuild them from the history."""
+        self._store.drop_sessions()
+        self._judged, replayed, skipped = False, 0, Counter[str]()
+        for records in self._store.history(REPLAYED_AT_ONCE):
+            for part in self._parts(self._reader.reread(records, lambda _, x: skipped.update([x]))):
+                outputs, refused = self._sessions.feed(part.keys, part.inputs)
+                self._expect(part, outputs)
+                skipped.update(refused.values())
+                replayed += len(part) - len(refused)
+        message = f"The bundle has changed, and warmed up on {replayed:,} recent events."
+        if skipped:
+            message += f" It refused {skipped.total():,}: {next(iter(skipped))}"
+        if skipped and not replayed:
+            raise DataError(f"{message} Pass another --state file to start afresh.")
+        self._notify(Notice("note", message))
+
+    def _snapshot(self) -> None:
+        """The rows reach the disk first: a resumed run can drop rows, but cannot redo lost ones."""
+        if self._live.state:
+            self._sessions.save()
+            source, held = self._source, self._window.held
+            checkpoint = Checkpoint(
+                fingerprint=self._engine.manifest.fingerprint,
+                events=self._events,
+                header=self._reader.header,
+                dated=self._reader.dated,
+                latest=self._latest,
+                judged=self._judged,
+                position=source.position if isinstance(source, FollowedFile) else None,
+                held=held.records() if held else [],
+                written=self._output.sync(),
+            )
+            self._store.commit(checkpoint)
+        self._changed, self._saved_at_s = False, time.monotonic()
+
+    def _refuse(self, line: int, reason: str) -> None:
+        self.counts["refused"] += 1
+        self._notify(Notice("refused", f"{self._reader.source}, line {line}: {reason}", line))

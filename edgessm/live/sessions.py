@@ -1,0 +1,84 @@
+"""A session for each key: the busy ones in one array of states, and the rest in the store."""
+
+import math
+
+import numpy as np
+
+from edgessm.live.store import Store
+from edgessm.runtime import Engine
+from edgessm.runtime.streams import Fed
+
+DEFAULT_KEYS = 100_000
+DEFAULT_BYTES = 2**28
+
+
+class KeyedSessions:
+    def __init__(self, engine: Engine, store: Store, max_keys: int | None, history: int) -> None:
+        self._store, self._history = store, history
+        fitting = max(1, DEFAULT_BYTES // max(1, engine.state_bytes))
+        self.capacity = max_keys or min(DEFAULT_KEYS, fitting)
+        self._streams = engine.streams(self.capacity, reset=False)
+        self._slots: dict[str, int] = {}
+        self._keys: list[str] = []  # by slot, as are the arrays
+        self._last_use = np.zeros(self.capacity, np.int64)
+        self._unsaved = np.zeros(self.capacity, bool)
+        self._due = np.zeros(self.capacity)  # the time by which an event should come, or NaN
+        self._calls = 0
+
+    def feed(self, keys: np.ndarray, inputs: dict[str, np.ndarray]) -> Fed:
+        """Step each event in its key's session. There must be room for all of the keys."""
+        slots = self._slots_of(keys.tolist())
+        self._unsaved[slots] = True
+        return self._streams.feed(slots, **inputs)
+
+    def expect(self, keys: np.ndarray, due: np.ndarray) -> None:
+        """Say when each key that was just fed will be overdue. A key's last entry counts."""
+        latest = dict(zip(keys.tolist(), due.tolist(), strict=True))
+        self._due[[self._slots[key] for key in latest]] = list(latest.values())
+
+    def pop_overdue(self, now: float) -> list[tuple[str, float]]:
+        """The keys that were due before `now`, and when. Each comes up once for a silence."""
+        slots = np.flatnonzero(self._due[: len(self._keys)] < now)
+        overdue = [(self._keys[slot], float(self._due[slot])) for slot in slots]
+        self._due[slots], self._unsaved[slots] = np.nan, True
+        return overdue + [one for one in self._store.pop_overdue(now) if one[0] not in self._slots]
+
+    def save(self, slots: np.ndarray | None = None) -> None:
+        """Write the sessions that have changed to the store."""
+        slots = np.flatnonzero(self._unsaved) if slots is None else slots[self._unsaved[slots]]
+        self._store.save((self._keys[at], self._due[at], self._streams.save(at)) for at in slots)
+        self._store.trim_history((self._keys[at] for at in slots), self._history)
+        self._unsaved[slots] = False
+
+    def _slots_of(self, keys: list[str]) -> np.ndarray:
+        self._calls += 1
+        slots = np.array([self._slots.get(key, -1) for key in keys])
+        self._last_use[slots[slots >= 0]] = self._calls
+        if slots.min() >= 0:
+            return slots
+        absent = list(dict.fromkeys(keys[at] for at in np.flatnonzero(slots < 0)))
+        for key, slot in zip(absent, self._vacate(len(absent)), strict=True):
+            self._bring_in(key, slot)
+        return np.array([self._slots[key] for key in keys])
+
+    def _vacate(self, count: int) -> list[int]:
+        """Free slots: unused ones first, and then those that have been idle longest."""
+        used = len(self._keys)
+        unused = min(count, self.capacity - used)
+        self._keys += [""] * unused
+        idle = np.empty(0, int)
+        if lacking := count - unused:
+            idle = np.argpartition(self._last_use[:used], lacking - 1)[:lacking]
+            self.save(idle)
+        for slot in idle:
+            del self._slots[self._keys[slot]]
+        return [*range(used, used + unused), *idle.tolist()]
+
+    def _bring_in(self, key: str, slot: int) -> None:
+        due, saved = self._store.session(key) or (None, None)
+        if saved is None:
+            self._streams.reset(slot)
+        else:
+            self._streams.load(slot, saved)
+        self._slots[key], self._keys[slot], self._last_use[slot] = slot, key, self._calls
+        self._due[slot] = math.nan if due is None else due

@@ -1,0 +1,46 @@
+"""What a user chooses for a live run, and what the run tells them besides its rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from typing import Literal, NamedTuple
+
+from edgessm.errors import EdgessmError
+
+FOLLOWING_OVERDUE = 20.0
+
+
+@dataclass(frozen=True)
+class Live:
+    """Each field is the option of `edgessm run` that has its name."""
+
+    follow: bool = False
+    state: str | PathLike[str] | None = None
+    snapshot_seconds: float = 5.0
+    history: int = 256  # the events of each key that are kept to warm up a retrained bundle
+    max_keys: int | None = None  # in memory
+    reorder: float = 0.0  # how late an event may come, in the model's unit of time
+    overdue: float | None = None  # in expected gaps; 0 is never
+    unit_seconds: float | None = None  # how long the model's unit of time lasts
+
+    def __post_init__(self) -> None:
+        least = {"max_keys": 1, "unit_seconds": 1e-12}
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
+                option = f"--{name.replace('_', '-')} {value}"
+                raise EdgessmError(f"{option}: pass a number from {least.get(name, 0)} up.")
+
+    @property
+    def overdue_gaps(self) -> float:
+        return FOLLOWING_OVERDUE * self.follow if self.overdue is None else self.overdue
+
+
+class Notice(NamedTuple):
+    kind: Literal["refused", "overdue", "note"]
+    message: str
+    line: int | None = None  # of a refusal
+    key: str | None = None  # of one that is overdue
+
+
+Notify = Callable[[Notice], object]

@@ -1,0 +1,125 @@
+"""The state file: an SQLite database, in which one transaction runs from snapshot to snapshot."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from edgessm.errors import BundleError
+from edgessm.live.following import Position
+from edgessm.live.output import Written
+from edgessm.live.records import Header
+from edgessm.signature import Record
+
+APPLICATION_ID = int.from_bytes(b"ESSM", "big")
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE checkpoint (json TEXT);
+CREATE TABLE sessions (key TEXT PRIMARY KEY, due REAL, saved BLOB);
+CREATE INDEX by_due ON sessions (due) WHERE due IS NOT NULL;
+CREATE TABLE history (key TEXT, serial INTEGER, json TEXT, PRIMARY KEY (key, serial)) WITHOUT ROWID
+"""
+
+
+class Checkpoint(Record):
+    """Where a run stood when its sessions were saved."""
+
+    fingerprint: str
+    events: int = 0  # in all runs so far
+    header: Header | None = None
+    dated: bool | None = None
+    judged: bool = False  # whether the unit of time has been checked
+    latest: float | None = None  # the last line's time
+    position: Position | None = None
+    held: list[tuple[int, str]] = []
+    written: Written | None = None
+
+
+class Store:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def checkpoint(self) -> Checkpoint | None:
+        row = self._database.execute("SELECT json FROM checkpoint").fetchone()
+        return row and Checkpoint.model_validate_json(row[0])
+
+    def commit(self, checkpoint: Checkpoint) -> None:
+        """Make all that was written since the last commit durable, at one stroke."""
+        self._database.execute("DELETE FROM checkpoint")
+        self._database.execute("INSERT INTO checkpoint VALUES (?)", [checkpoint.model_dump_json()])
+        self._database.commit()
+
+    def session(self, key: str) -> tuple[float | None, bytes] | None:
+        query = "SELECT due, saved FROM sessions WHERE key = ?"
+        return self._database.execute(query, [key]).fetchone()
+
+    def save(self, sessions: Iterable[tuple[str, float | None, bytes]]) -> None:
+        self._database.executemany("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?)", sessions)
+
+    def drop_sessions(self) -> None:
+        self._database.execute("DELETE FROM sessions")
+
+    def pop_overdue(self, now: float) -> list[tuple[str, float]]:
+        found = self._database.execute("SELECT key, due FROM sessions WHERE due < ?", [now])
+        if overdue := found.fetchall():
+            self._database.execute("UPDATE sessions SET due = NULL WHERE due < ?", [now])
+        return overdue
+
+    def remember(self, events: Iterable[tuple[str, int, str]]) -> None:
+        self._database.executemany("INSERT INTO history VALUES (?, ?, ?)", events)
+
+    def trim_history(self, keys: Iterable[str], kept: int) -> None:
+        self._database.executemany(
+            "DELETE FROM history WHERE key = :key AND serial <= (SELECT serial FROM history "
+            "WHERE key = :key ORDER BY serial DESC LIMIT 1 OFFSET :kept)",
+            ({"key": key, "kept": kept} for key in keys),
+        )
+
+    def history(self, at_once: int) -> Iterator[list[tuple[int, str]]]:
+        """Each key's recent events in their order, a bounded number at a time."""
+        query = "SELECT * FROM history WHERE (key, serial) > (?, ?) ORDER BY key, serial LIMIT ?"
+        rows = [("", -1, "")]
+        while rows := self._database.execute(query, [*rows[-1][:2], at_once]).fetchall():
+            yield [(serial, record) for _, serial, record in rows]
+
+
+@contextmanager
+def open_store(path: Path | None) -> Iterator[Store]:
+    """Without a path, SQLite keeps a temporary file that goes with the process."""
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    name = path or "The temporary file of idle sessions"
+    try:
+        with closing(sqlite3.connect(path.absolute() if path else "", timeout=0)) as database:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            database.execute("BEGIN EXCLUSIVE")
+            _prepare(database, str(name))
+            yield Store(database)
+    except (sqlite3.DatabaseError, ValidationError) as error:
+        if "locked" in str(error):
+            raise BundleError(f"{name} is in use. Stop the other run, or name another.") from None
+        cause = str(error).partition("\n")[0]
+        remedy = "Check its disk, or pass another --state file to start afresh."
+        raise BundleError(f"{name} cannot hold the state: {cause}. {remedy}") from None
+
+
+def _prepare(database: sqlite3.Connection, name: str) -> None:
+    owner, version, tables = (
+        database.execute(query).fetchone()[0]
+        for query in (
+            "PRAGMA application_id",
+            "PRAGMA user_version",
+            "SELECT count(*) FROM sqlite_master",
+        )
+    )
+    if not tables:
+        for statement in _SCHEMA.split(";"):
+            database.execute(statement)
+    elif owner != APPLICATION_ID:
+        raise BundleError(f"{name} is another program's database. Pass another --state file.")
+    elif version != FORMAT_VERSION:
+        raise BundleError(f"{name} has the newer format {version}. Upgrade edgessm.")

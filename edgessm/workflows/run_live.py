@@ -1,0 +1,108 @@
+"""Running a bundle on events as they arrive."""
+
+import re
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from io import BufferedReader
+from os import PathLike
+from pathlib import Path
+from threading import Event
+from typing import Any, cast
+
+from edgessm.data import Columns
+from edgessm.data.formats.source import STANDARD_STREAM, source_name
+from edgessm.errors import DataError
+from edgessm.live.following import FollowedFile
+from edgessm.live.lines import LineSource, Pipe
+from edgessm.live.output import Output, can_grow
+from edgessm.live.runner import Runner
+from edgessm.live.settings import Live, Notice, Notify
+from edgessm.live.store import open_store
+from edgessm.runtime import load
+from edgessm.workflows.run import check_output
+
+_NOT_LINES = re.compile(
+    rb"""
+    PAR1 | \x93NUMPY | PK\x03\x04 | \x1f\x8b  # Parquet, NumPy, gzip
+    | \xff\xfe | \xfe\xff | .?\x00  # UTF-16 and UTF-32
+    | [^\n]*\r[^\r\n]  # carriage returns alone
+    | (\xef\xbb\xbf)? \s* (\[\s*[\[{] | \{\s*\n)  # one JSON document
+    | \{.*"(time_since_\w+|train|dev|test)":\s*\[  # EasyTPP's sequences
+    """,
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class LiveResult:
+    events: int
+    refused_lines: int
+    overdue: int
+    unknown_events: int
+    columns: list[str]
+
+
+def print_notice(notice: Notice) -> None:
+    print(notice.message, file=sys.stderr, flush=True)
+
+
+def run_live(
+    bundle: str | PathLike[str],
+    events: str | PathLike[str] = "-",
+    output: str | PathLike[str] = "-",
+    *,
+    backend: str = "native",
+    columns: Columns | None = None,
+    notify: Notify = print_notice,
+    stop: Event | None = None,
+    **settings: Any,
+) -> LiveResult:
+    """Answer each line of `events` in its key's session, until they end or `stop` is set.
+
+    `settings` are the fields of `Live`.
+    """
+    live, events, output = Live(**settings), Path(events), Path(output)
+    state = Path(live.state) if live.state else None
+    _check_paths(Path(bundle), events, output, state)
+    engine = load(bundle, backend)
+    with ExitStack() as stack:
+        store = stack.enter_context(open_store(state))
+        runner = Runner(engine, store, source_name(events), columns or Columns(), live, notify)
+        resumed = runner.resumed
+        source: LineSource
+        if events == STANDARD_STREAM:
+            source, written = Pipe(_standard_input()), None  # its lines do not come again
+        else:
+            file = FollowedFile(events, resumed and resumed.position, live, notify)
+            source, written = stack.enter_context(closing(file)), resumed and resumed.written
+        rows = stack.enter_context(closing(Output(output, engine, written, resumed is not None)))
+        runner.run(source, rows, stop or Event())
+    counts = runner.counts
+    return LiveResult(
+        counts["events"], counts["refused"], counts["overdue"], rows.unknown_events, rows.columns
+    )
+
+
+def is_piped_by_line(events: Path, output: Path) -> bool:
+    """Whether standard input, by its first bytes, and the output can both go a line at a time."""
+    return events == STANDARD_STREAM and can_grow(output) and _starts_with_lines()
+
+
+def _starts_with_lines() -> bool:
+    head = _standard_input().peek()
+    return bool(head) and not _NOT_LINES.match(head)
+
+
+def _standard_input() -> BufferedReader:
+    return cast(BufferedReader, sys.stdin.buffer)
+
+
+def _check_paths(bundle: Path, events: Path, output: Path, state: Path | None) -> None:
+    check_output(output, events, bundle)
+    if not can_grow(output):
+        raise DataError(f"{output} cannot grow by the row. End its name with .csv or .jsonl.")
+    if state and state.resolve() in (events.resolve(), output.resolve()):
+        raise DataError(f"--state {state} is the input or the output. Give it a name of its own.")
+    if state and state.resolve().is_relative_to(bundle.resolve()):
+        raise DataError(f"--state {state} is inside the bundle. Keep it elsewhere.")
