@@ -28,8 +28,6 @@ ROUNDS = 9
 ROUND_SECONDS = 0.015
 STREAMS = 256
 SIGNATURE = Signature(ids=Ids(name="type", count=TYPES), timing=Timing())
-OURS = [("int8", "native"), ("int4", "native"), ("float32", "native")]
-OURS += [("int8", "onnx"), ("float32", "onnx")]
 
 
 def random_model(family, d_model):
@@ -65,10 +63,10 @@ def stepping(step, events):
     return contestant
 
 
-def in_one_call(call, columns):
+def in_one_call(call, columns, events=STREAMS):
     def contestant(count):
-        call(**{name: x[:STREAMS] for name, x in columns.items()})
-        return STREAMS
+        call(**{name: x[:events] for name, x in columns.items()})
+        return events
 
     return contestant
 
@@ -103,7 +101,7 @@ def measure(family, d_model, peer_names, folder, peers_folder):
     for precision in ("int8", "int4"):
         edgessm.convert(model, folder / precision, precision=precision, budget=None, check_events=0)
     paths = {"int8": folder / "int8", "int4": folder / "int4", "float32": folder / "int8/twin"}
-    steps = {f"{p} {backend}": engine_step(edgessm.load(paths[p], backend)) for p, backend in OURS}
+    steps = {name: engine_step(edgessm.load(path)) for name, path in paths.items()}
     peers = Peers(model, peers_folder)
     steps |= {name: peers.build(name) for name in peer_names}
 
@@ -116,6 +114,9 @@ def measure(family, d_model, peer_names, folder, peers_folder):
     contestants = {name: stepping(step, events) for name, step in steps.items()}
     contestants["run"] = in_one_call(engine.session().run, columns)
     contestants["streams"] = in_one_call(engine.streams(STREAMS).step, columns)
+    for name in ("int8", "float32"):  # the graph alone, as the peers' are timed
+        graph = edgessm.load(paths[name], "onnx").session()
+        contestants[f"our ONNX {name}"] = in_one_call(graph.run, columns, 32)
     size_bytes = (paths["int8"] / "c/weights.bin").stat().st_size + engine.state_bytes
     return median_latencies_us(contestants | reading(size_bytes))
 
@@ -129,9 +130,9 @@ def figures(us, peer_names):
     exact_peers = [us[name] for name in peer_names if "int8" not in name]
     times = {name: us[name] for name in us if "read" not in name}
     return times, {
-        "fastest peer / int8": min(us[name] for name in peer_names) / us["int8 native"],
-        "fastest float32 peer / float32": min(exact_peers, default=np.nan) / us["float32 native"],
-        "int8 / reading its bytes": us["int8 native"] / (us["read"] - us["no read"]),
+        "fastest peer / int8": min(us[name] for name in peer_names) / us["int8"],
+        "fastest float32 peer / float32": min(exact_peers, default=np.nan) / us["float32"],
+        "int8 / reading its bytes": us["int8"] / (us["read"] - us["no read"]),
     }
 
 

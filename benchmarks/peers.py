@@ -79,11 +79,14 @@ class Peers:
     def aotinductor(self):
         package = self.folder / "step.pt2"
         if not package.exists():
-            torch._inductor.aoti_compile_and_package(
-                self.exported,
-                package_path=str(package),
-                inductor_configs={"freezing": True, "cpp.threads": 1},
-            )
+            # At batch 1, oneDNN's calls cost more than the products, and inlined ones cost least.
+            inlined = {"post_grad_fusion_options": {"decompose_mm_pass": {}}}
+            with torch.backends.mkldnn.flags(enabled=False):
+                torch._inductor.aoti_compile_and_package(
+                    self.exported,
+                    package_path=str(package),
+                    inductor_configs={"freezing": True, "cpp.threads": 1, **inlined},
+                )
         loader = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader
         return self._torch_step(loader.run)
 
