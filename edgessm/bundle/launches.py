@@ -1,17 +1,23 @@
 """`cuda/launches.json`: how to call a bundle's CUDA kernels."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from edgessm.bundle.manifest import CUDA_PROJECT, Manifest
 from edgessm.errors import BundleError
 from edgessm.signature import Record
 
-LAUNCHES = f"{CUDA_PROJECT}/launches.json"
+PLAN = "launches.json"
+LAUNCHES = f"{CUDA_PROJECT}/{PLAN}"
 KERNELS = f"{CUDA_PROJECT}/kernels.cu"
 RESTART = "restart"  # an input of `step`: if it is 1, the state starts afresh at this event
 
 PLUGIN, PLUGIN_VERSION = "EdgessmStep", "1"
 PLUGIN_STATE = "all"  # the plugin's graphs have the whole state in `state.all` and `next.all`
+
+# A bundle with a quantized state has a second project, whose entries are that state's scans.
+SCAN_PLUGIN, SCAN_PROJECT, SCAN_GRAPH = "EdgessmScan", f"{CUDA_PROJECT}/scans", "step.scan.onnx"
+ALIGNMENT_BYTES = 256  # of every tensor that is bound to a TensorRT engine
 
 
 class Launch(Record):
@@ -26,20 +32,34 @@ class EntryLaunches(Record):
     inputs: dict[str, int]  # where each starts within an event, in 32-bit words
     event_words: int
     output_words: int
+    state_words: int  # from one stream's state to the next's
+    state: dict[str, int]  # where each field starts within a state, in bytes
     scratch_bytes: int  # of device memory for each stream
 
 
 class Launches(Record):
     block_threads: int
     weights_at: int  # where the weights start within their file, in bytes
-    state_words: int  # from one stream's state to the next's
     entries: dict[str, EntryLaunches]
 
+    @property
+    def state_words(self) -> int:
+        """Of the whole model."""
+        return self.entries["step"].state_words
 
-def read_launches(folder: Path) -> Launches:
-    if not (folder / LAUNCHES).is_file():
+
+def read_launches(folder: Path, project: str = CUDA_PROJECT) -> Launches:
+    if not (folder / project / PLAN).is_file():
         raise BundleError(f"{folder} has no CUDA sources. Export it anew.")
-    return Launches.model_validate_json((folder / LAUNCHES).read_bytes())
+    return Launches.model_validate_json((folder / project / PLAN).read_bytes())
+
+
+def spread(sizes_bytes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """An offset for each at which TensorRT can bind it, and the bytes that all take."""
+    offsets, end = {}, 0
+    for name, size in sizes_bytes.items():
+        offsets[name], end = end, end + size + -size % ALIGNMENT_BYTES
+    return offsets, end
 
 
 def plugin_namespace(manifest: Manifest) -> str:

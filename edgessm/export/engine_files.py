@@ -7,7 +7,8 @@ from edgessm.bundle.policy import Policy
 from edgessm.export.c_project import write_c_project
 from edgessm.export.cuda_project import write_cuda_project
 from edgessm.export.layout import describe, initial_state, with_policy
-from edgessm.export.onnx_graph import write_onnx
+from edgessm.export.onnx_graph import OnnxWriter, write_onnx
+from edgessm.export.scan_plugin import write_scan_plugin
 from edgessm.export.vectors import write_vectors
 from edgessm.graph import Graph
 from edgessm.runtime.native import NativeEngine
@@ -32,8 +33,8 @@ def write_native(graph: Graph, name: str, folder: Path, policy: Policy | None = 
 
 
 def write_onnx_graphs(graph: Graph, folder: Path) -> None:
-    for name, entry in graph.entries.items():
-        write_onnx(entry, graph.slots, folder / f"{name}.onnx")
+    """The plain graphs, and the step around the scan plugin, which shares their weights."""
+    write_scan_plugin(graph, _write_plain_graphs(graph, folder)["step"])
 
 
 def write_onnx_engine(graph: Graph, folder: Path) -> Manifest:
@@ -41,6 +42,12 @@ def write_onnx_engine(graph: Graph, folder: Path) -> Manifest:
     folder.mkdir(exist_ok=True)
     manifest = describe(graph, "model")
     (folder / INITIAL_STATE).write_bytes(initial_state(graph, manifest))
-    for name, entry in graph.entries.items():
-        write_onnx(entry, graph.slots, folder / f"{name}.onnx")
+    _write_plain_graphs(graph, folder)
     return manifest
+
+
+def _write_plain_graphs(graph: Graph, folder: Path) -> dict[str, OnnxWriter]:
+    return {
+        name: write_onnx(entry, graph.slots, folder / f"{name}.onnx")
+        for name, entry in graph.entries.items()
+    }

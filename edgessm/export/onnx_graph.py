@@ -4,6 +4,7 @@ Every input and output has a leading axis of 1. Slot `s` is the input `state.s` 
 `next.s`, in its stored type; bytes touch nothing but a Cast.
 """
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ ELEMENT_TYPES = {
     "int32": TensorProto.INT32,
 }
 
+ConstantKey = tuple[Hashable, Node | None]  # equal for equal arrays; the owner
+
 
 class Value(NamedTuple):
     """An ONNX tensor. It may have more leading axes of 1 than its node."""
@@ -33,38 +36,57 @@ class Value(NamedTuple):
     rank: int
 
 
-def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> None:
-    entry = with_fewer_nodes(entry)
-    writer = _Writer(slots, path.with_name(f"{path.name}.data"))
-    for name, node in entry.inputs.items():
-        shape = (1, node.size) if name == "x" else (1,)
-        writer.leaves["input", name] = writer.declare_input(name, node.dtype, shape)
-    for node in entry.nodes():
-        writer.values[node] = writer.lower(node)
-    for name, node in entry.outputs.items():
-        writer.declare_output(name, node, "float32", (1, *entry.output_shapes[name]))
-    for name, node in entry.writes.items():
-        writer.declare_output(f"next.{name}", node, slots[name].storage, (1, *node.shape))
-    graph = helper.make_graph(
-        writer.nodes, path.stem, writer.inputs, writer.outputs, writer.weights
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
+def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> "OnnxWriter":
+    """Returns the writer, which knows the constants that the file holds."""
+    writer = OnnxWriter(slots, path)
+    writer.write(entry)
+    return writer
+
+
+def serialized(graph: onnx.GraphProto) -> bytes:
+    domains = sorted({node.domain for node in graph.node} - {""})
+    opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(name, 1) for name in domains)]
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgessm"
     )
-    path.write_bytes(model.SerializeToString())
+    return model.SerializeToString()
 
 
-class _Writer:
-    def __init__(self, slots: dict[str, Slot], data_path: Path) -> None:
-        self.slots, self.data_path = slots, data_path
+def stored_in(file: Path, offset: int, array: np.ndarray, name: str) -> TensorProto:
+    place = {"location": file.name, "offset": offset, "length": array.nbytes}
+    return TensorProto(
+        name=name,
+        dims=array.shape,
+        data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+        data_location=TensorProto.EXTERNAL,
+        external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
+    )
+
+
+class OnnxWriter:
+    def __init__(self, slots: dict[str, Slot], path: Path) -> None:
+        self.slots, self.path = slots, path
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
-        self.weights: list[TensorProto] = []
+        self.constants: dict[ConstantKey, TensorProto] = {}
         self.leaves: dict[tuple[str, str], Value] = {}
         self.values: dict[Node, Value | None] = {}  # constants are written where they are used
-        self.constants: dict[Any, Value] = {}
+
+    def write(self, entry: Entry) -> None:
+        entry = with_fewer_nodes(entry)
+        for name, node in entry.inputs.items():
+            shape = (1, node.size) if name == "x" else (1,)
+            self.leaves["input", name] = self.declare_input(name, node.dtype, shape)
+        for node in entry.nodes():
+            self.values[node] = self.lower(node)
+        for name, node in entry.outputs.items():
+            self.declare_output(name, node, "float32", (1, *entry.output_shapes[name]))
+        for name, node in entry.writes.items():
+            self.declare_next(name, node)
+        weights = list(self.constants.values())
+        graph = helper.make_graph(self.nodes, self.path.stem, self.inputs, self.outputs, weights)
+        self.path.write_bytes(serialized(graph))
 
     def emit(self, op: str, *inputs: Value | float, rank: int | None = None, **attrs: Any) -> Value:
         values = [x if isinstance(x, Value) else self.constant(np.float32(x)) for x in inputs]
@@ -72,28 +94,23 @@ class _Writer:
         self.nodes.append(helper.make_node(op, [x.name for x in values], [name], name, **attrs))
         return Value(name, max(x.rank for x in values) if rank is None else rank)
 
-    def constant(self, value: Any, key: Any = None) -> Value:
+    def constant(self, value: Any, contents: Hashable = None, owner: Node | None = None) -> Value:
+        """`contents` spares reading a large array. One with an `owner` serves only that node."""
         array = np.asarray(value)
-        key = (key or array.tobytes(), array.shape, array.dtype)
+        key = ((contents or array.tobytes(), array.shape, array.dtype), owner)
         if key not in self.constants:
-            self.constants[key] = Value(f"constant_{len(self.weights)}", array.ndim)
-            self.weights.append(self._tensor(array, self.constants[key].name))
-        return self.constants[key]
+            self.constants[key] = self.tensor(array, f"constant_{len(self.constants)}", key)
+        return Value(self.constants[key].name, array.ndim)
 
-    def _tensor(self, array: np.ndarray, name: str) -> TensorProto:
+    def tensor(self, array: np.ndarray, name: str, key: ConstantKey) -> TensorProto:
         if array.nbytes <= LARGEST_INLINE_BYTES:
             return numpy_helper.from_array(array, name)
-        with self.data_path.open("ab") as data:
+        file = self.path.with_name(f"{self.path.name}.data")
+        with file.open("ab") as data:
             data.write(bytes(-data.tell() % 4096))  # aligned, so that it can be mapped
-            place = {"location": self.data_path.name, "offset": data.tell(), "length": array.nbytes}
+            tensor = stored_in(file, data.tell(), array, name)
             data.write(np.ascontiguousarray(array).data)
-        return TensorProto(
-            name=name,
-            dims=array.shape,
-            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-            data_location=TensorProto.EXTERNAL,
-            external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
-        )
+        return tensor
 
     def integers(self, *values: int) -> Value:
         return self.constant(np.array(values, np.int64))
@@ -115,6 +132,9 @@ class _Writer:
         value = Value(name, len(shape))
         narrow = storage in ("uint8", "bfloat16")
         return self.emit("Cast", value, to=TensorProto.FLOAT) if narrow else value
+
+    def declare_next(self, name: str, node: Node) -> None:
+        self.declare_output(f"next.{name}", node, self.slots[name].storage, (1, *node.shape))
 
     def declare_output(self, name: str, node: Node, storage: str, shape: Shape) -> None:
         value = self.value(node)
@@ -176,10 +196,11 @@ class _Writer:
             rows = self.constant(table.arg.reshape(node.arg, *node.shape), table.arg_key)
             return self.emit("Gather", rows, self.ranked(x, 1), rank=rows.rank)
         matrix, rows = table.arg.reshape(node.arg).T, self.ranked(x, max(self.value(x).rank, 2))
+        contents = (table.arg_key, "transposed")
         if node.op == "linear":
-            return self.emit("MatMul", rows, self.constant(matrix, (table.arg_key, "transposed")))
+            return self.emit("MatMul", rows, self.constant(matrix, contents))
         # Each product has its own integers: ONNX Runtime rewrites them, and fails on shared ones.
-        codes, zero = self.constant(matrix, key=node), self.constant(np.int8(0), key=node)
+        codes, zero = self.constant(matrix, contents, node), self.constant(np.int8(0), owner=node)
         rows = self.emit("DequantizeLinear", self.emit("QuantizeLinear", rows, 1, zero), 1, zero)
         return self.emit("MatMul", rows, self.emit("DequantizeLinear", codes, 1))
 

@@ -1,15 +1,31 @@
 """Writes the ONNX graphs that consist of the bundle's TensorRT plugin."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from edgessm.bundle import launches
 from edgessm.bundle.launches import Launches
 from edgessm.bundle.manifest import WEIGHTS, Manifest
-from edgessm.export.onnx_graph import IR_VERSION, OPSET
+from edgessm.export.onnx_graph import serialized
 
 DOMAIN = "edgessm"
+
+
+def plugin_node(
+    plugin: str, entry: int, inputs: Sequence[str], outputs: Sequence[str], manifest: Manifest
+) -> NodeProto:
+    return helper.make_node(
+        plugin,
+        inputs,
+        outputs,
+        name=f"{plugin}_{entry}",
+        domain=DOMAIN,
+        entry=entry,
+        plugin_version=launches.PLUGIN_VERSION,
+        plugin_namespace=launches.plugin_namespace(manifest),  # before 10.10, not the domain
+    )
 
 
 def write_plugin_graphs(manifest: Manifest, plan: Launches, bundle: Path) -> None:
@@ -28,20 +44,7 @@ def write_plugin_graphs(manifest: Manifest, plan: Launches, bundle: Path) -> Non
     for index, (entry, sizes) in enumerate(plan.entries.items()):
         events = tensor("events", TensorProto.INT32, ["streams", "events", sizes.event_words])
         outputs = tensor("outputs", TensorProto.FLOAT, ["streams", "events", sizes.output_words])
-        node = helper.make_node(
-            launches.PLUGIN,
-            [weights.name, state.name, events.name],
-            [after.name, outputs.name],
-            name=entry,
-            domain=DOMAIN,
-            entry=index,
-            plugin_version=launches.PLUGIN_VERSION,
-            plugin_namespace=launches.plugin_namespace(manifest),  # before 10.10, not the domain
-        )
-        model = helper.make_model(
-            helper.make_graph([node], entry, [state, events], [after, outputs], [weights]),
-            opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
-            ir_version=IR_VERSION,
-            producer_name="edgessm",
-        )
-        (bundle / launches.plugin_graph(entry)).write_bytes(model.SerializeToString())
+        inputs, results = [weights.name, state.name, events.name], [after.name, outputs.name]
+        node = plugin_node(launches.PLUGIN, index, inputs, results, manifest)
+        graph = helper.make_graph([node], entry, [state, events], [after, outputs], [weights])
+        (bundle / launches.plugin_graph(entry)).write_bytes(serialized(graph))

@@ -38,6 +38,11 @@ def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
         engine_class = getattr(import_module(f"{__name__}.{module}"), name)
     except ModuleNotFoundError as error:
         raise EdgessmError(f"The {backend} back end needs `pip install {error.name}`.") from None
+    except (ImportError, OSError) as error:
+        raise EdgessmError(
+            f"A library of the {backend} back end is installed but does not load ({error}). "
+            "Install it anew, or use another back end."
+        ) from None
     options = getattr(engine_class, "options", ())
     if option and option[0] not in options:
         known = " or ".join([backend, *(f"{backend}:{x}" for x in options)])

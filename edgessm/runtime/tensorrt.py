@@ -14,12 +14,12 @@ from edgessm.runtime.gpu.cache import cache_folder, cached
 from edgessm.runtime.gpu.driver import Gpu
 from edgessm.runtime.gpu.stepper import GpuSession
 from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
-from edgessm.runtime.gpu.tensorrt_forms import ByteWeightsForm, PlainForm, PluginForm
+from edgessm.runtime.gpu.tensorrt_forms import ByteWeightsForm, PlainForm, PluginForm, ScanForm
 from edgessm.runtime.gpu.tensorrt_stepper import TensorRtStepper
 from edgessm.runtime.vectors import stored_events, verify
 from edgessm.targets.gpu import GpuError
 
-FORMS = {form.name: form for form in (PlainForm, ByteWeightsForm, PluginForm)}
+FORMS = {form.name: form for form in (PlainForm, ByteWeightsForm, PluginForm, ScanForm)}
 
 
 class TensorRtEngine(Engine):
@@ -36,7 +36,7 @@ class TensorRtEngine(Engine):
         self._gpu, self._trt = Gpu(), find_tensorrt()
         device = self._gpu.device
         facts = (device.name, device.architecture, self._trt.__version__, manifest.fingerprint)
-        files = [*folder.glob("*.onnx"), *filter(Path.is_file, folder.glob(f"{CUDA_PROJECT}/*"))]
+        files = [*folder.glob("*.onnx"), *filter(Path.is_file, folder.glob(f"{CUDA_PROJECT}/**/*"))]
         self._cache = cache_folder("tensorrt", facts, files)
         self.trials: dict[str, float | str] = {}
         if form is None:

@@ -31,6 +31,8 @@ def prepare_python(on_progress: Progress) -> Path:
             complete.touch()
         if gpu := find_gpu():
             _add_if_possible(folder, gpu_requirement(gpu.cuda_major), on_progress)
+            if find_spec("tensorrt"):  # one that refuses int8 weights needs its graphs rewritten
+                _add_if_possible(folder, "onnx", on_progress)
     return python
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgessm.errors import EdgessmError
+from edgessm.targets.packages import gpu_requirement
 
 # Without contraction every operation rounds as it does in the C engine. 177 is "never used".
 NVRTC_FLAGS = ["--std=c++17", "--fmad=false", "--diag-suppress=177"]
 INSTALL = (
-    "Run `pip install 'edgessm[cuda12]'` (JetPack 6) or `pip install 'edgessm[cuda13]'`, "
-    "whichever matches the driver."
+    f"Run `pip install '{gpu_requirement(12)}'` (JetPack 6) or "
+    f"`pip install '{gpu_requirement(13)}'`, whichever matches the driver."
 )
 
 

@@ -33,6 +33,6 @@ def add_policy(
     (folder / library_name(manifest)).unlink()
     for project in (C_PROJECT, CUDA_PROJECT):
         shutil.rmtree(folder / project)
-    for name in (launches.LAUNCHES, *map(launches.plugin_graph, manifest.outputs)):
+    for name in (launches.SCAN_GRAPH, *map(launches.plugin_graph, manifest.outputs)):
         (folder / name).unlink(missing_ok=True)
     return write_native(graph, manifest.name, folder, policy)

@@ -21,13 +21,14 @@ CASES += [("mamba2", "weights4"), ("mamba3", "state16")]
 
 
 @cache
-def _quantizer(family):
-    return Quantizer(trace(point_process(family, d_model=16, d_state=4, n_layers=1)))
+def _quantizer(family, layers):
+    return Quantizer(trace(point_process(family, d_model=16, d_state=4, n_layers=layers)))
 
 
 @cache
-def graph_for(family, precision):
-    return _quantizer(family).apply(_quantizer(family).plan(CUSTOM.get(precision, precision)))
+def graph_for(family, precision, layers=1):
+    quantizer = _quantizer(family, layers)
+    return quantizer.apply(quantizer.plan(CUSTOM.get(precision, precision)))
 
 
 def write_sources(graph, folder):

@@ -34,13 +34,15 @@ extern "C" int entry_after_serializing(int32_t entry) {
 }
 
 /* Returns 0, or the line of what failed. `sizes` are of weights, streams, state, events and event. */
-extern "C" int run_plugin(const int64_t *sizes, void *const *tensors, void *workspace,
-                          size_t workspace_bytes, cudaStream_t stream) {
-  std::unique_ptr<IPluginV3> built(creator().createPlugin("layer", nullptr, TensorRTPhase::kBUILD));
+extern "C" int run_plugin(int32_t entry, int float_events, const int64_t *sizes, void *const *tensors,
+                          void *workspace, size_t workspace_bytes, cudaStream_t stream) {
+  const PluginField field{"entry", &entry, PluginFieldType::kINT32, 1};
+  const PluginFieldCollection given{1, &field};
+  std::unique_ptr<IPluginV3> built(creator().createPlugin("layer", &given, TensorRTPhase::kBUILD));
   auto &build = as<IPluginV3OneBuild>(*built, PluginCapabilityType::kBUILD);
 
   const Dims shapes[] = {{1, {sizes[0]}}, {2, {sizes[1], sizes[2]}}, {3, {sizes[1], sizes[3], sizes[4]}}};
-  DataType types[5] = {DataType::kINT32, DataType::kINT32, DataType::kINT32};
+  DataType types[5] = {DataType::kINT32, DataType::kINT32, float_events ? DataType::kFLOAT : DataType::kINT32};
   REQUIRE(build.getNbOutputs() == 2 && build.getOutputDataTypes(types + 3, 2, types, 3) == 0);
   PluginTensorDesc fixed[5] = {};
   DynamicPluginTensorDesc open[5] = {};

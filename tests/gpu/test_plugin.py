@@ -7,11 +7,14 @@ import onnx
 import pytest
 
 from edgessm.bundle import launches
+from edgessm.export.engine_files import write_onnx_graphs
 from edgessm.runtime.gpu.tensorrt_build import PLUGIN_LIBRARY, build_plugin_library
 from tests.gpu.graphs import graph_for, write_sources
 from tests.gpu.headers import tensorrt_headers
 from tests.gpu.tools import ROOT, run_python
 
+# Each has two entries: the step and the peek, or the scans of two layers.
+PROJECTS = {launches.PLUGIN: ("cuda", 1), launches.SCAN_PLUGIN: (launches.SCAN_PROJECT, 2)}
 REGISTER_CREATE_AND_SERIALIZE = """
 import ctypes, sys
 import numpy as np
@@ -31,28 +34,30 @@ for entry in (0, 1, 2):
 """
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
+@pytest.fixture(scope="module", params=PROJECTS)
+def built(request, tmp_path_factory):
     if not shutil.which("cmake") or not shutil.which("nvcc"):
         pytest.skip("building the plugin needs cmake and nvcc")
     headers, folder = tensorrt_headers(), tmp_path_factory.mktemp("plugin") / "a bundle"
-    manifest = write_sources(graph_for("mhp", "int4"), folder)
+    project, layers = PROJECTS[request.param]
+    manifest = write_sources(graph := graph_for("mhp", "int4", layers), folder)
+    write_onnx_graphs(graph, folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORRT_INCLUDE_DIR", str(headers))
-        build_plugin_library(folder / "cuda", 87, folder / PLUGIN_LIBRARY)
+        build_plugin_library(folder / project, 87, folder / PLUGIN_LIBRARY)
     includes = [f"-I{headers}", f"-I{ROOT / 'tests/gpu/emulation'}"]
     sources = [ROOT / "tests/gpu/plugin_host.cpp", folder / PLUGIN_LIBRARY]
     command = ["g++", "-w", "-shared", "-fPIC", *includes, *sources, f"-Wl,-rpath,{folder}"]
     subprocess.run([*command, "-o", folder / "host.so"], check=True)
-    return [folder / PLUGIN_LIBRARY, folder / "host.so"], manifest
+    return [folder / PLUGIN_LIBRARY, folder / "host.so"], request.param, manifest
 
 
 @pytest.mark.parametrize("runtime", ["lean10", "lean11"])
 def test_it_registers_and_is_created_and_serialized(runtime, built):
-    libraries, manifest = built
-    identity = (launches.PLUGIN, launches.PLUGIN_VERSION, launches.plugin_namespace(manifest))
+    libraries, plugin, manifest = built
+    identity = (plugin, launches.PLUGIN_VERSION, launches.plugin_namespace(manifest))
     printed = run_python("-c", REGISTER_CREATE_AND_SERIALIZE, *libraries, *identity, tool=runtime)
-    assert printed.split() == [launches.PLUGIN, "0", launches.PLUGIN, "1"]
+    assert printed.split() == [plugin, "0", plugin, "1"]
 
 
 def test_its_graphs_use_the_weights_file_of_the_c(int8_bundle):

@@ -8,8 +8,11 @@ import onnx
 import pytest
 
 from edgessm.bundle import open_bundle
+from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PROJECT, read_launches
+from edgessm.export.engine_files import write_onnx_graphs
 from edgessm.runtime import start, vectors
 from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
+from tests.gpu.graphs import graph_for
 from tests.gpu.tools import run_python
 
 BUILD = """
@@ -51,6 +54,23 @@ def test_the_graphs_with_byte_weights_build_in_version_1_4(every_bundle, tmp_pat
     for source, target in graphs.items():
         write_with_byte_weights(source, target)
     assert_builds(list(graphs.values()), "1.4")
+
+
+def test_the_graph_around_the_scan_plugin_builds(tmp_path):
+    """RTX has no plugin layers, so the plugin's tensors become inputs and outputs here."""
+    write_onnx_graphs(graph_for("mamba3", "int4"), tmp_path)
+    sizes = read_launches(tmp_path, SCAN_PROJECT).entries["scan0"]
+    model = onnx.load(tmp_path / SCAN_GRAPH, load_external_data=False)
+    (plugin,) = (node for node in model.graph.node if node.domain)
+    _, state, events, after, outputs = (*plugin.input, *plugin.output)
+    plugin.CopyFrom(onnx.helper.make_node("Identity", [state], [after]))
+    tensor, floats = onnx.helper.make_tensor_value_info, onnx.TensorProto.FLOAT
+    model.graph.input.append(tensor(outputs, floats, [1, 1, sizes.output_words]))
+    model.graph.output.append(tensor(events, floats, [1, 1, sizes.event_words]))
+    (tmp_path / SCAN_GRAPH).write_bytes(model.SerializeToString())
+    assert_builds([tmp_path / SCAN_GRAPH], "1.7")
+    write_with_byte_weights(tmp_path / SCAN_GRAPH, tmp_path / "bytes.onnx")
+    assert_builds([tmp_path / "bytes.onnx"], "1.4")
 
 
 def test_byte_weights_compute_the_same(int8_bundle, tmp_path):

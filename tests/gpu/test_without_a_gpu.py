@@ -11,6 +11,7 @@ import onnxruntime as ort
 import pytest
 
 import edgessm
+from edgessm import runtime
 from edgessm.errors import EdgessmError
 from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
 from edgessm.runtime.vectors import stored_events
@@ -30,7 +31,7 @@ def test_no_gpu_is_exit_2_with_a_remedy(backend, int8_bundle):
 
 def test_missing_packages_are_named(int8_bundle, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(GpuError, match=r"pip install 'edgessm\[cuda12\]'"):
+    with pytest.raises(GpuError, match=r"pip install 'cuda-core\[cu12\]'"):
         edgessm.load(int8_bundle, "cuda")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     with pytest.raises(GpuError, match="system-site-packages"):
@@ -72,6 +73,16 @@ class CopyingAtBind(ort.InferenceSession):
 
     def run_with_iobinding(self, binding):
         super().run_with_iobinding(binding.real)
+
+
+@pytest.mark.parametrize("failure", [ImportError, OSError])
+def test_a_library_that_does_not_load_is_named(failure, monkeypatch, tmp_path):
+    def broken(module):
+        raise failure("libcudnn.so.9: cannot open shared object file")
+
+    monkeypatch.setattr(runtime, "import_module", broken)
+    with pytest.raises(EdgessmError, match=r"onnx back end.*libcudnn.*Install it anew"):
+        runtime.start(tmp_path, None, "onnx")
 
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])

@@ -1,15 +1,12 @@
-/* The primitives of the C engine's plain path, for a lane that is a thread. It includes nothing,
- * since NVRTC has no headers. Compile with --fmad=false: each operation rounds as written. */
+/* The primitives of the C engine's plain path, for a lane that is a thread. It includes no
+ * system header: NVRTC has none. Compile with --fmad=false: each operation rounds as written. */
 
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef int int32_t;
 typedef unsigned uint32_t;
-typedef float vfloat;
-typedef uint32_t vint; /* unsigned, so that it wraps */
 
-#define LANES 1
 #define INLINE static __device__ __forceinline__
 #define KERNEL INLINE
 #define UNROLLED _Pragma("unroll")
@@ -33,21 +30,10 @@ template <> struct Literal<const float[]> {
   };
 };
 
-INLINE vfloat splat(float x) { return x; }
-INLINE vint splat_int(uint32_t x) { return x; }
+#include "scalar.h"
+
 INLINE vint bits_of(vfloat x) { return __float_as_uint(x); }
 INLINE vfloat from_bits(vint x) { return __uint_as_float(x); }
-INLINE vfloat vto_float(vint x) { return (float)(int32_t)x; }
-INLINE vint vshift_right(vint x, vint count) { return (vint)((int32_t)x >> count); }
-
-INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
-INLINE vfloat vmax(vfloat a, vfloat b) { return a > b ? a : b; }
-INLINE vfloat vmin(vfloat a, vfloat b) { return a < b ? a : b; }
-INLINE vfloat vsqrt(vfloat x) { return sqrtf(x); }
-INLINE vfloat vround(vfloat x) { return rintf(x); }
-INLINE vfloat vfloor(vfloat x) { return floorf(x); }
-INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) { return a < b ? yes : no; }
-INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) { return a == b ? yes : no; }
 
 /* All memory is read and written through these, whatever type it holds at the time. */
 #define LOAD_AND_STORE(size)                                                                \

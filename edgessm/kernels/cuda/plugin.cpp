@@ -1,13 +1,14 @@
-/* The model as a TensorRT plugin, for TensorRT 10 and 11. All the work is behind launch.h.
+/* A TensorRT plugin, for TensorRT 10 and 11. All the work is behind launch.h, which holds either
+ * the whole model or the scans of its quantized states.
  *
- *   inputs   weights  int32 [words]                   weights.bin, whole
+ *   inputs   weights  int32 [words]
  *            state    int32 [streams, words]
- *            events   int32 [streams, events, words]
+ *            events   int32 [streams, events, words]  float for a scan
  *   outputs  next     int32 [streams, words]
  *            outputs  float [streams, events, values]
  *
  * Bytes travel as int32 words, since TensorRT lets no plugin produce uint8. The attribute `entry`
- * picks the step or the peek. */
+ * picks the step or the peek, or one of the scans. */
 #include <NvInferRuntime.h>
 
 #include <cstring>
@@ -62,7 +63,8 @@ class Plugin : public IPluginV3,
 
   bool supportsFormatCombination(int32_t at, DynamicPluginTensorDesc const *tensors, int32_t inputs,
                                  int32_t) noexcept override {
-    const DataType type = at == inputs + OUTPUTS ? DataType::kFLOAT : DataType::kINT32;
+    const bool floats = at == inputs + OUTPUTS || (at == EVENTS && EDGESSM_EVENTS_ARE_FLOATS);
+    const DataType type = floats ? DataType::kFLOAT : DataType::kINT32;
     return tensors[at].desc.type == type && tensors[at].desc.format == TensorFormat::kLINEAR;
   }
 
@@ -80,7 +82,7 @@ class Plugin : public IPluginV3,
                         int32_t) noexcept override {
     Dims const &weights = in[WEIGHTS].dims, &state = in[STATE].dims, &events = in[EVENTS].dims;
     const bool fits = weights.nbDims == 1 && weights.d[0] == EDGESSM_WEIGHTS_WORDS &&
-                      state.nbDims == 2 && state.d[1] == EDGESSM_STATE_WORDS && events.nbDims == 3 &&
+                      state.nbDims == 2 && state.d[1] == sizes().state_words && events.nbDims == 3 &&
                       events.d[0] == state.d[0] && events.d[2] == sizes().event_words;
     return fits ? 0 : -1;
   }
@@ -107,7 +109,7 @@ class Creator : public Named<IPluginCreatorV3One> {
 
   IPluginV3 *createPlugin(char const *, PluginFieldCollection const *given,
                           TensorRTPhase) noexcept override {
-    int32_t entry = EDGESSM_STEP;
+    int32_t entry = 0;
     for (int32_t at = 0; given && at < given->nbFields; at++) {
       PluginField const &field = given->fields[at];
       if (!field.name || std::strcmp(field.name, ENTRY_FIELD) != 0) continue;

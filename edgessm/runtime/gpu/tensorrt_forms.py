@@ -36,12 +36,28 @@ class PlainForm:
         fields = (field for field in self.manifest.state if field.role != "clock")
         return {f.name: slice(f.offset_bytes, f.offset_bytes + f.size_bytes) for f in fields}
 
+    def joined_parts(self) -> dict[str, str]:
+        """The first part in each pair of tensors that spans several."""
+        return {}
+
     def tensors(self, entry: str, inputs: Inputs, rows: np.ndarray) -> Inputs:
         """The contents of the other inputs, and where the other outputs go."""
         return {**inputs, **split(rows, self.manifest.outputs[entry])}
 
     def _prepare(self, cache: Path) -> None:
         """Load what the engines need."""
+
+    def _load_plugin(self, name: str, project: str, cache: Path) -> None:
+        registry, library = self.trt.get_plugin_registry(), cache / f"lib{name}.so"
+        loaded = {(x.name, x.plugin_version, x.plugin_namespace) for x in registry.all_creators}
+        if (name, launches.PLUGIN_VERSION, launches.plugin_namespace(self.manifest)) in loaded:
+            return
+        if not library.is_file():
+            architecture = self.gpu.device.architecture
+            building.build_plugin_library(self.folder / project, architecture, library)
+        if not registry.load_library(str(library)):
+            library.unlink()
+            raise GpuError("TensorRT cannot load the plugin; its log is on standard error.")
 
     def _build(self, entry: str) -> bytes:
         return building.build_engine(self.trt, self.folder / f"{entry}.onnx")
@@ -61,14 +77,33 @@ class ByteWeightsForm(PlainForm):
     name = "bytes"
 
     def _build(self, entry: str) -> bytes:
+        return _build_with_byte_weights(self.trt, self.folder / f"{entry}.onnx")
+
+
+class ScanForm(PlainForm):
+    """The same, but for the scan of each quantized state, which is a plugin layer."""
+
+    name = "scan"
+
+    def state_parts(self) -> dict[str, slice]:
+        parts = super().state_parts()
+        return {name: parts[name] for scan in self._scans.values() for name in scan.state} | parts
+
+    def joined_parts(self) -> dict[str, str]:
+        return {name: next(iter(scan.state)) for name, scan in self._scans.items()}
+
+    def _prepare(self, cache: Path) -> None:
+        if not (self.folder / launches.SCAN_GRAPH).is_file():
+            raise GpuError(f"{self.folder} has no quantized scan. Use another form of tensorrt.")
+        self._scans = launches.read_launches(self.folder, launches.SCAN_PROJECT).entries
+        self._load_plugin(launches.SCAN_PLUGIN, launches.SCAN_PROJECT, cache)
+
+    def _build(self, entry: str) -> bytes:
+        graph = self.folder / (launches.SCAN_GRAPH if entry == "step" else f"{entry}.onnx")
         try:
-            from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
-        except ModuleNotFoundError as error:
-            raise GpuError(f"Rewriting the weights needs `pip install {error.name}`.") from None
-        with tempfile.TemporaryDirectory() as folder:
-            graph = Path(folder, f"{entry}.onnx")
-            write_with_byte_weights(self.folder / graph.name, graph)
             return building.build_engine(self.trt, graph)
+        except GpuError:
+            return _build_with_byte_weights(self.trt, graph)
 
 
 class PluginForm(PlainForm):
@@ -88,22 +123,17 @@ class PluginForm(PlainForm):
         return {"events": events, "outputs": rows}
 
     def _prepare(self, cache: Path) -> None:
-        registry, library = self.trt.get_plugin_registry(), cache / building.PLUGIN_LIBRARY
-        plugin = (
-            launches.PLUGIN,
-            launches.PLUGIN_VERSION,
-            launches.plugin_namespace(self.manifest),
-        )
-        if plugin in {
-            (x.name, x.plugin_version, x.plugin_namespace) for x in registry.all_creators
-        }:
-            return
-        if not library.is_file():
-            architecture = self.gpu.device.architecture
-            building.build_plugin_library(self.folder / CUDA_PROJECT, architecture, library)
-        if not registry.load_library(str(library)):
-            library.unlink()
-            raise GpuError("TensorRT cannot load the plugin; its log is on standard error.")
+        self._load_plugin(launches.PLUGIN, CUDA_PROJECT, cache)
 
     def _build(self, entry: str) -> bytes:
         return building.build_engine(self.trt, self.folder / launches.plugin_graph(entry))
+
+
+def _build_with_byte_weights(trt: Any, source: Path) -> bytes:
+    try:
+        from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
+    except ModuleNotFoundError as error:
+        raise GpuError(f"Rewriting the weights needs `pip install {error.name}`.") from None
+    with tempfile.TemporaryDirectory() as folder:
+        write_with_byte_weights(source, graph := Path(folder, source.name))
+        return building.build_engine(trt, graph)

@@ -6,22 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from edgessm.bundle.launches import RESTART
+from edgessm.bundle.launches import RESTART, spread
 from edgessm.runtime.gpu.driver import DeviceMemory, PinnedMemory, Queue
 from edgessm.runtime.gpu.stepper import Inputs, Stepper
 from edgessm.runtime.gpu.tensorrt_build import sized
 from edgessm.runtime.gpu.tensorrt_forms import PlainForm
 from edgessm.targets.gpu import GpuError
-
-ALIGNMENT_BYTES = 256  # of every tensor that is bound
-
-
-def _spread(sizes_bytes: Mapping[str, int]) -> tuple[dict[str, int], int]:
-    """An aligned offset for each, and the bytes that all take."""
-    offsets, end = {}, 0
-    for name, size in sizes_bytes.items():
-        offsets[name], end = end, end + size + -size % ALIGNMENT_BYTES
-    return offsets, end
 
 
 class TensorRtStepper(Stepper):
@@ -30,7 +20,8 @@ class TensorRtStepper(Stepper):
         self._form, self._parts = form, form.state_parts()
         self._initial = np.zeros_like(self._host)
         self._initial[0, : len(initial_state)] = initial_state
-        self._offsets, size = _spread({n: x.stop - x.start for n, x in self._parts.items()})
+        self._offsets, size = spread({n: x.stop - x.start for n, x in self._parts.items()})
+        self._offsets |= {name: self._offsets[first] for name, first in form.joined_parts().items()}
         self._sides = [DeviceMemory(self.gpu, size) for _ in range(2)]
         self._side = 0  # the one that is current
         self._calls: dict[tuple[str, int, bool], _Call] = {}
@@ -93,7 +84,7 @@ class _Call:
             *self._outputs,
         )  # side by side, so that one copy takes them each way
         sizes = {name: 4 * math.prod(sized(shapes[name], most_events)) for name in moved}
-        self._offsets, size = _spread(sizes)
+        self._offsets, size = spread(sizes)
         self._pinned, self._device = PinnedMemory(form.gpu, size), DeviceMemory(form.gpu, size)
         self._outputs_at = self._offsets[self._outputs[0]]
         for name in names:

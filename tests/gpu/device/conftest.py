@@ -1,16 +1,23 @@
 """These tests run on a GPU if there is one. `test_emulated.py` runs them on the emulation."""
 
+import ctypes
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from edgessm.bundle import write_manifest
+from edgessm.bundle.launches import read_launches
 from edgessm.export import cuda_project
 from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph import Entry, Graph, Slot
 from edgessm.graph import node as ops
 from edgessm.signature import Features, Signature, Timing
 from edgessm.targets.gpu import GpuError, find_device
+from tests.gpu.emulation.plugin_calls import through_c, through_plugin
 from tests.gpu.graphs import graph_for
+from tests.gpu.headers import tensorrt_headers
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -34,6 +41,22 @@ def no_faults(pytestconfig):
 @pytest.fixture
 def emulation(pytestconfig):
     return getattr(pytestconfig, "emulation", None) or pytest.skip("it is about the emulation")
+
+
+@pytest.fixture
+def caller_of(request, emulation):
+    """Builds a bundle's project. It is called through the plugin class, or through "c" alone."""
+    through, glue = through_c, []
+    if request.param == "plugin":
+        host = Path(__file__).parents[1] / "plugin_host.cpp"
+        through, glue = through_plugin, ["-isystem", tensorrt_headers(), host]
+
+    def build(bundle, project):
+        plugin = [*glue, bundle / project / "plugin.cpp"] if glue else []
+        library = ctypes.CDLL(emulation.build(bundle / project / "launch.cu", *plugin))
+        return partial(through, library, read_launches(bundle, project))
+
+    return build
 
 
 @pytest.fixture

@@ -24,9 +24,12 @@ def test_a_quantized_model_passes_in_a_form_without_plugins(trt, log_bundle):
 
 
 def test_byte_weights_stand_in_where_the_graph_is_refused(trt, emulation, log_bundle, monkeypatch):
+    latency_us = lambda engine: 1.0 if engine._form.name == "bytes" else 2.0  # noqa: E731
+    monkeypatch.setattr(backend.TensorRtEngine, "_latency_us", latency_us)
     monkeypatch.setattr(trt.OnnxParser, "_refused", ("DequantizeLinear", "EdgessmStep"))
     engine = edgessm.load(log_bundle, "tensorrt")
     assert engine.path == "bytes" and "cannot read step.onnx" in engine.trials["plain"]
+    assert isinstance(engine.trials["scan"], float)
     monkeypatch.setattr(trt.OnnxParser, "_refused", ("Add", "EdgessmStep"))
     monkeypatch.setattr(trt, "__version__", "11.1.0")
     with pytest.raises(GpuError, match=r"runs no form(.*\n){3}plugin: "):

@@ -1,12 +1,14 @@
 """A stand-in for the `tensorrt` module on the emulated GPU, which insists on TensorRT's rules.
 
 An engine is an ONNX model. ONNX Runtime runs a plain one, and the bundle's launcher a plugin's.
+ONNX's reference evaluator runs one that has both.
 """
 
 import ctypes
 import enum
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,32 +16,47 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from edgessm.bundle.launches import Launches
+from tests.gpu.emulation.plugin_calls import evaluator, through_c
+
 __version__ = "10.3.0"
 NetworkDefinitionCreationFlag = enum.IntEnum("Flag", {"STRONGLY_TYPED": 1})
 BuilderFlag = enum.Enum("BuilderFlag", "TF32")
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
 
 emulation = None
-_libraries = {}  # by namespace
+_libraries = {}  # by name and namespace, each with its plan
 
 
 def build_plugin_library(project, architecture, library):
     shutil.copy(emulation.build(project / "launch.cu"), library)
-    shutil.copy(project / "launch.h", library.parent)
+    for file in ("launch.h", "launches.json"):
+        shutil.copy(project / file, f"{library}.{file}")
 
 
 class IPluginRegistry:
     @property
     def all_creators(self):
-        known = {"name": "EdgessmStep", "plugin_version": "1"}
-        return [SimpleNamespace(**known, plugin_namespace=name) for name in _libraries]
+        return [
+            SimpleNamespace(name=name, plugin_version="1", plugin_namespace=namespace)
+            for name, namespace in _libraries
+        ]
 
     def load_library(self, path):
-        header = Path(path).with_name("launch.h").read_text()
-        namespace = re.search(r'NAMESPACE "(\w+)"', header)[1]
-        return (
-            None if namespace in _libraries else _libraries.setdefault(namespace, ctypes.CDLL(path))
-        )
+        header = Path(f"{path}.launch.h").read_text()
+        identity = tuple(re.findall(r'NAME(?:SPACE)? "(\w+)"', header))
+        if identity in _libraries:
+            return None
+        plan = Launches.model_validate_json(Path(f"{path}.launches.json").read_text())
+        return _libraries.setdefault(identity, (ctypes.CDLL(path), plan))
+
+
+def _attributes(node):
+    return {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
+
+
+def _library_of(node):
+    return _libraries[node.op_type, _attributes(node)["plugin_namespace"].decode()]
 
 
 get_plugin_registry = IPluginRegistry
@@ -151,7 +168,9 @@ class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._addresses, self._shapes = engine, {}, {}
         self._has_run = self._frozen = False
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: self._run_plain())
+        self._scan = next((x for x in engine._graph.node if x.op_type == "EdgessmScan"), None)
+        run = self._run_with_scans if self._scan else self._run_plain
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: run())
 
     def set_tensor_address(self, name, address):
         assert address % 256 == 0 and not self._frozen
@@ -172,7 +191,7 @@ class IExecutionContext:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not hasattr(self._engine, "_session"):
+        if not self._scan and not hasattr(self._engine, "_session"):
             self._engine._session = ort.InferenceSession(self._engine._plan, options)
         return emulation.driver.cuLaunchHostFunc(stream, self._work, None) == 0
 
@@ -187,9 +206,22 @@ class IExecutionContext:
                 bind(x.name, "cpu", 0, kind, _shape(x), self._addresses[x.name])
         self._engine._session.run_with_iobinding(binding)
 
+    def _run_with_scans(self):
+        engine = self._engine
+        if not hasattr(engine, "_evaluate"):
+            scan = partial(through_c, *_library_of(self._scan))
+            engine._evaluate = evaluator(onnx.load_from_string(engine._plan), scan)
+        inputs = {x.name: self._bound(x) for x in engine._graph.input}
+        for tensor, value in zip(engine._graph.output, engine._evaluate(inputs), strict=True):
+            self._bound(tensor)[...] = value
+
+    def _bound(self, tensor):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.type.tensor_type.elem_type)
+        memory = ctypes.c_char * int(np.prod(_shape(tensor)) * dtype.itemsize)
+        return np.ndarray(_shape(tensor), dtype, memory.from_address(self._addresses[tensor.name]))
+
     def _run_plugin(self, stream):
         (node,), (weights,) = self._engine._graph.node, self._engine._graph.initializer
-        attributes = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
         if not hasattr(self, "_weights"):
             self._weights = _on_device(np.frombuffer(weights.raw_data, np.uint8))
             self._workspace = _on_device(np.zeros(1 << 18, np.uint8))
@@ -197,8 +229,8 @@ class IExecutionContext:
         pointers = map(
             ctypes.c_void_p, (self._weights, state, after, events, outputs, self._workspace)
         )
-        launch = _libraries[attributes["plugin_namespace"].decode()].edgessm_launch
-        return launch(attributes["entry"], *pointers, *self._shapes["events"][:2], stream)
+        launch = _library_of(node)[0].edgessm_launch
+        return launch(_attributes(node)["entry"], *pointers, *self._shapes["events"][:2], stream)
 
 
 def _on_device(array):

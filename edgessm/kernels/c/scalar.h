@@ -1,0 +1,19 @@
+/* The arithmetic of a single lane, on a CPU or in a GPU's thread. The vector paths match it. */
+
+#define LANES 1
+typedef float vfloat;
+typedef uint32_t vint; /* unsigned, so that it wraps */
+
+INLINE vfloat splat(float x) { return x; }
+INLINE vint splat_int(uint32_t x) { return x; }
+INLINE vfloat vto_float(vint x) { return (float)(int32_t)x; }
+INLINE vint vshift_right(vint x, vint count) { return (vint)((int32_t)x >> count); }
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return a > b ? a : b; }
+INLINE vfloat vmin(vfloat a, vfloat b) { return a < b ? a : b; }
+INLINE vfloat vsqrt(vfloat x) { return sqrtf(x); }
+INLINE vfloat vround(vfloat x) { return rintf(x); }
+INLINE vfloat vfloor(vfloat x) { return floorf(x); }
+INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) { return a < b ? yes : no; }
+INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) { return a == b ? yes : no; }
