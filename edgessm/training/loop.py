@@ -88,7 +88,8 @@ class Trainer:
             )
         self.model.load_state_dict(self.best_weights)
         self.model.calibrate(self._dev_losses())
-        self.forward.finish()
+        if outcome.best_epoch:
+            self.forward.finish()
         return outcome
 
     def _run_epoch(self, seed: int) -> Iterator[Progress]:

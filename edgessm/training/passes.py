@@ -22,4 +22,4 @@ class Pass:
             return self.model.losses(batch)
 
     def finish(self) -> None:
-        """After training, give the model the weights to be saved."""
+        """If training changed it, give the model the weights to be saved."""

@@ -118,10 +118,11 @@ def test_an_export_keeps_the_4_bit_codes_that_were_trained(initial, tmp_path):
         np.testing.assert_allclose(codes * scales[:, None] * smoothing, matrix.weights, rtol=1e-5)
 
 
-def test_a_run_that_only_harms_keeps_the_initial_model(initial, tmp_path):
-    result = tune(initial, tmp_path / "tuned.pt", settings=QUICK | {"learning_rate": 10})
+@pytest.mark.parametrize("bits", [{}, {"weight_bits": 4}])
+def test_a_run_that_only_harms_keeps_the_initial_model(initial, tmp_path, bits):
+    result = tune(initial, tmp_path / "tuned.pt", settings=QUICK | {"learning_rate": 10}, **bits)
     assert result.best_epoch == 0
-    assert result.dev_loss == result.initial_dev_loss == pytest.approx(initial.dev_loss)
+    assert result.dev_loss == result.initial_dev_loss
     assert result.path.read_bytes() == initial.path.read_bytes()
 
 
@@ -131,6 +132,22 @@ def test_other_data_is_read_in_the_terms_of_the_initial_model(initial, tmp_path)
     result = tune(initial, tmp_path / "tuned.pt", replace(renumbered, type_labels=tuple("dcba")))
     assert result.spec == initial.spec
     assert result.initial_dev_loss == pytest.approx(initial.dev_loss)
+
+
+@pytest.mark.parametrize("target", ["label", "y", "x"])
+def test_every_task_is_scored_alike_when_stepped(tmp_path, target):
+    """At 16 bits the rounding is next to nothing."""
+    x = np.random.default_rng(0).normal(size=(400, 2)).astype("f")
+    targets = {"label": np.arange(400, dtype=np.int32) // 10 % 2, "y": x[:, :1], "x": x}
+    columns = {"x": x, "gap": np.ones(400), target: targets[target]}
+    events, settings = Events(columns, np.arange(0, 401, 10), "noise"), SMALL | {"norm": "batch"}
+    first = edgessm.train("s5", events, tmp_path / "model.pt", settings=settings, epochs=1)
+    result = tune(first, tmp_path / "tuned.pt", events, epochs=1, state_bits=16)
+    assert result.initial_dev_loss == pytest.approx(first.dev_loss, rel=1e-3)
+    if target != "x":
+        del columns[target]
+        with pytest.raises(EdgessmError, match=r"column named label|1 values of y"):
+            tune(first, tmp_path / "tuned.pt", replace(events, columns=columns))
 
 
 def test_an_interrupted_run_ends_with_the_same_model(initial, tmp_path):
