@@ -14,6 +14,7 @@ from edgessm.targets import packages
 from edgessm.targets.board import Board, Gpu, find_gpu, identify_board
 from edgessm.targets.compiler import find_compiler
 from edgessm.targets.gpu import nvrtc_version
+from edgessm.targets.meters import Processor, find_meter
 
 
 class Finding(Record):
@@ -40,6 +41,9 @@ def doctor() -> Diagnosis:
         "back end onnx": _onnx,
         "back end cuda": partial(_cuda, board, gpu),
         "back end tensorrt": partial(_tensorrt, board, gpu),
+        "measure energy, CPU": partial(_meter, "cpu"),
+        "measure energy, GPU": partial(_meter, "gpu"),
+        "sweeps on --scheduler": partial(_installed, ("distributed",), packages.DASK_INSTALL),
         "deploy and --on": partial(_program, "ssh", "Install OpenSSH's client."),
     }
     findings = [_finding(ability, probe) for ability, probe in probes.items()]
@@ -76,6 +80,11 @@ def _program(name: str, advice: str) -> str:
 def _compiler() -> str:
     program, *options = find_compiler()
     return shlex.join([_program(program, "Check $CC."), *options])
+
+
+def _meter(processor: Processor) -> str:
+    meter = find_meter(processor)
+    return f"{meter.name}: {', '.join(meter.rails)}"
 
 
 def _onnx() -> str:
