@@ -19,7 +19,8 @@ def demo(
     """Simulate events, then train, export, time and drift-test a model, with no input."""
     from pydantic_core import to_jsonable_python
 
-    from edgessm.report.bundle import print_benchmark, print_export
+    from edgessm.report.bench import print_benchmark
+    from edgessm.report.bundle import print_export
     from edgessm.report.console import say, stages
     from edgessm.report.drift import print_drift
     from edgessm.workflows.demo import demo
@@ -36,7 +37,7 @@ def demo(
     )
     print_export(result.exported.manifest)
     say("")
-    print_benchmark(result.benchmark)
+    print_benchmark(result.benchmark, in_full=False)
     say("")
     print_drift(result.drift, in_full=False)
     say("\nNext: " + shlex.join(["edgessm", "run", str(result.exported.path), str(result.events)]))

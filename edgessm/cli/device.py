@@ -1,4 +1,4 @@
-"""The options that name a device, declared once for every command."""
+"""The options that name a device and how it is measured, declared once for every command."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +12,11 @@ On = Annotated[
 ]
 Ssh = Annotated[str, Option(metavar="COMMAND", help="How to call ssh, such as 'ssh -p 2222'.")]
 Python = Annotated[str, Option(metavar="PATH", help="The device's Python, 3.10 or later.")]
+Seconds = Annotated[float, Option(help="How long to time steps for.")]
+Meter = Annotated[str, Option(help="The energy meter: auto, none, jetson, tegrastats, rapl, nvml.")]
+MeterLog = Annotated[
+    str | None, Option(metavar="FILE", help="The log that an external power meter is writing.")
+]
 
 
 def remote(host: str | None, ssh: str, python: str) -> "Remote | None":

@@ -4,37 +4,27 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-import jinja2
-
 from edgessm.errors import EdgessmError
-from edgessm.files import replacing
 from edgessm.report import drift as text
 from edgessm.report.drift_plots import own_plots, shared_plots
+from edgessm.report.page import write_page
 from edgessm.report.plots import colours
 from edgessm.workflows.drift import Drift
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("edgessm.report"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 
 
 def drift_report(results: Sequence[Drift], path: str | PathLike[str]) -> None:
     """Write the report on one or more results of `edgessm.drift`."""
     if not results:
         raise EdgessmError("A report needs at least one result of `edgessm.drift`.")
-    page = _templates.get_template("drift.html.jinja").render(
+    write_page(
+        "drift",
+        path,
         bundles=list(zip(results, _names(results), colours(len(results)), strict=True)),
         sessions=dict.fromkeys(map(text.session_line, results)),
         shared_plots=shared_plots(results),
         own_plots=own_plots,
         text=text,
     )
-    with replacing(Path(path)) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _names(results: Sequence[Drift]) -> list[str]:

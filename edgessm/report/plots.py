@@ -53,12 +53,7 @@ class Plot:
     marks: Sequence[tuple[int, str]] = ()  # position, colour
 
     def data_uri(self) -> str:
-        svg = io.BytesIO()
-        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-            figure = Figure(figsize=(5.4, 2.7))
-            self._draw(figure.add_axes((0.12, 0.16, 0.85, 0.81)))
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        return svg_data_uri(self._draw)
 
     def _draw(self, axes: Axes) -> None:
         shown = np.concatenate([_draw_curve(axes, curve, self.log_x) for curve in self.curves])
@@ -77,6 +72,15 @@ class Plot:
         axes.xaxis.set_major_formatter(lambda value, _: short_count(value))
         axes.yaxis.set_major_formatter(lambda value, _: self.tick(value))
         axes.minorticks_off()
+
+
+def svg_data_uri(draw: Callable[[Axes], None]) -> str:
+    svg = io.BytesIO()
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(5.4, 2.7))
+        draw(figure.add_axes((0.12, 0.16, 0.85, 0.81)))
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
 def _draw_curve(axes: Axes, curve: Curve, log_x: bool) -> np.ndarray:

@@ -49,6 +49,7 @@ def find_compiler(target: Target | None = None) -> list[str]:
 
 def build_library(project: Path, library: Path, target: Target | None = None) -> None:
     compiler = [*find_compiler(target), "-std=c11", "-fPIC", *C_FLAGS]
+    sources = [*sorted(project.glob("src/*.c")), *project.glob("bench/*.c")]
     with tempfile.TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def compile_one(source: Path) -> Path:
@@ -56,7 +57,7 @@ def build_library(project: Path, library: Path, target: Target | None = None) ->
             _run([*compiler, "-c", source.absolute(), "-o", output])
             return output
 
-        compiled = list(pool.map(compile_one, sorted(project.glob("src/*.c"))))
+        compiled = list(pool.map(compile_one, sources))
         linked = Path(objects, "engine.so")
         _run([*compiler, "-shared", *compiled, "-lm", "-o", linked])
         with replacing(library) as draft:

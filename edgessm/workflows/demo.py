@@ -45,6 +45,6 @@ def demo(
     bundle = home / "model.edgessm"
     exported = convert(trained.path, bundle, precision="int8", data=events, on_progress=on_progress)
     on_progress("timing")
-    benchmark = bench(bundle)
+    benchmark = bench(bundle, meter="none")
     session = drift(bundle, events, events=SESSION_EVENTS, on_progress=on_progress)
     return Demo(events, trained, exported, benchmark, session)

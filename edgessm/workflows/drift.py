@@ -10,7 +10,7 @@ import numpy as np
 
 from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import TWIN, Manifest, Outlook
-from edgessm.data import Columns, Events, fit_to, read_events, simulate
+from edgessm.data import Columns, Events, simulate
 from edgessm.errors import EdgessmError
 from edgessm.harness.drift import DriftMeter, Span
 from edgessm.harness.stream import Stream
@@ -22,6 +22,7 @@ from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress
 from edgessm.targets.remote import Remote
 from edgessm.workflows.remote_call import call_on
+from edgessm.workflows.replay import read_fitted, replayed
 
 SESSION_EVENTS = 1_000_000
 SIMULATED_EVENTS = 100_000
@@ -87,14 +88,14 @@ def drift(
     """
     _check_numbers(events, budget, resample, seed)
     if on is not None:
-        sent = None if data is None else _read(data, open_bundle(Path(bundle)), columns)
+        sent = None if data is None else read_fitted(data, open_bundle(Path(bundle)), columns)
         options = {"events": events, "backend": backend, "budget": budget, "resample": resample}
         result = call_on(on, "drift", bundle, on_progress, sent, seed=seed, **options)
         return Drift(**result | {"bundle": str(Path(bundle))})
     engine = load(bundle, backend)
     manifest, check = engine.manifest, engine.manifest.check
     budget, budget_source = _choose_budget(manifest, budget)
-    source = _simulated(manifest, seed) if data is None else _read(data, manifest, columns)
+    source = _simulated(manifest, seed) if data is None else read_fitted(data, manifest, columns)
     stream = _stream(source, manifest, events, resample, seed)
     decoder, twin = _native_pair(engine)
 
@@ -173,24 +174,13 @@ def _simulated(manifest: Manifest, seed: int) -> Events:
     return replace(events, bounds=np.append(starts, len(events)))
 
 
-def _read(
-    data: str | PathLike[str] | Events, manifest: Manifest, columns: Columns | None
-) -> Events:
-    if not isinstance(data, Events):
-        data = read_events(data, (columns or Columns()).defaulting_to(manifest.signature))
-    return fit_to(data, manifest.signature)
-
-
 def _stream(
     source: Events, manifest: Manifest, length: int, resample: int | None, seed: int
 ) -> Stream:
-    """Sequences are joined, unless the model pools over its events or refuses a late one."""
-    timing = manifest.signature.timing
-    reset = manifest.pools or bool(timing and timing.max_time is not None and not timing.restarts)
-    if reset and resample:
+    stream = replayed(source, manifest, length)
+    if len(stream.resets) and resample:
         raise EdgessmError(
             "This model starts afresh at each sequence, and blocks would cut across them. "
             "Leave out --resample."
         )
-    stream = Stream.looping(source, manifest.signature, length, reset)
     return replace(stream, block_events=resample, seed=seed)

@@ -1,0 +1,35 @@
+"""The HTML report that a command writes after its work."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import edgessm
+from edgessm.errors import EdgessmError
+
+Report = Annotated[Path | None, Option("--output", "-o", help="Write an HTML report.")]
+
+
+def report_writer(function: str, path: Path | None, option: str = "-o") -> Callable[[Any], None]:
+    """Calls `edgessm.<function>`. What could stop it is found now, before a run of hours."""
+    from edgessm.report.console import progress
+
+    if path is None:
+        return lambda result: None
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise EdgessmError(
+            f"{option} {path}: the report is one HTML file. Name it like report.html."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        report = getattr(edgessm, function)
+    except ModuleNotFoundError:
+        raise EdgessmError("A report needs `pip install jinja2 matplotlib`.") from None
+
+    def write(result: Any) -> None:
+        report(result, path)
+        progress.print(f"Wrote {path}.", soft_wrap=True)
+
+    return write
