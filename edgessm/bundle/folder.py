@@ -70,18 +70,18 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
 def drafting(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `destination` if the block succeeds."""
     destination = destination.resolve()
-    _check_replaceable(destination)
+    check_replaceable(destination)
     draft = sibling(destination)
     draft.mkdir(parents=True)
     try:
         yield draft
-        _check_replaceable(destination)
+        check_replaceable(destination)
         _replace(destination, draft)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _check_replaceable(destination: Path) -> None:
+def check_replaceable(destination: Path) -> None:
     empty = destination.is_dir() and not any(destination.iterdir())
     if destination.exists() and not empty and not is_bundle(destination):
         raise BundleError(f"{destination} exists and is not a bundle. Choose another path with -o.")

@@ -1,14 +1,13 @@
 """`edgessm drift`."""
 
 import json
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from edgessm.cli import device, options
+from edgessm.cli import device, options, pages
 from edgessm.cli.columns import with_column_options
 from edgessm.errors import EdgessmError
 
@@ -37,40 +36,38 @@ def drift(
     on: device.On = None,
     ssh: device.Ssh = "ssh",
     python: device.Python = "python3",
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Write an HTML report with plots.")
-    ] = None,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
+    output: pages.Report = None,
     as_json: options.Json = False,
     columns: "Columns | None" = None,
 ) -> None:
     """Run engines beside their float twins through a long session, and pass or fail them."""
     from edgessm.report.console import stages
-    from edgessm.workflows.drift import drift
+    from edgessm.workflows.drift_sweep import drift_sweep
 
     bundles, data = _bundles_and_events(paths)
-    write_report = _report_writer(output) if output else None
+    write_report = pages.report_writer("drift_report", output)
     with nullcontext(device.show_stage) if on else stages() as show:
-        results = [
-            drift(
-                bundle,
-                data,
-                events=events,
-                backend=backend,
-                budget=budget,
-                resample=resample,
-                seed=seed,
-                columns=columns,
-                on=device.remote(on, ssh, python),
-                on_progress=show,
-            )
-            for bundle in bundles
-        ]
+        results = drift_sweep(
+            bundles,
+            data,
+            events=events,
+            backend=backend,
+            budget=budget,
+            resample=resample,
+            seed=seed,
+            columns=columns,
+            on=device.remote(on, ssh, python),
+            scheduler=scheduler,
+            workers=workers,
+            on_progress=show,
+        )
     if as_json:
         _print_json(results)
     else:
         _print_tables(results)
-    if write_report:
-        write_report(results)
+    write_report(results)
     if not all(result.passed for result in results):
         raise Exit(1)
 
@@ -86,24 +83,6 @@ def _bundles_and_events(paths: list[Path]) -> tuple[list[Path], Path | None]:
             "Pass folders written by `edgessm export`, and at most one event file."
         )
     return bundles, others[0] if others else None
-
-
-def _report_writer(path: Path) -> Callable[[list["Drift"]], None]:
-    """What could stop the report is found here, before a run that may take hours."""
-    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
-        raise EdgessmError(f"-o {path}: the report is one HTML file. Name it like report.html.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        from edgessm.report.drift_page import drift_report
-    except ModuleNotFoundError:
-        raise EdgessmError("A report needs `pip install jinja2 matplotlib`.") from None
-    from edgessm.report.console import progress
-
-    def write(results: list["Drift"]) -> None:
-        drift_report(results, path)
-        progress.print(f"Wrote {path}.", soft_wrap=True)
-
-    return write
 
 
 def _print_tables(results: list["Drift"]) -> None:

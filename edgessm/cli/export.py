@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from edgessm.cli import options
 from edgessm.cli.columns import with_column_options
-from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -39,13 +38,8 @@ def export(
     data: Annotated[
         Path | None, Option(help="Events to check on, instead of simulated ones.")
     ] = None,
-    budget: Annotated[
-        str | None,
-        Option(metavar="FRACTION|none", help="The error allowed; 0.03 at 8 bits, 0.06 at 4."),
-    ] = None,
-    check_events: Annotated[
-        int | None, Option(help="The length of the check; 100,000 unless the model is large.")
-    ] = None,
+    budget: options.Budget = None,
+    check_events: options.CheckEvents = None,
     window: Annotated[
         int | None, Option(help="Run on windows of this many events, each from a fresh state.")
     ] = None,
@@ -90,7 +84,7 @@ def export(
             window=window,
             hop=hop,
             reset=reset,
-            budget=_parse_budget(budget),
+            budget=options.parse_budget(budget),
             check_events=check_events,
             on_progress=show,
         )
@@ -103,12 +97,3 @@ def export(
         return
     print_export(manifest)
     say(f"Wrote {result.path}.")
-
-
-def _parse_budget(text: str | None) -> float | Literal["default"] | None:
-    if text is None:
-        return "default"
-    try:
-        return None if text.lower() == "none" else float(text)
-    except ValueError:
-        raise EdgessmError(f"--budget {text}: pass a fraction such as 0.03, or none.") from None

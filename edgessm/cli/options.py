@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -21,6 +21,19 @@ Int4 = Annotated[bool, Option("--int4", help="As --int8, with 4-bit state and an
 StateBits = Annotated[int | None, Option(help="4, 8, 16 or 32, for every channel.")]
 AngleBits = Annotated[int | None, Option(help="4, 8, 16 or 32.")]
 WeightBits = Annotated[int | None, Option(help="4, 8 or 32.")]
+Budget = Annotated[
+    str | None,
+    Option(metavar="FRACTION|none", help="The error allowed; 0.03 at 8 bits, 0.06 at 4."),
+]
+CheckEvents = Annotated[
+    int | None, Option(help="The length of the check; 100,000 unless the model is large.")
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run the sweep on this Dask cluster.")
+]
+Workers = Annotated[
+    int | None, Option(help="The sweep's local processes; by default half the processors.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")
@@ -45,6 +58,15 @@ def parse_settings(pairs: list[str] | None) -> dict[str, str]:
         if "=" not in pair:
             raise EdgessmError(f"--set {pair}: write it as KEY=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs or [])
+
+
+def parse_budget(text: str | None) -> float | Literal["default"] | None:
+    if text is None:
+        return "default"
+    try:
+        return None if text.lower() == "none" else float(text)
+    except ValueError:
+        raise EdgessmError(f"--budget {text}: pass a fraction such as 0.03, or none.") from None
 
 
 def count(text: str) -> int:

@@ -70,7 +70,7 @@ def find_config(weights: Path, payload: Mapping[Any, Any], named: object = None)
         return Config({}) if str(named).lower() == "none" else Config(_read(path), path.name)
     inside = flatten({section: payload.get(section) for section in SECTIONS})
     source = "the config in the checkpoint"
-    beside = _file_beside(weights)
+    beside = file_beside(weights)
     if beside is None:
         return Config(inside, source)
     values = _read(beside)
@@ -79,7 +79,7 @@ def find_config(weights: Path, payload: Mapping[Any, Any], named: object = None)
     return Config(values | inside, f"{source} or {beside.name}" if inside else beside.name)
 
 
-def _file_beside(weights: Path) -> Path | None:
+def file_beside(weights: Path) -> Path | None:
     folder = weights.absolute().parent
     candidates = [folder / "config.json", *sorted(folder.glob("*_output.yaml"))]
     if folder.name == "models":  # EasyTPP writes its run's YAML one folder up
