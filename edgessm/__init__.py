@@ -17,12 +17,17 @@ _HOMES = {
     "doctor": "edgessm.workflows.doctor",
     "drift": "edgessm.workflows.drift",
     "drift_report": "edgessm.report.drift_page",
+    "drift_sweep": "edgessm.workflows.drift_sweep",
     "evaluate": "edgessm.workflows.evaluate",
     "inspect": "edgessm.workflows.inspect",
     "load": "edgessm.runtime",
     "run": "edgessm.workflows.run",
     "run_live": "edgessm.workflows.run_live",
+    "stress": "edgessm.workflows.stress",
+    "stress_report": "edgessm.report.stress_page",
     "train": "edgessm.workflows.train",
+    "tune": "edgessm.workflows.tune",
+    "tune_report": "edgessm.report.tune_page",
     "verify": "edgessm.workflows.verify",
 }
 

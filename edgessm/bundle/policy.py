@@ -14,7 +14,7 @@ class Action(IntEnum):
     """From the mildest to the most drastic."""
 
     NONE = 0
-    REPAIR = 1  # one flipped bit was put back, or a damaged snapshot or standby was renewed
+    REPAIR = 1  # damage within 64 bytes was undone, or a damaged snapshot or standby was renewed
     TAKEOVER = 2
     ROLLBACK = 3
     RESET = 4
@@ -31,12 +31,16 @@ class Reason(IntEnum):
     COSINE = 7
     SURPRISE = 8
 
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ")
+
 
 class TensorLimits(Record):
     """For one recurrent tensor. None means no limit."""
 
     ceiling: float | None = None  # saturation is the share of values beyond this magnitude
-    steady_norm: float | None = None  # the highest RMS at which a constant input settled
+    steady_norm: float | None = None  # the highest RMS that a constant input drove it to
     norm: float | None = None
     saturation: float | None = None
     cosine: float | None = None
@@ -81,5 +85,5 @@ class Policy(Record):
             return ""
         names = [name for bit, name in enumerate(self.layers) if int(layers) >> bit & 1]
         where = "every layer" if len(names) == len(self.layers) else ", ".join(names)
-        why = Reason(int(reason)).name.lower().replace("_", " ")
+        why = Reason(int(reason)).label
         return f"{Action(int(action)).name.lower()} ({why}){where and ' in '}{where}"

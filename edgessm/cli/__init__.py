@@ -14,7 +14,9 @@ from edgessm.cli import (
     export,
     inspect,
     run,
+    stress,
     train,
+    tune,
     verify,
 )
 from edgessm.errors import CheckError, EdgessmError
@@ -34,6 +36,8 @@ app.command()(run.run)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
 app.command()(drift.drift)
+app.command()(stress.stress)
+app.command()(tune.tune)
 app.command()(verify.verify)
 app.command()(deploy.deploy)
 app.command()(doctor.doctor)

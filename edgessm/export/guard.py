@@ -48,7 +48,7 @@ def write_guard(anatomy: Anatomy, policies: Sequence[Policy], folder: Path) -> N
         limit=lambda value: "INFINITY" if value is None else f"{value:.8e}f",
     )
     (folder / "guard_shape.h").write_text(shape)
-    for header in SOURCES.glob("*.h"):
+    for header in [*SOURCES.glob("*.h"), *SOURCES.glob("*.inc")]:
         shutil.copy(header, folder)
 
 
@@ -64,7 +64,7 @@ def _sizes(anatomy: Anatomy) -> dict[str, int]:
         "MODEL_ROOM": anatomy.model_room,
         "CLOCK_AT": clock.offset_bytes if clock else 0,
         "CLOCK_BYTES": clock.size_bytes if clock else 0,
-        "SPARE_AT": anatomy.spare_at,
+        "PARITY_AT": anatomy.parity_at,
         "SPANS": len(anatomy.spans),
         "VALUES": max(anatomy.values, 1),
         "WATCHES": len(anatomy.watches),

@@ -1,13 +1,14 @@
 """Calibrates a policy on clean events, with the engine's own monitors."""
 
 import math
+from itertools import product
 
 import numpy as np
 
 from edgessm.bundle.policy import ChangeLimits, Limits, Policy, TensorLimits
 from edgessm.errors import EdgessmError
 from edgessm.harness.stream import Stream
-from edgessm.harness.trial import Trial, copy_of, part_of
+from edgessm.harness.trial import Trial, part_of
 from edgessm.health.anatomy import READINGS, Anatomy
 from edgessm.health.tails import BLOCK_EVENTS, FEWEST_BLOCKS, rare_level
 from edgessm.runtime.engine import Outputs
@@ -18,6 +19,7 @@ FEWEST_EVENTS, MOST_EVENTS = BLOCK_EVENTS * FEWEST_BLOCKS, 200_000
 CEILING_QUANTILE = 0.99
 SILENCE_QUANTILE = 0.9999
 CONSTANT_INPUTS, SETTLING_EVENTS = 8, 512
+STEADY_GAP_QUANTILES = (0.01, 0.1, 0.5, 0.99)
 # In deviations of the surprise: the rise that the change detector lets pass, and the most that one
 # event counts for, so that a lone anomaly is no change.
 SLACK, MOST_EXCESS = 1.0, 3.0
@@ -26,10 +28,10 @@ MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tai
 
 
 def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Policy:
-    """Settle what `policy` leaves open, on one lap of a stream. With none, monitors get no limits."""
+    """Settle what `policy` leaves open, on a stream. With none, monitors get no limits."""
     anatomy = Anatomy(engine.manifest)
     settled: dict[str, object] = {"layers": anatomy.layers}
-    events = clean and part_of(clean.columns, np.s_[: min(clean.length, MOST_EVENTS)])
+    events = part_of(clean.columns, np.s_[: min(clean.length, MOST_EVENTS)]) if clean else None
     if policy.kind == "silence":
         settled["silence"] = _silence(policy, engine, events)
     if policy.limits and events:
@@ -74,7 +76,7 @@ def _limits(engine: NativeEngine, anatomy: Anatomy, events: Outputs, false_rate:
 def _tensor_limits(
     ceiling: float, readings: np.ndarray, steady: np.ndarray, rate: float
 ) -> TensorLimits:
-    """A level at which a constant input settles is healthy, whether or not the stream reached it."""
+    """A level that a constant input reaches is healthy, whether or not the stream did."""
     norms, shares, cosines = readings.T
     norm = math.exp(rare_level(np.log(norms.clip(min=SMALLEST_NORM)), rate))
     return TensorLimits(
@@ -119,10 +121,15 @@ def _readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
 
 
 def _steady_readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
-    """The highest readings once one event has been repeated until the state has settled."""
-    (policy,), picks = trial.policies, np.linspace(0, count - 1, CONSTANT_INPUTS).astype(int)
-    repeats = (part_of(events, np.full(SETTLING_EVENTS, pick)) for pick in picks)
-    start = trial.start(policy)
-    return np.max(
-        [trial.run(policy, copy_of(start), x, True).readings[-1] for x in repeats], axis=0
-    )
+    """The highest readings while one event is repeated until the state has settled."""
+    (policy,), highest = trial.policies, []
+    picks = np.linspace(0, count - 1, CONSTANT_INPUTS).astype(int)
+    for name in {"type", "token"} & set(events):  # rare ones too
+        picks = np.union1d(picks, np.unique(events[name], return_index=True)[1][:CONSTANT_INPUTS])
+    gaps = np.quantile(events["gap"], STEADY_GAP_QUANTILES) if "gap" in events else [None]
+    for pick, gap in product(picks, gaps):
+        constant = part_of(events, np.full(SETTLING_EVENTS, pick))
+        if gap is not None:
+            constant["gap"][:] = gap
+        highest.append(trial.run(policy, trial.start(policy), constant, True).readings.max(axis=0))
+    return np.max(highest, axis=0)

@@ -32,7 +32,7 @@ class StateMeter:
             for name, slot in self.slots.items():
                 x, reference = actual[name].astype(np.float64), expected[name].astype(np.float64)
                 if slot.frame in self.slots:
-                    x = _turned(x, expected[slot.frame] - actual[slot.frame])
+                    x = turned(x, expected[slot.frame] - actual[slot.frame])
                 error = x - reference
                 if slot.role == "phase":
                     error -= np.rint(error)
@@ -50,7 +50,7 @@ class StateMeter:
         return math.sqrt(actual / count), math.sqrt(expected / count)
 
 
-def _turned(state: np.ndarray, turns: np.ndarray) -> np.ndarray:
+def turned(state: np.ndarray, turns: np.ndarray) -> np.ndarray:
     """Only differences of phase reach the outputs, so a state is compared in its twin's frame."""
     p, q = np.split(state, 2, axis=-2)
     angles = np.zeros(p.shape[:-1])

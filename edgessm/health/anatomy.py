@@ -13,6 +13,8 @@ STRIKES = 3
 LOG_EVENTS = LOOK_EVENTS + STRIKES
 MOST_LAYERS = 24  # the mask of layers is reported in a float32
 CLOCK_BIT, TALLY_BIT, CHANGED_BIT = (1 << MOST_LAYERS + n for n in range(3))
+LINE_BYTES = 64
+MOST_SPAN_BYTES = 1 << 14  # a repair takes time with the square of this
 OTHER = "(other)"
 TALLY_WORDS = 10  # of `tally` in recovery.h, before its readings
 READINGS = 3  # for each watched tensor
@@ -32,7 +34,7 @@ class Watch(NamedTuple):
 
 
 class Anatomy:
-    """The bytes of a stream are the model's, a tally, digests, a spare model state, and a log."""
+    """The bytes of a stream are the model's, a tally, digests, parity, a spare state and a log."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
@@ -57,7 +59,8 @@ class Anatomy:
         ]
         self.tally_bytes = 4 * (TALLY_WORDS + READINGS * max(len(self.watches), 1))
         self.spans = [*self._model_spans(), Span(self.model_room, self.tally_bytes, TALLY_BIT)]
-        self.spare_at = _rounded_up(self.model_room + self.tally_bytes + 8 * len(self.spans), 64)
+        sealed_bytes = self.model_room + self.tally_bytes + 8 * len(self.spans)
+        self.parity_at = _rounded_up(sealed_bytes, LINE_BYTES)
 
     @property
     def event_bytes(self) -> int:
@@ -71,7 +74,7 @@ class Anatomy:
             return self.model_bytes
         spare = self.model_room * (policy.kind in ("rollback", "standby"))
         log = LOG_EVENTS * self.event_bytes * (policy.kind == "rollback")
-        return _rounded_up(self.spare_at + spare + log, 8)
+        return _rounded_up(self.parity_at + LINE_BYTES + spare + log, 8)
 
     def _model_spans(self) -> list[Span]:
         spans: list[Span] = []
@@ -81,7 +84,11 @@ class Anatomy:
                 spans[-1] = spans[-1]._replace(size_bytes=spans[-1].size_bytes + field.size_bytes)
             else:
                 spans.append(Span(field.offset_bytes, field.size_bytes, bit))
-        return spans
+        return [
+            Span(start + at, min(size - at, MOST_SPAN_BYTES), bit)
+            for start, size, bit in spans
+            for at in range(0, size, MOST_SPAN_BYTES)
+        ]
 
 
 def _layer(slot: str) -> str:

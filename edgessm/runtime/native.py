@@ -67,7 +67,7 @@ class NativeEngine(Engine):
         """The tensors that the float model would carry, from any back end's `state`."""
         shapes = {slot.name: slot.shape for slot in self.manifest.slots}
         values, whole = np.empty(width(shapes), np.float32), aligned_bytes(self.state_bytes)
-        whole[:] = state
+        whole[: len(state)] = state
         if shapes:
             self.function("decode")(self.model, self.pointer(whole), self.pointer(values))
         return split(values, shapes)

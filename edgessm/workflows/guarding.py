@@ -28,7 +28,7 @@ def add_policy(
     policy: Policy, graph: Graph, manifest: Manifest, events: Events | None, folder: Path
 ) -> Manifest:
     """Calibrate on the engine in `folder`, and write it anew. Simulated events set no limits."""
-    clean = events and Stream.looping(events, graph.signature, len(events))
+    clean = Stream.looping(events, graph.signature, len(events)) if events else None
     policy = calibrated(policy, NativeEngine(folder, manifest), clean)
     (folder / library_name(manifest)).unlink()
     for project in (C_PROJECT, CUDA_PROJECT):

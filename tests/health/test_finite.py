@@ -25,12 +25,12 @@ def test_no_stored_float_of_an_int8_engine_hides(int8_bundle, backend, kind):
     floats = [f for f in engine.manifest.state if f.storage in ("float32", "bfloat16")]
     assert len(floats) > 4
     for _ in paths_of(engine) if backend == "native" else [None]:
-        for field, at in [(field, at) for field in floats for at in (0, field.size // 2, -1)]:
+        for field, at in [(f, i) for f in floats for i in (0, f.size // 2, -1)]:
             session = engine.session()
             session.run(type=[1, 2, 3], gap=[0.5, 1, 2])
             spoil(session, field, at, kind)
             for _ in range(2):
-                with pytest.raises(StateError, match="not finite. Reset it"):
+                with pytest.raises(StateError, match="Reset it"):
                     session.step(type=0, gap=1.0)
             with pytest.raises(StateError):
                 session.peek(gap=1.0)

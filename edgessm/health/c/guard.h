@@ -23,6 +23,8 @@ typedef struct {
 
 #include "guard_shape.h"
 
+#include "widths.h"
+
 #include "recovery.h"
 
 INLINE void guard_reset(const guarded *g, const policy *p, guard_state *s) {
@@ -81,8 +83,11 @@ KERNEL int step_and_read(const guarded *g, const policy *p, guard_state *s, cons
   const int status = step_finite(g, p, s, event, outputs);
   if (status) return status;
   g->decode(g->model, s->model, after);
-  for (int at = 0; at < GUARD_WATCHES; at++)
-    read_tensor(s->tally.readings[at], watches + at, before, after);
+  for (const watch *w = watches; w < watches + GUARD_WATCHES; w++) {
+    lane_sums sums;
+    BY_WIDTH(g->lanes, sum_values)(&sums, before + w->first, after + w->first, w->count, w->ceiling);
+    take_readings(s->tally.readings[w - watches], &sums, w->count);
+  }
   return 0;
 }
 
@@ -117,7 +122,7 @@ INLINE void judge_surprise(const guarded *g, const policy *p, guard_state *s, fl
 KERNEL void step_standby(const guarded *g, guard_state *s, const void *event) {
   float outputs[GUARD_OUTPUTS];
   if (g->step(g->model, spare_of(s), event, outputs)) renew_spare(g, s);
-  else seal_spare(g, s);
+  else s->tally.spare = digest_of_spare(g, s);
 }
 
 INLINE void log_event(guard_state *s, const void *event) {

@@ -27,37 +27,68 @@ typedef struct MAY_ALIAS {
   tally tally;
   digest digests[GUARD_SPANS];
 } guard_state;
-_Static_assert(sizeof(guard_state) <= GUARD_SPARE_AT, "the manifest leaves room for the tally");
+_Static_assert(sizeof(guard_state) <= GUARD_PARITY_AT, "the manifest leaves room for the tally");
 
-/* Only rollback and standby have these bytes. */
-INLINE unsigned char *spare_of(guard_state *s) { return (unsigned char *)s + GUARD_SPARE_AT; }
+/* A line of parity follows. Only rollback and standby have the bytes after that. */
+INLINE unsigned char *spare_of(guard_state *s) {
+  return (unsigned char *)s + GUARD_PARITY_AT + LINE_BYTES;
+}
 INLINE size_t log_end(const guard_state *s) {
   return GUARD_MODEL_ROOM + (size_t)s->tally.logged * GUARD_EVENT_BYTES;
 }
 INLINE int has_spare(const policy *p) { return p->kind == ROLLBACK || p->kind == STANDBY; }
 INLINE int has_monitors(const policy *p) { return p->kind == ADAPTIVE || has_spare(p); }
 
-INLINE digest digest_of_span(const guarded *g, const guard_state *s, int at) {
-  return digest_of((const unsigned char *)s + spans[at].start, spans[at].size, g->lanes);
-}
-
 INLINE void seal(const guarded *g, guard_state *s) {
-  UNROLLED for (int at = 0; at < GUARD_SPANS; at++) s->digests[at] = digest_of_span(g, s, at);
+  unsigned char *bytes = (unsigned char *)s;
+  BY_WIDTH(g->lanes, digest_spans)(s->digests, bytes);
+  BY_WIDTH(g->lanes, parity_of)(bytes + GUARD_PARITY_AT, bytes);
 }
 
-INLINE void seal_spare(const guarded *g, guard_state *s) {
-  s->tally.spare = digest_of(spare_of(s), log_end(s), g->lanes);
+/* The layers that do not match their digests. */
+INLINE uint32_t damaged_layers(const guarded *g, const guard_state *s) {
+  digest found[GUARD_SPANS];
+  BY_WIDTH(g->lanes, digest_spans)(found, (const unsigned char *)s);
+  uint32_t layers = 0;
+  UNROLLED for (int at = 0; at < GUARD_SPANS; at++)
+    if (!same_digest(found[at], s->digests[at])) layers |= spans[at].layer;
+  return layers;
+}
+
+INLINE int span_is_whole(const guarded *g, const guard_state *s, int at) {
+  const unsigned char *bytes = (const unsigned char *)s + spans[at].start;
+  return same_digest(BY_WIDTH(g->lanes, digest_of)(bytes, spans[at].size), s->digests[at]);
+}
+
+/* The parity says which bits of a line have changed, and the digests which line that was. */
+KERNEL int repair_line(const guarded *g, guard_state *s) {
+  unsigned char *bytes = (unsigned char *)s, changed[LINE_BYTES];
+  BY_WIDTH(g->lanes, parity_of)(changed, bytes);
+  add_line(changed, bytes + GUARD_PARITY_AT);
+  int first = 0;
+  while (first < GUARD_SPANS - 1 && span_is_whole(g, s, first)) first++;
+  const size_t start = spans[first].start, stop = start + spans[first].size;
+  for (size_t at = start - start % LINE_BYTES; at < GUARD_PARITY_AT; at += LINE_BYTES) {
+    if (at >= stop && at + LINE_BYTES <= offsetof(guard_state, digests)) continue;
+    add_line(bytes + at, changed);
+    if (span_is_whole(g, s, first) && !damaged_layers(g, s)) return 1;
+    add_line(bytes + at, changed);
+  }
+  return 0;
+}
+
+INLINE digest digest_of_spare(const guarded *g, guard_state *s) {
+  return BY_WIDTH(g->lanes, digest_of)(spare_of(s), log_end(s));
 }
 
 INLINE int spare_is_whole(const guarded *g, guard_state *s) {
-  return s->tally.logged <= GUARD_LOG_EVENTS &&
-         same_digest(s->tally.spare, digest_of(spare_of(s), log_end(s), g->lanes));
+  return s->tally.logged <= GUARD_LOG_EVENTS && same_digest(s->tally.spare, digest_of_spare(g, s));
 }
 
 KERNEL void renew_spare(const guarded *g, guard_state *s) {
   memcpy(spare_of(s), s->model, GUARD_MODEL_ROOM);
   s->tally.logged = 0;
-  seal_spare(g, s);
+  s->tally.spare = digest_of_spare(g, s);
 }
 
 /* Of several actions at one event, the most drastic is reported. */
@@ -99,17 +130,13 @@ KERNEL void cure(const guarded *g, const policy *p, guard_state *s, uint32_t rea
   if (has_spare(p)) renew_spare(g, s);
 }
 
-KERNEL void mend_damage(const guarded *g, const policy *p, guard_state *s) {
-  uint32_t repaired = 0, damaged = 0;
-  for (int at = 0; at < GUARD_SPANS; at++) {
-    const digest found = digest_of_span(g, s, at);
-    if (same_digest(found, s->digests[at])) continue;
-    unsigned char *bytes = (unsigned char *)s + spans[at].start;
-    *(repair_bit(bytes, spans[at].size, found, s->digests[at]) ? &repaired : &damaged) |= spans[at].layer;
+KERNEL void mend_damage(const guarded *g, const policy *p, guard_state *s, uint32_t layers) {
+  if (layers && repair_line(g, s)) {
+    note(s, DID_REPAIR, BY_CHECKSUM, layers);
+  } else if (layers) {
+    if (layers & TALLY) memset(&s->tally, 0, sizeof s->tally);
+    cure(g, p, s, BY_CHECKSUM, layers);
   }
-  if (damaged & TALLY) memset(&s->tally, 0, sizeof s->tally);
-  if (repaired) note(s, DID_REPAIR, BY_CHECKSUM, repaired);
-  if (damaged) cure(g, p, s, BY_CHECKSUM, damaged);
   if (has_spare(p) && !spare_is_whole(g, s)) renew_spare(g, s), note(s, DID_REPAIR, BY_CHECKSUM, 0);
   seal(g, s);
 }
@@ -117,8 +144,6 @@ KERNEL void mend_damage(const guarded *g, const policy *p, guard_state *s) {
 /* Checks the stored bytes, and cures what has changed since the last event. */
 INLINE void guard_mend(const guarded *g, const policy *p, guard_state *s) {
   if (!has_monitors(p)) return;
-  int whole = !has_spare(p) || spare_is_whole(g, s);
-  UNROLLED for (int at = 0; at < GUARD_SPANS; at++)
-    whole &= same_digest(digest_of_span(g, s, at), s->digests[at]);
-  if (!whole) mend_damage(g, p, s);
+  const uint32_t layers = damaged_layers(g, s);
+  if (layers || (has_spare(p) && !spare_is_whole(g, s))) mend_damage(g, p, s, layers);
 }

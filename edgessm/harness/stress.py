@@ -1,0 +1,181 @@
+"""Seeded faults against reset policies.
+
+Each policy first runs through the clean stream. Every trial then branches off that session, so all
+policies meet the same fault at the same event, each with the history that it really has there.
+"""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from time import thread_time_ns
+from typing import NamedTuple
+
+import numpy as np
+
+from edgessm.bundle.policy import Action, Policy, Reason
+from edgessm.harness.faults import Fault, Spoiled
+from edgessm.harness.intervals import Estimate, mean_of, share_of
+from edgessm.harness.recovery import CALM_EVENTS, EventErrors, recovery_point
+from edgessm.harness.trial import Trial, copy_of, part_of
+from edgessm.runtime.engine import Outputs
+from edgessm.signature import Record
+
+NEVER = Policy(kind="never")
+WARM_UP_EVENTS = 512
+TIMED_EVENTS, TIMED_ROUNDS = 256, 20
+
+
+class Cost(Record):
+    """Of a policy, when nothing is wrong."""
+
+    false_resets: int  # actions of any kind
+    false_resets_per_million: Estimate
+    false_reasons: dict[str, int]
+    error_per_thousand: float  # against never resetting, summed over 1,000 clean events
+    latency_us: float
+    state_bytes: int
+
+
+class Outcome(Record):
+    """Of one policy against one fault, over the seeds."""
+
+    recovery_rate: Estimate
+    events_to_recover: Estimate | None  # from the fault's end, in the trials that recovered
+    contamination: Estimate  # the events' errors, summed until recovery
+    recall: Estimate  # the share of faults that it acted on in time
+    precision: Estimate | None  # the share of its actions that were in time for a fault
+    caught_at_once: int  # trials with an action at the very next event
+    reasons: dict[str, int]  # of each trial's first action
+    contaminations: tuple[float, ...]  # by seed
+
+
+class _Case(NamedTuple):
+    """One fault at one onset."""
+
+    at: int  # among the onsets
+    events: Spoiled
+    expected: Outputs  # for the events that are not intruders
+
+
+class _Result(NamedTuple):
+    contamination: float
+    events_to_recover: int | None
+    actions: np.ndarray  # their positions
+    timely: int  # how many of them
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    seeds: int
+    seed: int
+    horizon: int  # the events that a trial lasts
+    tolerance: float
+
+
+class StressTest:
+    """`trial` must include `NEVER`, whose clean session gives the right answers."""
+
+    def __init__(self, trial: Trial, clean: Outputs, settings: Settings) -> None:
+        self.trial, self.clean, self.settings = trial, clean, settings
+        self.length = len(next(iter(clean.values())))
+        room = self.length - WARM_UP_EVENTS - settings.horizon
+        draws = np.random.default_rng(settings.seed).choice(room, settings.seeds, replace=False)
+        self.onsets: list[int] = sorted((WARM_UP_EVENTS + draws).tolist())
+        self.states: dict[str, list[np.ndarray]] = {}  # by policy, before each onset
+        self._right, _ = self._run_clean(NEVER)
+        self.errors = EventErrors(self._right)
+
+    def costs(self) -> dict[str, Cost]:
+        """Call this before `outcomes`."""
+        latencies_us, costs = self._latencies_us(), {}
+        for policy, latency_us in zip(self.trial.policies, latencies_us, strict=True):
+            outputs, reasons = (self._right, []) if policy == NEVER else self._run_clean(policy)
+            costs[str(policy)] = Cost(
+                false_resets=len(reasons),
+                false_resets_per_million=share_of(len(reasons), self.length).scaled(1e6),
+                false_reasons=Counter(reasons),
+                error_per_thousand=1000 * self.errors(outputs, self._right).mean(),
+                latency_us=latency_us,
+                state_bytes=self.trial.anatomy.state_bytes(policy),
+            )
+        return costs
+
+    def outcomes(self, fault: Fault) -> dict[str, Outcome]:
+        cases = [self._case(fault, at) for at in range(len(self.onsets))]
+        return {
+            str(policy): _outcome([self._try(policy, fault, case) for case in cases])
+            for policy in self.trial.policies
+        }
+
+    def _run_clean(self, policy: Policy) -> tuple[Outputs, list[str]]:
+        """The outputs, and the reason for each action. It keeps the state at each onset."""
+        state, parts, kept = self.trial.start(policy), [], []
+        for start, stop in pairwise([0, *self.onsets, self.length]):
+            parts.append(self.trial.run(policy, state, part_of(self.clean, np.s_[start:stop])))
+            kept.append(copy_of(state))
+        self.states[str(policy)] = kept[:-1]
+        outputs = {n: np.concatenate([p.outputs[n] for p in parts]) for n in parts[0].outputs}
+        return outputs, [_name(reason) for p in parts for reason in p.reason[p.action > 0]]
+
+    def _latencies_us(self) -> list[float]:
+        """The policies take turns, and each counts by its best round: others may share the CPU."""
+        events, policies = part_of(self.clean, np.s_[:TIMED_EVENTS]), self.trial.policies
+        times_ns = np.empty((TIMED_ROUNDS, len(policies)))
+        for round, at in np.ndindex(times_ns.shape):
+            state, started_ns = self.trial.start(policies[at]), thread_time_ns()
+            self.trial.run(policies[at], state, events)
+            times_ns[round, at] = thread_time_ns() - started_ns
+        return list(times_ns.min(axis=0) / TIMED_EVENTS / 1e3)
+
+    def _rng(self, fault: Fault, at: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, at, zlib.crc32(fault.name.encode())])
+
+    def _case(self, fault: Fault, at: int) -> _Case:
+        ahead = np.s_[self.onsets[at] : self.onsets[at] + self.settings.horizon]
+        events = Spoiled(part_of(self.clean, ahead), np.arange(self.settings.horizon), end=0)
+        if fault.spoil:
+            events = fault.spoil(events.columns, self._rng(fault, at))
+        right = part_of(self._right, ahead)
+        if fault.real:
+            right = self.trial.run(NEVER, copy_of(self.states["never"][at]), events.columns).outputs
+        return _Case(at, events, part_of(right, events.origins[events.origins >= 0]))
+
+    def _try(self, policy: Policy, fault: Fault, case: _Case) -> _Result:
+        state, events = copy_of(self.states[str(policy)][case.at]), case.events
+        if fault.damage:
+            fault.damage(state, self.trial.anatomy, self._rng(fault, case.at))
+        if not fault.stored:
+            self.trial.seal(policy, state)
+        answers, scored = self.trial.run(policy, state, events.columns), events.origins >= 0
+        errors = self.errors(part_of(answers.outputs, scored), case.expected)
+        end = int(scored[: events.end].sum())
+        recovered = recovery_point(errors, end, self.settings.tolerance)
+        actions = np.flatnonzero(answers.action != Action.NONE)
+        return _Result(
+            contamination=float(errors[:recovered].sum()),
+            events_to_recover=None if recovered is None else recovered - end,
+            actions=actions,
+            timely=int((actions < events.end + CALM_EVENTS).sum()),
+            reason=_name(answers.reason[actions[0]]) if len(actions) else None,
+        )
+
+
+def _outcome(results: list[_Result]) -> Outcome:
+    delays = [r.events_to_recover for r in results if r.events_to_recover is not None]
+    actions = sum(len(r.actions) for r in results)
+    return Outcome(
+        recovery_rate=share_of(len(delays), len(results)),
+        events_to_recover=mean_of(delays) if delays else None,
+        contamination=mean_of([r.contamination for r in results]),
+        recall=share_of(sum(r.timely > 0 for r in results), len(results)),
+        precision=share_of(sum(r.timely for r in results), actions) if actions else None,
+        caught_at_once=sum(0 in r.actions for r in results),
+        reasons=Counter(r.reason for r in results if r.reason),
+        contaminations=tuple(r.contamination for r in results),
+    )
+
+
+def _name(reason: int) -> str:
+    return Reason(int(reason)).label
