@@ -27,6 +27,8 @@ class StateStatistics:
         self._sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(()))
 
     def add(self, values: np.ndarray, log_decays: np.ndarray | None) -> None:
+        if np.abs(values).max() > 1e15:  # float32 is faster, but could not hold the squares
+            values = values.astype(np.float64)
         change = np.abs(np.diff(values, axis=0, prepend=self.last[None]))
         peaks = np.abs(values).max(scale_axis(self.last.shape), keepdims=True) + 1e-30
         terms: dict[object, np.ndarray] = {"value": values, "change": change}

@@ -34,11 +34,11 @@ def widen(
     """A plan at least as wide as `plan`, whose error against `twin` is within `target`."""
     search = _Search(quantizer, plan, twin, stream, scratch)
     levels = dict.fromkeys(search.groups, 0)
-    while search.steps(levels):
-        measured = search.measure(levels)
-        if measured.max() <= target**2:
-            break
-        levels = search.improve(levels, measured, target**2)
+    rounds = 0
+    while search.steps(levels) and (measured := search.measure(levels)).max() > target**2:
+        levels, rounds = search.improve(levels, measured, target**2), rounds + 1
+    if rounds > 1:  # the short probes misjudged something, so some steps may have been in vain
+        levels = search.trim(levels, target**2)
     return search.plan(levels)
 
 
@@ -121,6 +121,13 @@ class _Search:
                 ),
             )
             levels = levels | {group: level}
+        return levels
+
+    def trim(self, levels: Levels, target: float) -> Levels:
+        """Take back each step that full runs show is not needed, the dearest first."""
+        for group in sorted(levels, key=lambda g: self._cost(g, 0) - self._cost(g, levels[g])):
+            lower = (levels | {group: level} for level in range(levels[group]))
+            levels = next((x for x in lower if self.measure(x).max() <= target), levels)
         return levels
 
     def _cost(self, group: str, level: int) -> float:
