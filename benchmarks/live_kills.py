@@ -25,7 +25,7 @@ from edgessm.data.fitting import id_names
 SETTINGS = {"max_keys": 20, "reorder": 8, "snapshot_seconds": 0.03, "overdue": 0}
 SETTINGS["unit_seconds"] = 1e9  # so that the wait for a restart releases no event early
 OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-LINES_PER_KILL = 1500
+LINES_PER_KILL = 500
 
 
 def make_lines(bundle, count, rng):
@@ -59,12 +59,13 @@ def live_and_die(command, log, text, rng):
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run, log.open("ab", 0) as file:
         await_change(state, before, run)
         cuts = sorted(rng.randrange(len(text) // 10, len(text)) for _ in range(12))
-        before = stamp(output)
+        awaited = rng.choice([output, state, state])  # so that most runs get somewhere
+        before = stamp(awaited)
         last = rng.randrange(len(cuts) + 1)
         for at, (start, stop) in enumerate(zip([0, *cuts], [*cuts, len(text)], strict=True)):
             file.write(text[start:stop])
             if at == 0 and last > 0:
-                await_change(output, before, run)
+                await_change(awaited, before, run)
             if at <= last:
                 time.sleep(rng.uniform(0, 0.04))
             if at == last:

@@ -16,7 +16,7 @@ class LineTable(Table):
     """Rows that are together by chance, so that none may settle a doubt about another."""
 
     @property
-    def has_decimal_commas(self) -> bool:  # type: ignore[override]
+    def has_decimal_commas(self) -> bool:
         doubtful = pl.col(pl.String).str.strip_chars().str.contains(grouped_by(","))
         numeric = {name for role in ("time", "gap", "x") for name in self.roles.get(role, ())}
         mixed = len(self.rows) > 1 and any(

@@ -22,6 +22,7 @@ from edgessm.live.store import Checkpoint, Store
 from edgessm.live.window import Window
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs, width
+from edgessm.runtime.streams import Fed
 
 MAX_VALUES = 2**20  # outputs held at once
 REPLAYED_AT_ONCE = 4096
@@ -33,8 +34,7 @@ class Runner:
         self, engine: Engine, store: Store, name: str, columns: Columns, live: Live, notify: Notify
     ) -> None:
         self._engine, self._store, self._live, self._notify = engine, store, live, notify
-        self._history = live.history if live.state else 0
-        self._sessions = KeyedSessions(engine, store, live.max_keys, self._history)
+        self._sessions = KeyedSessions(engine, store, live.max_keys)
         self._reader = Reader(name, engine.signature, columns, self._refuse)
         self.counts: Counter[str] = Counter()  # of this run: events, refused and overdue
         self.resumed = store.checkpoint()
@@ -85,7 +85,7 @@ class Runner:
 
     def _answer(self, batch: Batch | None) -> None:
         for part in self._parts(batch):
-            outputs, refused = self._sessions.feed(part.keys, part.inputs)
+            outputs, refused = self._step(part)
             for at, reason in refused.items():
                 self._refuse(int(part.table.rows[at]), reason)
             if refused:
@@ -96,33 +96,35 @@ class Runner:
             self._changed = True
 
     def _parts(self, batch: Batch | None) -> Iterator[Batch]:
-        """Pieces whose outputs and sessions fit in memory."""
+        """Pieces whose outputs fit in memory."""
         if not batch:
             return
         size = max(1, MAX_VALUES // width(self._engine.outputs))
-        if len(batch) > self._sessions.capacity < len(set(batch.keys)):
-            size = min(size, self._sessions.capacity)
         for start in range(0, len(batch), size):
             yield batch.take(np.arange(start, min(start + size, len(batch))))
 
     def _deliver(self, batch: Batch, outputs: Outputs) -> None:
         assert self._reader.header
         self._output.write(batch, outputs, came_as_json=not self._reader.header.separator)
-        self._expect(batch, outputs)
-        if self._history:
-            serials = range(self._events, self._events + len(batch))
-            texts = (text for _, text in batch.records())
-            self._store.remember(zip(batch.keys, serials, texts, strict=True))
+        if self._live.state and (kept := self._live.history):
+            records = [text for _, text in batch.records()]
+            self._store.remember(batch.keys.tolist(), records, self._events, kept)
         self._events += len(batch)
         self.counts["events"] += len(batch)
 
-    def _expect(self, batch: Batch, outputs: Outputs) -> None:
+    def _step(self, batch: Batch) -> Fed:
+        def due(part: slice, outputs: Outputs) -> np.ndarray:
+            return batch.times[part] + self._live.overdue_gaps * self._expected_gaps(outputs)
+
+        watched = self._live.overdue_gaps and self._engine.signature.timing
+        return self._sessions.feed(batch.keys, batch.inputs, due if watched else None)
+
+    def _expected_gaps(self, outputs: Outputs) -> np.ndarray:
         """The model's forecast of the next gap, or else the typical gap of its training."""
-        timing = self._engine.signature.timing
-        if timing and self._live.overdue_gaps:
-            forecast = outputs.get("time_pred", np.zeros(len(batch))).reshape(len(batch), -1)[:, 0]
-            gaps = np.where(forecast > 0, forecast.astype(np.float64), timing.typical_gap)
-            self._sessions.expect(batch.keys, batch.times + self._live.overdue_gaps * gaps)
+        timing, forecast = self._engine.signature.timing, outputs.get("time_pred", np.zeros(1))
+        assert timing
+        forecast = forecast.reshape(len(forecast), -1)[:, 0].astype(np.float64)
+        return np.where(forecast > 0, forecast, timing.typical_gap)
 
     def _report_overdue(self, now: float) -> None:
         for key, due in self._sessions.pop_overdue(now):
@@ -153,8 +155,7 @@ class Runner:
         self._judged, replayed, skipped = False, 0, Counter[str]()
         for records in self._store.history(REPLAYED_AT_ONCE):
             for part in self._parts(self._reader.reread(records, lambda _, x: skipped.update([x]))):
-                outputs, refused = self._sessions.feed(part.keys, part.inputs)
-                self._expect(part, outputs)
+                refused = self._step(part).refused
                 skipped.update(refused.values())
                 replayed += len(part) - len(refused)
         message = f"The bundle has changed, and warmed up on {replayed:,} recent events."

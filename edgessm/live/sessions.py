@@ -1,40 +1,48 @@
 """A session for each key: the busy ones in one array of states, and the rest in the store."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
+from edgessm.runtime.engine import Outputs
 from edgessm.runtime.streams import Fed
+
+Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue
 
 DEFAULT_KEYS = 100_000
 DEFAULT_BYTES = 2**28
 
 
 class KeyedSessions:
-    def __init__(self, engine: Engine, store: Store, max_keys: int | None, history: int) -> None:
-        self._store, self._history = store, history
+    def __init__(self, engine: Engine, store: Store, max_keys: int | None) -> None:
+        self._store = store
         fitting = max(1, DEFAULT_BYTES // max(1, engine.state_bytes))
-        self.capacity = max_keys or min(DEFAULT_KEYS, fitting)
-        self._streams = engine.streams(self.capacity, reset=False)
+        self._capacity = max_keys or min(DEFAULT_KEYS, fitting)
+        self._streams = engine.streams(self._capacity, reset=False)
         self._slots: dict[str, int] = {}
         self._keys: list[str] = []  # by slot, as are the arrays
-        self._last_use = np.zeros(self.capacity, np.int64)
-        self._unsaved = np.zeros(self.capacity, bool)
-        self._due = np.zeros(self.capacity)  # the time by which an event should come, or NaN
+        self._last_use = np.zeros(self._capacity, np.int64)
+        self._unsaved = np.zeros(self._capacity, bool)
+        self._due = np.zeros(self._capacity)  # the time by which an event should come, or NaN
         self._calls = 0
 
-    def feed(self, keys: np.ndarray, inputs: dict[str, np.ndarray]) -> Fed:
-        """Step each event in its key's session. There must be room for all of the keys."""
-        slots = self._slots_of(keys.tolist())
-        self._unsaved[slots] = True
-        return self._streams.feed(slots, **inputs)
-
-    def expect(self, keys: np.ndarray, due: np.ndarray) -> None:
-        """Say when each key that was just fed will be overdue. A key's last entry counts."""
-        latest = dict(zip(keys.tolist(), due.tolist(), strict=True))
-        self._due[[self._slots[key] for key in latest]] = list(latest.values())
+    def feed(self, keys: np.ndarray, inputs: Outputs, due: Due | None) -> Fed:
+        """Step each event in its key's session, as many at once as there is room for."""
+        fits = len(keys) <= self._capacity or len(set(keys)) <= self._capacity
+        size, pieces, refused = len(keys) if fits else self._capacity, [], {}
+        for start in range(0, len(keys), size):
+            part = slice(start, start + size)
+            slots = self._slots_of(keys[part].tolist())
+            self._unsaved[slots] = True
+            fed = self._streams.feed(slots, **{name: x[part] for name, x in inputs.items()})
+            if due:
+                self._expect(slots, due(part, fed.outputs), list(fed.refused))
+            pieces.append(fed.outputs)
+            refused |= {start + at: reason for at, reason in fed.refused.items()}
+        return Fed({name: np.concatenate([x[name] for x in pieces]) for name in pieces[0]}, refused)
 
     def pop_overdue(self, now: float) -> list[tuple[str, float]]:
         """The keys that were due before `now`, and when. Each comes up once for a silence."""
@@ -46,9 +54,15 @@ class KeyedSessions:
     def save(self, slots: np.ndarray | None = None) -> None:
         """Write the sessions that have changed to the store."""
         slots = np.flatnonzero(self._unsaved) if slots is None else slots[self._unsaved[slots]]
-        self._store.save((self._keys[at], self._due[at], self._streams.save(at)) for at in slots)
-        self._store.trim_history((self._keys[at] for at in slots), self._history)
+        keys = {at: self._keys[at] for at in slots.tolist()}
+        self._store.save((key, self._due[at], self._streams.save(at)) for at, key in keys.items())
         self._unsaved[slots] = False
+
+    def _expect(self, slots: np.ndarray, due: np.ndarray, refused: list[int]) -> None:
+        """The last event that each session took says when its next is due."""
+        slots, due = (np.delete(x, refused)[::-1] for x in (slots, due))
+        slots, last = np.unique(slots, return_index=True)
+        self._due[slots] = due[last]
 
     def _slots_of(self, keys: list[str]) -> np.ndarray:
         self._calls += 1
@@ -64,7 +78,7 @@ class KeyedSessions:
     def _vacate(self, count: int) -> list[int]:
         """Free slots: unused ones first, and then those that have been idle longest."""
         used = len(self._keys)
-        unused = min(count, self.capacity - used)
+        unused = min(count, self._capacity - used)
         self._keys += [""] * unused
         idle = np.empty(0, int)
         if lacking := count - unused:

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -15,6 +16,7 @@ from edgessm.signature import Record
 
 APPLICATION_ID = int.from_bytes(b"ESSM", "big")
 FORMAT_VERSION = 1
+MAX_UNTRIMMED_KEYS = 20_000
 _SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -42,6 +44,7 @@ class Checkpoint(Record):
 class Store:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
+        self._untrimmed: dict[str, int] = {}  # how many events each of these keys should keep
 
     def checkpoint(self) -> Checkpoint | None:
         row = self._database.execute("SELECT json FROM checkpoint").fetchone()
@@ -49,6 +52,7 @@ class Store:
 
     def commit(self, checkpoint: Checkpoint) -> None:
         """Make all that was written since the last commit durable, at one stroke."""
+        self._trim_history()
         self._database.execute("DELETE FROM checkpoint")
         self._database.execute("INSERT INTO checkpoint VALUES (?)", [checkpoint.model_dump_json()])
         self._database.commit()
@@ -69,15 +73,21 @@ class Store:
             self._database.execute("UPDATE sessions SET due = NULL WHERE due < ?", [now])
         return overdue
 
-    def remember(self, events: Iterable[tuple[str, int, str]]) -> None:
+    def remember(self, keys: list[str], records: list[str], first: int, kept: int) -> None:
+        """Add events, numbered from `first`, to histories of `kept` events each."""
+        events = zip(keys, count(first), records)
         self._database.executemany("INSERT INTO history VALUES (?, ?, ?)", events)
+        self._untrimmed |= dict.fromkeys(keys, kept)
+        if len(self._untrimmed) > MAX_UNTRIMMED_KEYS:
+            self._trim_history()
 
-    def trim_history(self, keys: Iterable[str], kept: int) -> None:
+    def _trim_history(self) -> None:
         self._database.executemany(
             "DELETE FROM history WHERE key = :key AND serial <= (SELECT serial FROM history "
             "WHERE key = :key ORDER BY serial DESC LIMIT 1 OFFSET :kept)",
-            ({"key": key, "kept": kept} for key in keys),
+            ({"key": key, "kept": kept} for key, kept in self._untrimmed.items()),
         )
+        self._untrimmed = {}
 
     def history(self, at_once: int) -> Iterator[list[tuple[int, str]]]:
         """Each key's recent events in their order, a bounded number at a time."""

@@ -69,13 +69,13 @@ def run_live(
     with ExitStack() as stack:
         store = stack.enter_context(open_store(state))
         runner = Runner(engine, store, source_name(events), columns or Columns(), live, notify)
-        resumed = runner.resumed
+        resumed, written = runner.resumed, None
         source: LineSource
-        if events == STANDARD_STREAM:
-            source, written = Pipe(_standard_input()), None  # its lines do not come again
+        if events == STANDARD_STREAM:  # its lines do not come again, so no row is taken back
+            source = Pipe(_standard_input())
         else:
-            file = FollowedFile(events, resumed and resumed.position, live, notify)
-            source, written = stack.enter_context(closing(file)), resumed and resumed.written
+            position, written = (resumed.position, resumed.written) if resumed else (None, None)
+            source = stack.enter_context(closing(FollowedFile(events, position, live, notify)))
         rows = stack.enter_context(closing(Output(output, engine, written, resumed is not None)))
         runner.run(source, rows, stop or Event())
     counts = runner.counts
