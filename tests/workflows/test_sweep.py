@@ -81,6 +81,12 @@ def test_drift_is_the_same_wherever_it_runs(scheduler, int8_bundle, tmp_path):
         assert [result.model_dump_json() for result in results] == expected
 
 
+def test_stress_is_the_same_when_its_faults_are_shared_out(int8_bundle):
+    options = {"policies": ["periodic:100"], "seeds": 2, "horizon": 512}
+    alone, shared = (edgessm.stress(int8_bundle, workers=count, **options) for count in (1, 2))
+    assert list(shared.faults.items()) == list(alone.faults.items())
+
+
 def test_mistakes_are_named(monkeypatch):
     with pytest.raises(EdgessmError, match="--workers 0"):
         Sweep(workers=0)

@@ -27,11 +27,14 @@ class Sweep:
         if self.workers and self.scheduler is not None:
             raise EdgessmError("A cluster has its own workers. Pass --workers or --scheduler.")
 
+    def processes_for(self, jobs: int) -> int:
+        return max(min(self.workers or (os.cpu_count() or 1) // 2, jobs), 1)
+
     def each(
         self, jobs: Sequence[Job], on_progress: Progress
     ) -> Generator[tuple[Job, Any], None, None]:
         """Each job as it ends, with its result or its `EdgessmError`."""
-        workers = min(self.workers or (os.cpu_count() or 1) // 2, len(jobs))
+        workers = self.processes_for(len(jobs))
         if jobs and self.scheduler is not None:
             on_progress(f"waiting for the workers of {self.scheduler}")
             for done, ended in enumerate(run_on_cluster(self.scheduler, jobs), 1):
