@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -43,7 +43,8 @@ class Chart:
 
     def _draw(self, axes: Axes) -> None:
         for series in self.series:
-            axes.plot(series.x, series.y, series.style, color=series.colour, linewidth=1.2)
+            look: dict[str, Any] = {"markersize": 15, "zorder": 3} if series.style == "*" else {}
+            axes.plot(series.x, series.y, series.style, color=series.colour, linewidth=1.2, **look)
         if self.limit:
             axes.axvline(self.limit, color="#cf222e", linestyle=":")
         if self.x_tick:
@@ -54,6 +55,8 @@ class Chart:
             _mark(axes.yaxis, self.y_tick)
         else:
             axes.yaxis.set_major_formatter("{x:.5g}")
+        axes.set_position((0.15, 0.16, 0.82, 0.81))  # room for the long labels of a score
+        axes.margins(0.08)
         axes.set_xlabel(self.x_label)
         axes.minorticks_off()
 

@@ -30,7 +30,7 @@ def candidates(result: "Tuning") -> Section:
     costs = measured_costs(result)
     rows = [
         [
-            x.name + " *" * x.on_frontier,
+            "*" * x.on_frontier + x.name,
             f"{x.score:.6g}",
             *(COSTS[name].units.show(x.costs[name]) if name in x.costs else "–" for name in costs),
             _standing(x, result),
@@ -41,7 +41,8 @@ def candidates(result: "Tuning") -> Section:
     widened = {x.format: len(x.widened) for x in result.candidates if x.widened}
     notes += [f"{name}: parts widened to meet its budget: {n}." for name, n in widened.items()]
     notes += [f"{name} is left out. {why}" for name, why in result.left_out.items()]
-    notes += [f"{x.capitalize()}: not measured. {why}" for x, why in result.not_measured.items()]
+    for cost, why in result.not_measured.items():  # `edgessm doctor` has the details
+        notes.append(f"{cost.capitalize()}: not measured. {why.splitlines()[0]}")
     header = [result.metric, *(COSTS[name].title for name in costs), ""]
     return Section("candidates", header, rows, notes)
 

@@ -1,15 +1,16 @@
 """`edgessm bench`: what an event costs on this machine."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from edgessm.bundle import open_bundle
-from edgessm.data import Columns, Events, simulate
-from edgessm.errors import DataError, EdgessmError
+from edgessm.data import Columns, Events
+from edgessm.errors import CheckError, DataError, EdgessmError, StateError
 from edgessm.harness import latency
 from edgessm.harness.energy import Energy
 from edgessm.harness.footprint import Footprint
@@ -25,7 +26,7 @@ from edgessm.targets.meters import NoMeterError, Processor, find_meter
 from edgessm.targets.remote import Remote
 from edgessm.workflows.evaluate import evaluate
 from edgessm.workflows.remote_call import call_on
-from edgessm.workflows.replay import read_fitted, replayed
+from edgessm.workflows.replay import read_fitted, replayed, simulated
 
 SIMULATED_EVENTS = 20_000
 
@@ -56,6 +57,19 @@ class Benchmark(Timed):
     temperature_after_c: float | None
 
 
+@contextmanager
+def _explaining_overflow() -> Iterator[None]:
+    """Refusals are quick, so timing them would flatter the engine."""
+    try:
+        yield
+    except StateError:
+        raise CheckError(
+            "The engine's state stopped being finite, so its steps cannot be timed. Pass events "
+            "like those that it was trained on; `edgessm drift` shows where it breaks."
+        ) from None
+
+
+@_explaining_overflow()
 def bench(
     bundle: str | PathLike[str],
     data: str | PathLike[str] | Events | None = None,
@@ -89,7 +103,7 @@ def bench(
     started_s = perf_counter()
     engine = load(bundle, backend)
     load_ms = (perf_counter() - started_s) * 1e3
-    source = simulate(engine.signature, SIMULATED_EVENTS) if events is None else events
+    source = simulated(engine.manifest, SIMULATED_EVENTS) if events is None else events
     stream = replayed(source, engine.manifest, sys.maxsize)
     pace = Pace.choose(stream, engine.signature.timing, paced, rate)
     rig, sensor = Rig(engine, stream, seconds, pace, on_progress), None

@@ -6,11 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import TWIN, Manifest, Outlook
-from edgessm.data import Columns, Events, simulate
+from edgessm.data import Columns, Events
 from edgessm.errors import EdgessmError
 from edgessm.harness.drift import DriftMeter, Span
 from edgessm.harness.stream import Stream
@@ -22,11 +20,10 @@ from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress
 from edgessm.targets.remote import Remote
 from edgessm.workflows.remote_call import call_on
-from edgessm.workflows.replay import read_fitted, replayed
+from edgessm.workflows.replay import read_fitted, replayed, simulated
 
 SESSION_EVENTS = 1_000_000
 SIMULATED_EVENTS = 100_000
-SIMULATED_CLIP_EVENTS = 128
 
 BudgetSource = Literal["option", "bundle", "default"]
 
@@ -95,7 +92,10 @@ def drift(
     engine = load(bundle, backend)
     manifest, check = engine.manifest, engine.manifest.check
     budget, budget_source = _choose_budget(manifest, budget)
-    source = _simulated(manifest, seed) if data is None else read_fitted(data, manifest, columns)
+    if data is None:
+        source = simulated(manifest, SIMULATED_EVENTS, seed)
+    else:
+        source = read_fitted(data, manifest, columns)
     stream = _stream(source, manifest, events, resample, seed)
     decoder, twin = _native_pair(engine)
 
@@ -164,14 +164,6 @@ def _native_pair(engine: Engine) -> tuple[NativeEngine, NativeEngine]:
     twin = load(engine.folder / TWIN) if (engine.folder / TWIN).is_dir() else own
     assert isinstance(own, NativeEngine) and isinstance(twin, NativeEngine)
     return own, twin
-
-
-def _simulated(manifest: Manifest, seed: int) -> Events:
-    events = simulate(manifest.signature, SIMULATED_EVENTS, seed)
-    if not manifest.pools:
-        return events
-    starts = np.arange(0, len(events), SIMULATED_CLIP_EVENTS)
-    return replace(events, bounds=np.append(starts, len(events)))
 
 
 def _stream(

@@ -1,10 +1,15 @@
-"""A user's events, as the one long stream that a bundle is measured on."""
+"""Events, a user's or simulated, as the one long stream that a bundle is measured on."""
 
+from dataclasses import replace
 from os import PathLike
 
+import numpy as np
+
 from edgessm.bundle import Manifest
-from edgessm.data import Columns, Events, fit_to, read_events
+from edgessm.data import Columns, Events, fit_to, read_events, simulate
 from edgessm.harness.stream import Stream
+
+SIMULATED_CLIP_EVENTS = 128
 
 
 def read_fitted(
@@ -13,6 +18,15 @@ def read_fitted(
     if not isinstance(data, Events):
         data = read_events(data, (columns or Columns()).defaulting_to(manifest.signature))
     return fit_to(data, manifest.signature)
+
+
+def simulated(manifest: Manifest, count: int, seed: int = 0) -> Events:
+    """For a model that pools over a sequence, they are cut into clips."""
+    events = simulate(manifest.signature, count, seed)
+    if not manifest.pools:
+        return events
+    starts = np.arange(0, len(events), SIMULATED_CLIP_EVENTS)
+    return replace(events, bounds=np.append(starts, len(events)))
 
 
 def replayed(events: Events, manifest: Manifest, length: int) -> Stream:

@@ -86,12 +86,13 @@ def tune(
     """
     limits = _limits(max_p95, max_memory, max_state, max_energy)
     variants, sweep = _variants(formats, policies), _sweep(model, scheduler, workers)
-    timing = {"seconds": seconds, "meter": meter, "meter_log": meter_log, "on": on}
+    timing: dict[str, Any] = {"seconds": seconds, "meter": meter, "meter_log": meter_log, "on": on}
+    timing["columns"] = columns = columns or Columns()  # a meter's log is read with them too
     _check_measuring(backends, variants, metric, timing, "energy_j" in limits)
     on_progress("reading the model and its events")
     source = {"settings": settings, "prefix": prefix, "weights": weights}
     options = {"budget": budget, "check_events": check_events, "target": target}
-    subject = Subject.load(model, data, columns or Columns(), source, options)
+    subject = Subject.load(model, data, columns, source, options)
     path = Path(bundle or f"{subject.name}.edgessm")
     check_replaceable(path)
 
@@ -169,7 +170,7 @@ def _check_measuring(
     check_seconds(timing["seconds"])
     for processor in {processor_of(name) for name in backends if timing["on"] is None}:
         try:
-            find_meter(processor, timing["meter"], timing["meter_log"])
+            find_meter(processor, timing["meter"], timing["meter_log"], timing["columns"])
         except NoMeterError as error:
             if needs_energy:
                 raise EdgessmError(f"--max-energy needs a meter. {error}") from None

@@ -11,10 +11,12 @@ import edgessm
 from edgessm import EdgessmError
 from edgessm.cli import app
 from edgessm.data import simulate
+from edgessm.errors import CheckError
 from edgessm.harness import rig
 from edgessm.harness.footprint import footprint
 from edgessm.harness.stopwatch import NativeStopwatch, PythonStopwatch
 from edgessm.harness.stream import Chunk
+from edgessm.runtime.native import NativeSession
 from edgessm.targets import meters
 from edgessm.targets.meters import MeterError, trace
 from edgessm.targets.meters.jetson import JetsonRails
@@ -72,6 +74,12 @@ def test_the_command_gives_json_and_a_page_where_names_stay_text(int8_bundle, tm
     page = (tmp_path / "b.html").read_text()
     assert "&lt;script&gt;.csv" in page and "&lt;b&gt;.edgessm" in page and "<script" not in page
     assert "Energy: not measured" in page and page.count("<img") == 2
+
+
+def test_a_state_that_is_not_finite_is_not_timed(int8_bundle, monkeypatch):
+    monkeypatch.setattr(NativeSession, "reset", lambda self: self.state.fill(0xFF))  # NaNs
+    with pytest.raises(CheckError, match="cannot be timed"):
+        edgessm.bench(int8_bundle / "twin", seconds=0.01)
 
 
 def test_other_back_ends_have_no_clock_in_c(int8_bundle):
