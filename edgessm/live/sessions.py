@@ -8,7 +8,7 @@ import numpy as np
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
-from edgessm.runtime.streams import Fed
+from edgessm.runtime.streams import Fed, Refusals
 
 Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue
 
@@ -32,7 +32,8 @@ class KeyedSessions:
     def feed(self, keys: np.ndarray, inputs: Outputs, due: Due | None) -> Fed:
         """Step each event in its key's session, as many at once as there is room for."""
         fits = len(keys) <= self._capacity or len(set(keys)) <= self._capacity
-        size, pieces, refused = len(keys) if fits else self._capacity, [], {}
+        size, pieces = len(keys) if fits else self._capacity, []
+        refused: Refusals = {}
         for start in range(0, len(keys), size):
             part = slice(start, start + size)
             slots = self._slots_of(keys[part].tolist())
