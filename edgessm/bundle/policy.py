@@ -14,10 +14,11 @@ class Action(IntEnum):
     """From the mildest to the most drastic."""
 
     NONE = 0
-    REPAIR = 1  # damage within 64 bytes was undone, or a damaged snapshot or standby was renewed
-    TAKEOVER = 2
-    ROLLBACK = 3
-    RESET = 4
+    ALERT = 1  # the stream has changed, and the state was left as it is
+    REPAIR = 2  # damage within 64 bytes was undone, or a damaged snapshot or standby was renewed
+    TAKEOVER = 3
+    ROLLBACK = 4
+    RESET = 5
 
 
 class Reason(IntEnum):

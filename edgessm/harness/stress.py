@@ -29,9 +29,10 @@ TIMED_EVENTS, TIMED_ROUNDS = 256, 20
 class Cost(Record):
     """Of a policy, when nothing is wrong."""
 
-    false_resets: int  # actions of any kind
+    false_resets: int  # actions of any kind that change the state
     false_resets_per_million: Estimate
     false_reasons: dict[str, int]
+    alerts: int  # which do not
     error_per_thousand: float  # against never resetting, summed over 1,000 clean events
     latency_us: float
     state_bytes: int
@@ -84,18 +85,19 @@ class StressTest:
         draws = np.random.default_rng(settings.seed).choice(room, settings.seeds, replace=False)
         self.onsets: list[int] = sorted((WARM_UP_EVENTS + draws).tolist())
         self.states: dict[str, list[np.ndarray]] = {}  # by policy, before each onset
-        self._right, _ = self._run_clean(NEVER)
+        self._right, _, _ = self._run_clean(NEVER)
         self.errors = EventErrors(self._right)
 
     def costs(self) -> dict[str, Cost]:
         """Call this before `outcomes`."""
         latencies_us, costs = self._latencies_us(), {}
         for policy, latency_us in zip(self.trial.policies, latencies_us, strict=True):
-            outputs, reasons = (self._right, []) if policy == NEVER else self._run_clean(policy)
+            outputs, reasons, alerts = self._run_clean(policy)
             costs[str(policy)] = Cost(
                 false_resets=len(reasons),
                 false_resets_per_million=share_of(len(reasons), self.length).scaled(1e6),
                 false_reasons=Counter(reasons),
+                alerts=alerts,
                 error_per_thousand=1000 * self.errors(outputs, self._right).mean(),
                 latency_us=latency_us,
                 state_bytes=self.trial.anatomy.state_bytes(policy),
@@ -109,15 +111,16 @@ class StressTest:
             for policy in self.trial.policies
         }
 
-    def _run_clean(self, policy: Policy) -> tuple[Outputs, list[str]]:
-        """The outputs, and the reason for each action. It keeps the state at each onset."""
+    def _run_clean(self, policy: Policy) -> tuple[Outputs, list[str], int]:
+        """The outputs, the reason for each cure, and the alerts. It keeps each onset's state."""
         state, parts, kept = self.trial.start(policy), [], []
         for start, stop in pairwise([0, *self.onsets, self.length]):
             parts.append(self.trial.run(policy, state, part_of(self.clean, np.s_[start:stop])))
             kept.append(copy_of(state))
         self.states[str(policy)] = kept[:-1]
         outputs = {n: np.concatenate([p.outputs[n] for p in parts]) for n in parts[0].outputs}
-        return outputs, [_name(reason) for p in parts for reason in p.reason[p.action > 0]]
+        reasons = [_name(reason) for p in parts for reason in p.reason[p.action > Action.ALERT]]
+        return outputs, reasons, sum(int((p.action == Action.ALERT).sum()) for p in parts)
 
     def _latencies_us(self) -> list[float]:
         """The policies take turns, and each counts by its best round: others may share the CPU."""
@@ -152,7 +155,7 @@ class StressTest:
         errors = self.errors(part_of(answers.outputs, scored), case.expected)
         end = int(scored[: events.end].sum())
         recovered = recovery_point(errors, end, self.settings.tolerance)
-        actions = np.flatnonzero(answers.action != Action.NONE)
+        actions = np.flatnonzero(answers.action > Action.ALERT)
         return _Result(
             contamination=float(errors[:recovered].sum()),
             events_to_recover=None if recovered is None else recovered - end,

@@ -10,13 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from edgessm.bundle.policy import REPORT
 from edgessm.harness.stream import Chunk, Stream
 from edgessm.runtime.finite import run_through
 
 CHUNK_VALUES = 1 << 18  # of output
 CHUNKS_AHEAD = 8
-FLAGS = ("restarted", "ready", *REPORT)  # outputs that are not predictions
+FLAGS = ("restarted", "ready")  # outputs that are not predictions
 # An output that hardly varies is judged against this share of its size instead.
 SMALLEST_SPREAD = 1e-3
 

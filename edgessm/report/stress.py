@@ -56,13 +56,15 @@ def cost_table(result: "Stress") -> Table:
         [
             name,
             _interval(cost.false_resets_per_million),
+            str(cost.alerts),
             _number(cost.error_per_thousand),
             f"{cost.latency_us:.2f} µs ({cost.latency_us / plain_us - 1:+.0%})",
             f"{cost.state_bytes:,}",
         ]
         for name, cost in result.costs.items()
     ]
-    return Table(["policy", "resets per million", "error per 1,000", "step", "state bytes"], rows)
+    header = ["policy", "resets per million", "alerts", "error per 1,000", "step", "state bytes"]
+    return Table(header, rows)
 
 
 def contamination_table(result: "Stress") -> Table:

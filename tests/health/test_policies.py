@@ -151,14 +151,16 @@ def test_damage_that_the_checksum_cannot_see(bench, kind, scale, reason):
 
 
 @pytest.mark.parametrize("kind", MONITORED)
-def test_lasting_surprise_is_one_change_and_a_lone_one_is_none(bench, kind):
+def test_lasting_surprise_is_one_alert_and_a_lone_one_is_none(bench, kind):
     policy = bench.policies[kind]
     state, _ = bench.warm(policy, 100)
     for odd_events, changes in ((1, 0), (400, 1)):
         events = {name: x.copy() for name, x in bench.part(100, 400).items()}
         events["gap"][:odd_events] = 1e4
         answers = bench.trial.run(policy, copy_of(state), events)
-        assert (answers.reason == Reason.SURPRISE).sum() == changes
+        assert (
+            answers.action[answers.reason == Reason.SURPRISE].tolist() == [Action.ALERT] * changes
+        )
 
 
 def test_readings_are_what_numpy_finds_in_the_decoded_state(bench):

@@ -44,7 +44,7 @@ INLINE double gap_before(const guard_state *s, const void *event) {
 
 INLINE uint32_t reset_due(const policy *p, const guard_state *s, const void *event) {
   if (p->kind == PERIODIC && s->tally.events >= p->period_events) return BY_PERIOD;
-  return GUARD_CLOCK_BYTES && p->kind == SILENCE && gap_before(s, event) > p->silence ? BY_SILENCE : 0;
+  return p->kind == SILENCE && gap_before(s, event) > p->silence ? BY_SILENCE : 0;
 }
 
 /* On a copy, since an event that is refused must change nothing. */
@@ -109,13 +109,14 @@ KERNEL void judge_readings(const guarded *g, const policy *p, guard_state *s) {
   t->held |= alarmed, t->strikes = 0;
 }
 
-/* Acts when the sum reaches its limit, and not again until it has drained. */
+/* Speaks when the sum reaches its limit, and not again until it has drained. It never resets:
+ * surprise mostly means that the stream has changed, and forgetting it would not help. */
 INLINE void judge_surprise(const guarded *g, const policy *p, guard_state *s, float surprise) {
   tally *t = &s->tally;
   t->change = next_change(t->change, surprise, &detector);
   if (t->change == 0) t->held &= ~CHANGED;
   if (t->change < detector.limit || t->held & CHANGED) return;
-  cure(g, p, s, BY_SURPRISE, ALL_LAYERS);
+  if (!restore(g, p, s, BY_SURPRISE, ALL_LAYERS)) note(s, DID_ALERT, BY_SURPRISE, 0);
   t->held |= CHANGED;
 }
 
@@ -136,8 +137,8 @@ INLINE int step_monitored(const guarded *g, const policy *p, guard_state *s, con
   tally *t = &s->tally;
   guard_mend(g, p, s);
   const int looks = t->strikes || t->events + 1 >= GUARD_LOOK_EVENTS;
-  const int status = looks && GUARD_WATCHES ? step_and_read(g, p, s, event, outputs)
-                                            : step_finite(g, p, s, event, outputs);
+  const int status = looks && GUARD_WATCHES > 0 ? step_and_read(g, p, s, event, outputs)
+                                                : step_finite(g, p, s, event, outputs);
   if (status) return status;
   t->events = looks ? 0 : t->events + 1;
   if (p->kind == ROLLBACK) log_event(s, event);

@@ -116,17 +116,22 @@ KERNEL int recovered(const guarded *g, const policy *p, guard_state *s, unsigned
   return 1;
 }
 
-/* If the second copy agrees with a state that alarmed a monitor, the events are to blame, and only
- * forgetting them helps. */
-KERNEL void cure(const guarded *g, const policy *p, guard_state *s, uint32_t reason, uint32_t layers) {
+/* Returns 0 if there is no second copy, or if it agrees with a state that alarmed a monitor: then
+ * the events are to blame. */
+KERNEL int restore(const guarded *g, const policy *p, guard_state *s, uint32_t reason, uint32_t layers) {
   _Alignas(64) unsigned char other[GUARD_MODEL_ROOM];
-  if (recovered(g, p, s, other) && (reason == BY_CHECKSUM || memcmp(other, s->model, sizeof other))) {
-    memcpy(s->model, other, sizeof other);
-    note(s, p->kind == ROLLBACK ? DID_ROLLBACK : DID_TAKEOVER, reason, layers);
-  } else {
-    reset_layers(g, s->model, layers);
-    note(s, DID_RESET, reason, layers);
-  }
+  if (!recovered(g, p, s, other)) return 0;
+  if (reason != BY_CHECKSUM && memcmp(other, s->model, sizeof other) == 0) return 0;
+  memcpy(s->model, other, sizeof other);
+  note(s, p->kind == ROLLBACK ? DID_ROLLBACK : DID_TAKEOVER, reason, layers);
+  renew_spare(g, s);
+  return 1;
+}
+
+KERNEL void cure(const guarded *g, const policy *p, guard_state *s, uint32_t reason, uint32_t layers) {
+  if (restore(g, p, s, reason, layers)) return;
+  reset_layers(g, s->model, layers);
+  note(s, DID_RESET, reason, layers);
   if (has_spare(p)) renew_spare(g, s);
 }
 

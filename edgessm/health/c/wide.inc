@@ -42,7 +42,7 @@ ISA KERNEL void WIDE(digest_spans)(digest *digests, const unsigned char *state) 
 ISA KERNEL void WIDE(parity_of)(unsigned char *parity, const unsigned char *state) {
   WIDE(words) parts[PARTS] = {0}, next;
   PRAGMA(GCC unroll 4) for (size_t at = 0; at < GUARD_PARITY_AT; at += LINE_BYTES) {
-    UNROLLED for (int p = 0; p < PARTS; p++) {
+    UNROLLED for (size_t p = 0; p < PARTS; p++) {
       memcpy(&next, state + at + p * sizeof next, sizeof next);
       parts[p] ^= next;
     }
