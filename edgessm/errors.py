@@ -1,4 +1,4 @@
-"""The exceptions that edgessm raises. Each message names the cause and, if there is one, the fix."""
+"""The exceptions that edgessm raises. Each message names the cause, and any fix."""
 
 from typing import Any
 

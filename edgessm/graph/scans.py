@@ -94,7 +94,7 @@ class _Cutter:
             widths[node] = (
                 node.size if given else min(node.size, sum(widths[x] for x in node.inputs))
             )
-        needed, entering = set(results), []
+        needed, entering = set(results), list[Node]()
         for node in reversed(widths):
             if node in needed and (node in inner or widths[node] < node.size):
                 needed.update(node.inputs)

@@ -7,7 +7,7 @@ import numpy as np
 
 from edgessm.bundle import Manifest
 from edgessm.harness.lockstep import Side, Stride
-from edgessm.harness.quality import Rows, _scores, _Window
+from edgessm.harness.quality import Rows, Window, window_scores
 from edgessm.signature import Record
 
 CHOICES = ("type_logits", "logits")
@@ -52,8 +52,8 @@ def event_scores(stride: Stride, side: Side, manifest: Manifest) -> Rows:
     }
     outputs = {name: x for name, x in side.outputs.items() if _foretells(name, manifest)}
     opens = chunk.afresh or chunk.start == 0
-    window = _Window(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
-    scores = _scores(window, manifest.signature)
+    window = Window(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
+    scores = window_scores(window, manifest.signature)
     for name in CHOICES:
         if name in side.outputs:
             choices = (x.outputs[name].argmax(-1) for x in (side, stride.twin))

@@ -56,7 +56,7 @@ class Quadrature(NamedTuple):
         return cls(np.linspace(0, 1, points), weights / weights.sum())
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """Neighbouring events of one sequence, after `session` has passed them."""
 
     session: Session
@@ -91,7 +91,7 @@ def measure(
     totals: defaultdict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
     for window in _windows(new_session, signature, events, length):
-        scores = _scores(window, signature)
+        scores = window_scores(window, signature)
         if integrates and not window.closes:
             scores["log_likelihood"] = _peeked_log_likelihood(window, quadrature)
         for name, values in scores.items():
@@ -122,7 +122,7 @@ def _check_classes(logits: int, signature: Signature, events: Events) -> None:
 
 def _windows(
     new_session: Callable[[], Session], signature: Signature, events: Events, length: int
-) -> Iterator[_Window]:
+) -> Iterator[Window]:
     inputs = list(events.inputs(signature))
     for sequence in events.sequences():
         session, count = new_session(), len(sequence[inputs[0]])
@@ -133,10 +133,10 @@ def _windows(
             now = {name: column[start:stop] for name, column in sequence.items()}
             following = {name: column[start + 1 : stop + 1] for name, column in sequence.items()}
             outputs = session.run(**{name: now[name] for name in inputs})
-            yield _Window(session, outputs, now, following, start == 0, stop >= count)
+            yield Window(session, outputs, now, following, start == 0, stop >= count)
 
 
-def _scores(window: _Window, signature: Signature) -> Rows:
+def window_scores(window: Window, signature: Signature) -> Rows:
     """Values to average, by the name of their figure. Those of an RMSE are squared errors."""
     outputs, now, following = window.outputs, window.now, window.following
     scores = {}
@@ -173,7 +173,7 @@ def _squared_errors(forecast: np.ndarray, target: np.ndarray, column: str) -> np
     return (forecast.astype(np.float64) - target) ** 2
 
 
-def _peeked_log_likelihood(window: _Window, quadrature: Quadrature) -> np.ndarray:
+def _peeked_log_likelihood(window: Window, quadrature: Quadrature) -> np.ndarray:
     """Of the event after a window of one."""
     session, gap = window.session, window.following["gap"].item()
     gaps = np.append(quadrature.nodes, 1) * gap

@@ -32,4 +32,4 @@ def schedule(graph: Graph) -> Program:
         return Function(kernels, place_scratch(kernels))
 
     functions = {name: function(entry) for name, entry in graph.entries.items()}
-    return Program(functions, weights, graph.view and function(graph.view))
+    return Program(functions, weights, function(graph.view) if graph.view else None)

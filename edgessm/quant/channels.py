@@ -41,7 +41,7 @@ class _Splitter:
         self.piece = cache(self._piece)
 
     def entry(self, entry: Entry) -> Entry:
-        entry, writes = entry.rewrite(self._rule), {}
+        entry, writes = entry.rewrite(self._rule), dict[str, Node]()
         for name, value in entry.writes.items():
             if name in self.splits:
                 writes |= {p: self.piece(value, name, p) for p in self.splits[name].groups}

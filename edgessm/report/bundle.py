@@ -1,5 +1,6 @@
 """A bundle and its check, as tables."""
 
+import re
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,15 @@ def _print_formats(manifest: Manifest) -> None:
     for part in manifest.widened:
         widened[manifest.formats[part]].append(part)
     for format, parts in widened.items():
-        say(f"Widened to {format}, for their memory or their effect: {', '.join(parts)}.")
+        say(f"Widened to {format}, for their memory or their effect: {_listed(parts)}.")
+
+
+def _listed(parts: list[str]) -> str:
+    """Many parts are counted by their name within a layer."""
+    if len(parts) <= 4:
+        return ", ".join(parts)
+    counts = Counter(re.sub(r"\.\d+\.", ".*.", part) for part in parts)
+    return ", ".join(f"{count} × {name}" for name, count in counts.items())
 
 
 def _print_check(manifest: Manifest, check: Check) -> None:

@@ -75,7 +75,7 @@ def _array(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def _refuse(bad: np.ndarray, name: str, values: np.ndarray, reason: str) -> None:
+def _refuse(bad: np.ndarray | np.bool_, name: str, values: np.ndarray, reason: str) -> None:
     if bad.any():
         at = int(bad.argmax())
         raise EventError(f"{name} {values[at]} {reason}.", index=at if len(bad) > 1 else None)

@@ -10,7 +10,7 @@ from edgessm.errors import EdgessmError
 
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 FULL_INSTALL = "Run `pip install .` in a clone of edgessm, or use a machine that has all of it."
-DASK_INSTALL = "Run `pip install 'edgessm[dask]'`."
+DASK_INSTALL = "Run `pip install distributed`."
 # What the full install adds to the runtime, by the name of its module.
 EXPORT_PACKAGES = ("torch", "brevitas", "onnx", "jinja2", "huggingface_hub")
 _STAND_INS = {"onnxruntime": ["onnxruntime-gpu"]}  # the same module: installing ours would hide it

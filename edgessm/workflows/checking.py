@@ -10,7 +10,7 @@ import torch
 
 from edgessm import nn
 from edgessm.bundle.manifest import Check, Manifest, Outlook, Tracking
-from edgessm.data import Events, simulate
+from edgessm.data import Events
 from edgessm.errors import CheckError, ExportError
 from edgessm.graph import Graph
 from edgessm.graph.windows import Windows
@@ -23,12 +23,12 @@ from edgessm.runtime import Engine, start_all
 from edgessm.runtime.engine import width
 from edgessm.targets.host import processor_name
 from edgessm.tracing.adapter import UserModel
+from edgessm.workflows.replay import simulate_for
 from edgessm.workflows.windowing import WindowSession
 
 FULL_CHECK_EVENTS = 100_000
 FEWEST_CHECK_EVENTS = 256
 MOST_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
-SIMULATED_CLIP_EVENTS = 128
 POOLED_CHECK_EVENTS = 10_000  # a user's module that pools runs one event at a time, in torch too
 FEWEST_WINDOWS, MOST_WINDOWS = 50, 2_000
 
@@ -46,8 +46,13 @@ def plan_check(
         length = _default_length(model, graph, windows)
     if windows and 0 < length < windows.length:
         raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
-    clips = not windows and any(isinstance(layer, nn.RunningMean) for layer in model.modules())
-    return reference, check_stream(graph, events, length, clips) if length else None
+    stream = check_stream(graph, events, length, pools(model, windows)) if length else None
+    return reference, stream
+
+
+def pools(model: StreamModel, windows: Windows | None) -> bool:
+    """Whether the outputs are means over all events so far, which no long stream can test."""
+    return not windows and any(isinstance(layer, nn.RunningMean) for layer in model.modules())
 
 
 def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -> int:
@@ -55,8 +60,8 @@ def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -
     if windows:
         count = min(max(length // windows.hop // windows.lanes, FEWEST_WINDOWS), MOST_WINDOWS)
         return windows.length + (count - 1) * windows.hop
-    pools = isinstance(model, UserModel) and model.pools
-    return min(length, POOLED_CHECK_EVENTS) if pools else length
+    stepwise = isinstance(model, UserModel) and model.pools
+    return min(length, POOLED_CHECK_EVENTS) if stepwise else length
 
 
 def check_length(graph: Graph) -> int:
@@ -68,10 +73,7 @@ def check_length(graph: Graph) -> int:
 def check_stream(graph: Graph, events: Events | None, length: int, clips: bool) -> Stream:
     """A model of `clips` pools over all its events, so it is reset between sequences."""
     if events is None:
-        events = simulate(graph.signature, min(length, 1_000_000))
-        if clips:
-            starts = np.arange(0, len(events), SIMULATED_CLIP_EVENTS)
-            events = replace(events, bounds=np.append(starts, len(events)))
+        events = simulate_for(graph.signature, min(length, 1_000_000), clips)
     return Stream.looping(events, graph.signature, length, reset=clips)
 
 

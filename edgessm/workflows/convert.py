@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,17 +17,14 @@ from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph import Graph
 from edgessm.graph.windows import Windows, windowed
 from edgessm.health.choice import parse_policy
-from edgessm.nn import RunningMean
 from edgessm.quant import Precision, Quantizer
-from edgessm.quant.allocation import allocate
 from edgessm.quant.formats import AngleForm, Rounding
 from edgessm.runtime.native import NativeEngine
 from edgessm.targets.profiles import find_target
 from edgessm.tracing.arguments import Example
 from edgessm.workflows import checking
-from edgessm.workflows.calibration import calibrate
 from edgessm.workflows.guarding import add_policy, check_can_reset
-from edgessm.workflows.narrowing import write_within_budget
+from edgessm.workflows.narrowing import first_plan, write_within_budget
 from edgessm.workflows.outlook import foresee
 from edgessm.workflows.sources import Model, load_source, step_graph
 
@@ -90,7 +88,7 @@ def convert(
     policy = parse_policy(reset)
     on_progress("reading the model")
     loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
-    pools = not windows and any(isinstance(m, RunningMean) for m in loaded.model.modules())
+    pools = checking.pools(loaded.model, windows)
     check_can_reset(policy, starts_afresh=pools or windows is not None)
     path = Path(bundle or f"{loaded.name}.edgessm")
 
@@ -102,18 +100,15 @@ def convert(
         graph, scratch = step_graph(loaded, events), Path(temporary)
         graph = windowed(graph, windows) if windows else graph
         reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
-        real, module = events is not None, None if windows else loaded.model
-        if asked.is_exact:
-            real, module = False, None
-        statistics = stream and calibrate(graph, module, stream, real, scratch / "probe")
-        quantizer = Quantizer(graph, statistics)
-
-        on_progress("compiling")
         name = path.resolve().name.removesuffix(".edgessm")
-        twin = _write_float32(graph, name, draft if asked.is_exact else draft / TWIN)
-        plan = quantizer.plan(asked, by_memory=limit is not None)
-        if stream and limit:
-            plan = allocate(quantizer, plan, asked.preset, limit)
+        with ThreadPoolExecutor(1) as background:  # the compiler works while this calibrates
+            exact = background.submit(
+                _write_float32, graph, name, draft if asked.is_exact else draft / TWIN
+            )
+            module = None if windows else loaded.model
+            quantizer, plan = first_plan(graph, module, asked, limit, stream, events, scratch)
+        twin = exact.result()
+        on_progress("compiling")
         manifest = twin.manifest
         if not asked.is_exact:
             write_manifest(twin.folder, manifest)

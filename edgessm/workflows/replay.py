@@ -8,6 +8,7 @@ import numpy as np
 from edgessm.bundle import Manifest
 from edgessm.data import Columns, Events, fit_to, read_events, simulate
 from edgessm.harness.stream import Stream
+from edgessm.signature import Signature
 
 SIMULATED_CLIP_EVENTS = 128
 
@@ -21,9 +22,13 @@ def read_fitted(
 
 
 def simulated(manifest: Manifest, count: int, seed: int = 0) -> Events:
-    """For a model that pools over a sequence, they are cut into clips."""
-    events = simulate(manifest.signature, count, seed)
-    if not manifest.pools:
+    return simulate_for(manifest.signature, count, manifest.pools, seed)
+
+
+def simulate_for(signature: Signature, count: int, pools: bool, seed: int = 0) -> Events:
+    """For a model that pools over a sequence, the events are cut into clips."""
+    events = simulate(signature, count, seed)
+    if not pools:
         return events
     starts = np.arange(0, len(events), SIMULATED_CLIP_EVENTS)
     return replace(events, bounds=np.append(starts, len(events)))

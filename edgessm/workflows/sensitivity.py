@@ -38,7 +38,7 @@ def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
         try:
             with torch.enable_grad(), nn.carry(state):
                 outputs = model(**inputs)
-                projection = sum(_projected(x, random) for x in outputs.values())
+                projection = torch.stack([_projected(x, random) for x in outputs.values()]).sum()
             gradients = torch.autograd.grad(projection, list(before.values())) if before else ()
         except (RuntimeError, ExportError):  # a user's module need not be differentiable
             return {}

@@ -131,12 +131,12 @@ class _Search:
         return levels
 
     def _cost(self, group: str, level: int) -> float:
-        """Bytes read per event."""
+        """About the bytes read per event. A second row of inputs finds its weights in the cache."""
         cost = 0.0
         for part in self.groups[group]:
             format, values = self.ladders[part][: level + 1][-1], self.quantizer.parts[part].values
             if isinstance(format, MatrixFormat):
-                cost += values * format.weight_bits / 8 * (2 if format.input_bits == 16 else 1)
+                cost += values * format.weight_bits / 8 * (1.5 if format.input_bits == 16 else 1)
             else:
                 cost += values * format.bits / 8 * STATE_BYTE_COST
         return cost

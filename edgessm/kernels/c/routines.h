@@ -95,25 +95,34 @@ INLINE void integer_panels(size_t events, int panels, size_t apart, float *y, co
   }
 }
 
+INLINE uint32_t excess_of(const int8_t *x, int inputs) {
+  int total = 0;
+  for (int k = 0; k < inputs; k += TILE)
+    for (int j = 0; j < TILE; j++) total += x[k + j];
+  return (uint32_t)total * WEIGHT_EXCESS;
+}
+
+/* Rows share a pass over the weights in pairs, since a 16-bit input is two rows. */
 INLINE void integer_product(size_t events, size_t apart, float *y, const int8_t *x,
                             const int8_t *weights, int rows, int outputs, int inputs, int bits) {
   const size_t together = events < EVENTS_AT_ONCE ? events : EVENTS_AT_ONCE;
-  for (int row = 0; row < rows; row++, x += inputs, y += outputs) {
-    uint32_t excess[BLOCK_EVENTS];
-    for (size_t at = 0; at < events; at++) {
-      int total = 0;
-      for (int k = 0; k < inputs; k += TILE)
-        for (int j = 0; j < TILE; j++) total += x[at * apart + k + j];
-      excess[at] = (uint32_t)total * WEIGHT_EXCESS;
-    }
-#define SWEEP(panels)                                                                    \
-  for (; done + panels * TILE <= outputs; done += panels * TILE)                         \
-    for (size_t at = 0; at < events; at += together)                                     \
-      integer_panels(together, panels, apart, y + at * apart / 4 + done, x + at * apart, \
-                     weights + (size_t)done * inputs * bits / 8, excess + at, inputs, bits)
+  for (; rows > 0; rows -= 2, x += 2 * inputs, y += 2 * outputs) {
+    const int pair = rows > 1 ? 2 : 1;
+    uint32_t excess[2][BLOCK_EVENTS];
+    for (int row = 0; row < pair; row++)
+      for (size_t at = 0; at < events; at++)
+        excess[row][at] = excess_of(x + at * apart + row * inputs, inputs);
+#define SWEEP(panels)                                                                         \
+  for (; done + panels * TILE <= outputs; done += panels * TILE)                              \
+    for (int row = 0; row < pair; row++)                                                      \
+      for (size_t at = 0; at < events; at += together)                                        \
+        integer_panels(together, panels, apart, y + at * apart / 4 + row * outputs + done,    \
+                       x + at * apart + row * inputs, weights + (size_t)done * inputs * bits / 8, \
+                       excess[row] + at, inputs, bits)
     int done = 0;
     SWEEP(PANELS_AT_ONCE);
     if (PANELS_AT_ONCE > 1) SWEEP(1);
+    if (rows == pair) break; /* before the pointers leave their arrays */
   }
 }
 
