@@ -5,9 +5,11 @@ INLINE vfloat vabs(vfloat x) { return from_bits(bits_of(x) & 0x7FFFFFFFu); }
 INLINE vfloat with_sign_of(vfloat sign, vfloat x) {
   return from_bits(bits_of(x) ^ (bits_of(sign) & 0x80000000u));
 }
-INLINE vfloat clamped(vfloat x, float low, float high) { /* keeps NaN */
+#ifndef clamped
+INLINE vfloat clamped(vfloat x, float low, float high) { /* keeps NaN; neither bound is zero */
   return vmin(splat(high), vmax(splat(low), x));
 }
+#endif
 
 #define POLYNOMIAL(x, ...) \
   horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))

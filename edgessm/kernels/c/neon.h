@@ -16,6 +16,7 @@ INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) {
 /* Arm's own maximum and minimum differ from x86's on NaN and on zeros of either sign. */
 INLINE vfloat vmax(vfloat a, vfloat b) { return vif_less(b, a, a, b); }
 INLINE vfloat vmin(vfloat a, vfloat b) { return vif_less(a, b, a, b); }
+#define clamped(x, low, high) vminq_f32(splat(high), vmaxq_f32(splat(low), x)) /* here they agree */
 INLINE vfloat lanes_from(vfloat x, int start) {
   return start == 2 ? vextq_f32(x, x, 2) : vextq_f32(x, x, 1);
 }
