@@ -18,10 +18,17 @@ def spoil(session, field, at, kind="nan"):
     halves[at, -1] = UPPER_HALVES[kind]
 
 
+@pytest.fixture(scope="module", params=["int8", "twin", "rotating twin"])
+def bundle(request, int8_bundle):
+    if request.param == "rotating twin":
+        return request.getfixturevalue("guarded") / "twin"
+    return int8_bundle / "twin" if request.param == "twin" else int8_bundle
+
+
 @pytest.mark.parametrize("backend", ["native", "onnx"])
 @pytest.mark.parametrize("kind", UPPER_HALVES)
-def test_no_stored_float_of_an_int8_engine_hides(int8_bundle, backend, kind):
-    engine = edgessm.load(int8_bundle, backend)
+def test_no_stored_float_hides(bundle, backend, kind):
+    engine = edgessm.load(bundle, backend)
     floats = [f for f in engine.manifest.state if f.storage in ("float32", "bfloat16")]
     assert len(floats) > 4
     for _ in paths_of(engine) if backend == "native" else [None]:
