@@ -24,6 +24,10 @@ class Ticks(NamedTuple):
     clock: Clock
 
 
+def gaps_since(last_time: float, times: np.ndarray) -> np.ndarray:
+    return times - np.concatenate([[last_time], times[:-1]])  # np.diff is slow for one event
+
+
 def advance(
     timing: Timing, clock: Clock, *, time: np.ndarray | None = None, gap: np.ndarray | None = None
 ) -> Ticks:
@@ -37,7 +41,7 @@ def advance(
         gap = gap.astype(np.float64)
         time = np.cumsum(np.concatenate([[last_time], gap]))[1:]
     else:
-        gap = np.diff(time, prepend=last_time)
+        gap = gaps_since(last_time, time)
         if fresh and timing.origin is None:
             gap[0] = timing.first_gap
             origin = time[0] - timing.first_gap

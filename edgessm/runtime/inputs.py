@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgessm.clock import Clock, Ticks, advance
+from edgessm.clock import Clock, Ticks, advance, gaps_since
 from edgessm.errors import EventError
 from edgessm.signature import Features, Ids, Signature, Timing
 
@@ -64,11 +64,25 @@ def _columns(signature: Signature, given: Mapping[str, Any]) -> dict[str, np.nda
     return columns
 
 
-def _array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: Any) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        pass
+    try:  # NumPy declines a torch tensor that has a gradient, is bfloat16 or lies on a GPU
+        return np.asarray(_listed(value))
     except (ValueError, TypeError, RuntimeError) as error:
         raise EventError(f"{name} is not an array: {error}") from None
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_listed(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    array = as_array(name, value)
     if array.ndim != 1 + (name == "x") and array.shape != (0,):
         each = "vector" if name == "x" else "value"
         raise EventError(f"{name} must be one {each} in step(), and one per event in run().")
@@ -78,7 +92,7 @@ def _array(name: str, value: Any) -> np.ndarray:
 def _refuse(bad: np.ndarray | np.bool_, name: str, values: np.ndarray, reason: str) -> None:
     if bad.any():
         at = int(bad.argmax())
-        raise EventError(f"{name} {values[at]} {reason}.", index=at if len(bad) > 1 else None)
+        raise EventError(f"{name} {values[at]} {reason}.", index=at if bad.size > 1 else None)
 
 
 def _numbers(name: str, values: np.ndarray) -> np.ndarray:
@@ -128,7 +142,7 @@ def _times(timing: Timing, name: str, values: np.ndarray) -> np.ndarray:
 def _ticks(timing: Timing, clock: Clock, name: str, values: np.ndarray) -> Ticks:
     with np.errstate(over="ignore", invalid="ignore"):
         ticks = advance(timing, clock, **{name: values})
-        gaps = values if name == "gap" else np.diff(values, prepend=clock.last_time)
+        gaps = values if name == "gap" else gaps_since(clock.last_time, values)
     backwards = "is negative" if name == "gap" else "is before the last event's"
     _refuse(gaps < 0, name, values, backwards)
     too_far = (gaps > LARGEST_FLOAT32) | (np.abs(ticks.gap) > LARGEST_FLOAT32)

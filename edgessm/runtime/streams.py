@@ -9,7 +9,7 @@ from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock, Ticks
 from edgessm.errors import EdgessmError, EventError
 from edgessm.runtime.engine import Engine, Outputs, split, width
-from edgessm.runtime.inputs import LARGEST_FLOAT32, Checked, check_events, check_values
+from edgessm.runtime.inputs import LARGEST_FLOAT32, Checked, as_array, check_events, check_values
 
 Refusals = dict[int, str]  # why an event was not taken, by its index
 
@@ -44,13 +44,11 @@ class Streams:
 
         Inputs and outputs are [streams, events].
         """
-        given = self._arrays(columns, axes=2)
-        shape = (len(self), self._check_stream(0, given).length)
-        inputs, unknown = self._contents(given, shape)
+        given, unknown = self._contents(self._arrays(columns, axes=2))
+        shape = next(iter(given.values())).shape[:2]
         rows = np.empty((*shape, width(self.engine.outputs)), np.float32)
         if rows.size:
-            ticks = self._ticks(given) if self.engine.signature.timing else None
-            self._run(given | inputs, ticks, rows)
+            self._run(given, self._ticks(given) if self.engine.signature.timing else None, rows)
         return self._outputs(rows, unknown)
 
     def feed(self, stream: Any, **columns: Any) -> Fed:
@@ -93,9 +91,9 @@ class Streams:
     def _run(self, columns: Outputs, ticks: Ticks | None, rows: np.ndarray) -> None:
         """The events have passed the checks, so only a stream's own health can refuse one."""
         stream = np.repeat(np.arange(len(self)), rows.shape[1])
-        flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in columns.items()}
-        events = check_values(self.engine.signature, flat)
-        for at, reason in self._feed(stream, events.columns, rows.reshape(len(stream), -1)).items():
+        for at, reason in self._feed(
+            stream, _joined(columns), rows.reshape(len(stream), -1)
+        ).items():
             raise EdgessmError(f"Stream {stream[at]}: {reason}")
 
     def _clocks(self) -> np.ndarray:
@@ -120,10 +118,7 @@ class Streams:
         for name, values in columns.items():
             if values is None:
                 continue
-            try:
-                arrays[name] = np.asarray(values)
-            except (ValueError, TypeError) as error:
-                raise EventError(f"{name} is not an array: {error}") from None
+            arrays[name] = as_array(name, values)
             if arrays[name].ndim != axes + (name == "x") or len(arrays[name]) != len(self):
                 wanted = [str(len(self)), *["events"] * (axes - 1), *["features"] * (name == "x")]
                 raise EventError(f"{name} must be [{', '.join(wanted)}], not {arrays[name].shape}.")
@@ -138,34 +133,27 @@ class Streams:
         except EventError as error:
             raise EventError(f"Stream {stream}: {error}") from None
 
-    def _contents(
-        self, given: Outputs, shape: tuple[int, int]
-    ) -> tuple[Outputs, np.ndarray | None]:
-        """Ids and features, checked as if they were one long stream."""
-        flat = {
-            n: x.reshape(-1, *x.shape[2:]) for n, x in given.items() if n not in ("time", "gap")
-        }
-        if not flat:
-            return {}, None
+    def _contents(self, given: Outputs) -> tuple[Outputs, np.ndarray | None]:
+        """The values, checked as if they were one long stream."""
         try:
-            untimed = self.engine.signature.model_copy(update={"timing": None})
-            checked = check_values(untimed, flat)
+            checked = check_values(self.engine.signature, _joined(given))
         except EventError as error:
-            self._check_stream((error.index or 0) // shape[1], given)  # it names the stream
+            at = error.index // next(iter(given.values())).shape[1] if error.index else 0
+            self._check_stream(at, given)  # it names the stream
             raise
+        shape = (len(self), checked.length // len(self))
         columns = {name: x.reshape(*shape, *x.shape[1:]) for name, x in checked.columns.items()}
         return columns, None if checked.unknown is None else checked.unknown.reshape(shape)
 
     def _ticks(self, given: Outputs) -> Ticks:
         """Time simply goes on in most streams. The others get a session's checks, one by one."""
         name = "time" if "time" in given else "gap"
-        numeric = given[name].dtype.kind in "iuf"
-        values = given[name].astype(np.float64) if numeric else np.full(given[name].shape, np.nan)
+        values = given[name]
         last_time, origin = self._clocks().T.copy()
         with np.errstate(all="ignore"):
-            joined = np.column_stack([last_time, values])
+            joined = np.concatenate([last_time[:, None], values], axis=1)
             times = values if name == "time" else np.cumsum(joined, axis=1)[:, 1:]
-            gaps = np.diff(joined) if name == "time" else values
+            gaps = values - joined[:, :-1] if name == "time" else values
             elapsed = times - origin[:, None]
         timing = self.engine.signature.timing
         limit = np.inf if timing is None or timing.max_time is None else timing.max_time
@@ -176,3 +164,8 @@ class Streams:
             assert ticks is not None
             gaps[at], elapsed[at], restarted[at], (last_time[at], origin[at]) = ticks
         return Ticks(gaps, elapsed, restarted, Clock(last_time, origin))  # type: ignore[arg-type]
+
+
+def _joined(columns: Outputs) -> Outputs:
+    """From [streams, events] to the events of one stream after another's."""
+    return {name: x.reshape(len(x) * x.shape[1], *x.shape[2:]) for name, x in columns.items()}

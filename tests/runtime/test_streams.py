@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import edgessm
 from edgessm.errors import EdgessmError, EventError
@@ -46,6 +47,10 @@ def test_a_bad_call_changes_no_stream(engine):
     before = streams.states().copy()
     with pytest.raises(EventError, match=r"Stream 1: time 0\.0 is before"):
         streams.step(type=[0, 1], time=[2, 0])
+    with pytest.raises(EventError, match="Stream 1: Event 0: time nan is not finite"):
+        streams.run(type=[[0, 1], [0, 1]], time=[[2, 3], [np.nan, 3]])
+    with pytest.raises(EventError, match="one row per event"):
+        streams.run(type=[[0, 1], [0, 1]], time=[[2], [2]])
     for stream in [0, 2], [0, -1], [0, 0.5], [0]:
         with pytest.raises(EventError, match=r"numbered 0 to 1|one stream for each"):
             streams.feed(stream, type=[0, 1], time=[2, 2])
@@ -61,3 +66,11 @@ def test_threads_share_an_engine(engine):
     with ThreadPoolExecutor(4) as threads:
         for at, outputs in enumerate(threads.map(work, range(4))):
             assert_same_bits(outputs, engine.session().run(type=TYPES[at], gap=GAPS[at]))
+
+
+def test_tensors_that_numpy_declines_are_taken(engine):
+    gaps = torch.tensor([0.5, 2.0], dtype=torch.bfloat16, requires_grad=True)
+    for new, call in (lambda: engine.streams(2), "step"), (engine.session, "run"):
+        taken = (getattr(new(), call)(type=[1, 2], gap=x) for x in (gaps, [0.5, 2.0]))
+        assert_same_bits(*taken)
+    assert_same_bits(*(engine.session().step(type=1, gap=x) for x in (gaps[0], 0.5)))
