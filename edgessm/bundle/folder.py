@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from edgessm.bundle.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from edgessm.bundle.manifest import FORMAT_VERSION, INITIAL_STATE, MANIFEST, Manifest
 from edgessm.errors import BundleError
 from edgessm.files import sibling
 
-_AGAIN = "Copy the bundle again, or export it anew."
+_ELSEWHERE = "Choose another path with -o."
+_AGAIN = "Copy the bundle again, or delete it and export it anew."
 
 
 def is_bundle(path: Path) -> bool:
@@ -22,6 +24,11 @@ def is_bundle(path: Path) -> bool:
         return {"format_version", "fingerprint", "sha256"} <= set(_fields(path))
     except BundleError:
         return False
+
+
+def resembles_bundle(path: Path) -> bool:
+    """Whether `path` is meant as a bundle and not as a model, even if it is too damaged to open."""
+    return is_bundle(path) or (path / INITIAL_STATE).is_file()
 
 
 def _fields(folder: Path) -> dict:
@@ -69,22 +76,42 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
 @contextmanager
 def drafting(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `destination` if the block succeeds."""
-    destination = destination.resolve()
-    check_replaceable(destination)
-    draft = sibling(destination)
-    draft.mkdir(parents=True)
+    destination = Path(os.path.realpath(destination))  # `resolve` raises on a loop of links
+    with _writing(destination):
+        check_replaceable(destination)
+        new_parents = [folder for folder in destination.parents if not folder.exists()]
+        draft = sibling(destination)
+        draft.mkdir(parents=True)
     try:
         yield draft
-        check_replaceable(destination)
-        _replace(destination, draft)
+        with _writing(destination):
+            check_replaceable(destination)
+            _replace(destination, draft)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):  # they stay if anything is in them
+            for folder in new_parents:
+                folder.rmdir()
+
+
+@contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    """Name the path that the user chose, and not the hidden draft's."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise BundleError(f"{destination} cannot be written: {reason}. {_ELSEWHERE}") from None
 
 
 def check_replaceable(destination: Path) -> None:
     empty = destination.is_dir() and not any(destination.iterdir())
-    if destination.exists() and not empty and not is_bundle(destination):
-        raise BundleError(f"{destination} exists and is not a bundle. Choose another path with -o.")
+    if os.path.lexists(destination) and not empty and not is_bundle(destination):
+        raise BundleError(f"{destination} exists and is not a bundle. {_ELSEWHERE}")
+    if destination.exists() and not os.access(destination, os.W_OK):
+        raise BundleError(f"{destination} is read-only. {_ELSEWHERE}")
+    if destination.exists() and destination.samefile(os.curdir):  # the shell would lose its folder
+        raise BundleError(f"A bundle cannot replace the current folder. {_ELSEWHERE}")
 
 
 def _replace(destination: Path, draft: Path) -> None:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from edgessm.bundle import resembles_bundle
 from edgessm.errors import CheckpointError
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
@@ -25,6 +26,8 @@ class Source(NamedTuple):
 def locate(source: str | Path) -> Source:
     """The weights of a file, a folder or a Hugging Face name."""
     path = Path(source).expanduser()
+    if resembles_bundle(path):
+        raise CheckpointError("this is a bundle. Pass the model that it was exported from.")
     if path.is_dir():
         return Source(_weights_in(path), path.resolve().name)
     if path.exists():

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import edgessm
+from edgessm.bundle import resembles_bundle
 from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
 from edgessm.data.events import distinct
 from edgessm.data.table import listed
 from edgessm.errors import DataError, EdgessmError
 from edgessm.harness.quality import Quadrature, Quality, Session, measure
 from edgessm.signature import Signature
+from edgessm.targets.packages import naming_missing_packages
 
 
 class _Subject(NamedTuple):
@@ -22,6 +24,7 @@ class _Subject(NamedTuple):
     signature: Signature
 
 
+@naming_missing_packages()
 def evaluate(
     model: str | PathLike[str],
     events: str | PathLike[str] | Events,
@@ -39,7 +42,7 @@ def evaluate(
     `points` apply to a point process with no `surprise`, whose intensity is integrated by peeking.
     """
     quadrature = Quadrature.named(integral, points)
-    if (Path(model) / "manifest.json").exists():
+    if resembles_bundle(Path(model)):
         if settings:
             raise EdgessmError("a bundle's settings are fixed. Pass --set when you export it.")
         engine = edgessm.load(model, backend=backend)

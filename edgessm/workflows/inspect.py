@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgessm.bundle import Manifest, open_bundle
-from edgessm.bundle.manifest import MANIFEST
+from edgessm.bundle import Manifest, open_bundle, resembles_bundle
 from edgessm.errors import EdgessmError
 from edgessm.signature import Record
+from edgessm.targets.packages import naming_missing_packages
 
 if TYPE_CHECKING:
     from edgessm.importers import LoadedModel
@@ -26,6 +26,7 @@ class Inspection(Record):
     settings: dict[str, Any] = {}
 
 
+@naming_missing_packages()
 def inspect(
     source: "Model",
     *,
@@ -34,7 +35,7 @@ def inspect(
     weights: str | PathLike[str] | None = None,
     example: "Example | None" = None,
 ) -> Inspection:
-    if not (isinstance(source, str | PathLike) and (Path(source) / MANIFEST).is_file()):
+    if not (isinstance(source, str | PathLike) and resembles_bundle(Path(source))):
         from edgessm.workflows.sources import load_source  # a bundle is inspected without torch
 
         return _inspect_model(

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -80,3 +81,30 @@ def test_only_a_bundle_is_replaced(tmp_path, name):
         with pytest.raises(BundleError, match="not a bundle"), drafting(destination):
             pass
     assert list(contents(tmp_path).values()) == [b'{"name": "my web app"}']
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("../file/below", "below cannot be written"), ("../loop", "not a bundle"), (".", "current")],
+)
+def test_an_unusable_destination_is_named(tmp_path, monkeypatch, name, cause):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    with pytest.raises(BundleError, match=cause), drafting(Path(name)):
+        pass
+
+
+def test_a_read_only_bundle_is_not_replaced(bundle, monkeypatch):
+    monkeypatch.setattr("os.access", lambda *_: False)  # modes do not bind the superuser
+    with pytest.raises(BundleError, match="read-only"), drafting(bundle):
+        pass
+
+
+def test_a_bundle_is_never_taken_for_a_checkpoint(bundle):
+    with pytest.raises(EdgessmError, match="this is a bundle"):
+        edgessm.convert(bundle)
+    (bundle / "manifest.json").unlink()
+    with pytest.raises(BundleError, match=r"no manifest\.json"):
+        edgessm.inspect(bundle)
