@@ -7,6 +7,7 @@ from edgessm.errors import EdgessmError
 from edgessm.targets.packages import naming_missing_packages
 
 # Imported on first use, so that running a bundle never loads torch.
+# `__init__.pyi` has the same names for type checkers.
 _HOMES = {
     "Remote": "edgessm.targets.remote",
     "bench": "edgessm.workflows.bench",
@@ -39,3 +40,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'edgessm' has no attribute '{name}'")
     with naming_missing_packages():
         return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
