@@ -1,5 +1,7 @@
 """The command line: one thin file per command, each importing its workflow only when it runs."""
 
+import json
+import signal
 import sys
 
 import typer
@@ -45,9 +47,17 @@ app.command()(doctor.doctor)
 
 def main() -> None:
     """Exit with 0 when done, 1 when a check fails, and 2 on bad input or a missing requirement."""
+    # Unwinding removes half-written output, as it does after Ctrl-C.
+    usual = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         with naming_missing_packages():
             app()
     except (EdgessmError, OSError) as error:
         print(f"edgessm: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, CheckError) else 2)
+        if not isinstance(error, CheckError):
+            sys.exit(2)
+        if "--json" in sys.argv:  # a failed check is a result, and a script is waiting for it
+            print(json.dumps({"passed": False, "reason": str(error)}))
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, usual)

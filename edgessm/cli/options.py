@@ -7,6 +7,15 @@ from typer import Argument, Option
 
 from edgessm.errors import EdgessmError
 
+
+def count(text: str) -> int:
+    """A number of events, which may be written as 10_000_000, 10,000,000 or 1e7."""
+    number = float(str(text).replace(",", ""))
+    if not number.is_integer():
+        raise ValueError(text)
+    return int(number)
+
+
 Bundle = Annotated[Path, Argument(help="A folder written by `edgessm export`.")]
 Backend = Annotated[str, Option(help="native, onnx, cuda, tensorrt, onnx:cuda or onnx:tensorrt.")]
 Target = Annotated[
@@ -26,7 +35,12 @@ Budget = Annotated[
     Option(metavar="FRACTION|none", help="The error allowed; 0.03 at 8 bits, 0.06 at 4."),
 ]
 CheckEvents = Annotated[
-    int | None, Option(help="The length of the check; 100,000 unless the model is large.")
+    int | None,
+    Option(
+        parser=count,
+        metavar="EVENTS",
+        help="The check's length; 100,000 unless the model is large.",
+    ),
 ]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run the sweep on this Dask cluster.")
@@ -67,14 +81,6 @@ def parse_budget(text: str | None) -> float | Literal["default"] | None:
         return None if text.lower() == "none" else float(text)
     except ValueError:
         raise EdgessmError(f"--budget {text}: pass a fraction such as 0.03, or none.") from None
-
-
-def count(text: str) -> int:
-    """A number of events, which may be written as 10_000_000, 10,000,000 or 1e7."""
-    number = float(str(text).replace(",", ""))
-    if not number.is_integer():
-        raise ValueError(text)
-    return int(number)
 
 
 def precision(int8: bool, int4: bool) -> str:

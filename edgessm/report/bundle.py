@@ -22,7 +22,7 @@ def print_export(manifest: Manifest, in_full: bool = False) -> None:
         _print_check(manifest, manifest.check)
     if manifest.precision != "float32":
         _print_formats(manifest)
-    if manifest.outlook:
+    if manifest.outlook and manifest.outlook.findings:
         print_outlook(manifest.outlook, in_full)
     if manifest.policy:
         _print_policy(manifest.policy, manifest.state[-1].size_bytes)
@@ -43,8 +43,8 @@ def _print_formats(manifest: Manifest) -> None:
     if manifest.float32_state_bytes:
         share = manifest.state_bytes / manifest.float32_state_bytes
         say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
-    counts = Counter(manifest.formats.values())
-    say("Formats: " + "; ".join(f"{count} × {format}" for format, count in counts.items()) + ".")
+    if counts := Counter(manifest.formats.values()):
+        say("Formats: " + "; ".join(f"{n} × {format}" for format, n in counts.items()) + ".")
     widened = defaultdict(list)
     for part in manifest.widened:
         widened[manifest.formats[part]].append(part)

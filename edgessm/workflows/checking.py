@@ -97,7 +97,8 @@ def enforce(check: Check, budget: float | None, outlook: Outlook) -> None:
     risks = {f.check: f for f in reversed(outlook.findings) if not f.passed}.values()
     hints = "".join(f"\n  {f.check} in {f.layer}: {f.detail}. {f.remedy}" for f in risks)
     for result in check.results:
-        run = f"Over {result.events:,} events of {check.source}"
+        events = check.source if check.simulated else f"events of {check.source}"
+        run = f"Over {result.events:,} {events}"
         if not math.isfinite(result.worst_error):
             raise CheckError(
                 f"{run}, the model or its {result.backend} engine gave values that are not finite. "

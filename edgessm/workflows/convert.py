@@ -79,6 +79,10 @@ def convert(
     inputs settle what its code leaves open. With `window`, the engine runs the model afresh on
     that many events, every `hop` events. `reset` names the policy to run inside the engine.
     """
+    state_bits, angle_bits, weight_bits, round_every, budget = map(
+        _plain, (state_bits, angle_bits, weight_bits, round_every, budget)
+    )
+    horizon, check_events, window, hop = map(_plain, (horizon, check_events, window, hop))
     asked = Precision(
         precision, state_bits, angle_bits, weight_bits, rounding, angle_form, round_every
     )
@@ -148,12 +152,20 @@ def convert(
     return Exported(path, manifest)
 
 
+def _plain(option: Any) -> Any:
+    """A NumPy or torch scalar as Python's, and a count that is written like 1e5 as an integer."""
+    value = option.item() if getattr(option, "shape", None) == () else option
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _check_numbers(budget: object, check_events: int | None, horizon: int) -> None:
     if budget is not None and not (isinstance(budget, int | float) and 0 < budget < 1):
-        raise ExportError(f"--budget {budget}: pass a fraction such as 0.03, or none.")
-    if check_events is not None and check_events < 0:
-        raise ExportError("--check-events must not be negative.")
-    if not 1 <= horizon <= 1e18:
+        raise ExportError(
+            f"--budget {budget}: pass a fraction such as 0.03, or none (None in Python)."
+        )
+    if check_events is not None and not (isinstance(check_events, int) and check_events >= 0):
+        raise ExportError("--check-events must be whole, and must not be negative.")
+    if not (isinstance(horizon, int) and 1 <= horizon <= 1e18):
         raise ExportError(f"--horizon {horizon}: pass the number of events that a session may see.")
 
 

@@ -1,6 +1,8 @@
 """What an export does about its budget, and about bad options."""
 
+import json
 import shutil
+import signal
 import sys
 
 import numpy as np
@@ -97,7 +99,7 @@ def test_an_export_needs_no_system_compiler(tmp_path, monkeypatch):
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Runs `edgessm export` on a small MHP, and gives the exit code and the message."""
+    """Runs `edgessm export` on a small MHP, and gives the exit code and what it printed."""
     monkeypatch.chdir(tmp_path)
     saved.save(point_process(n_layers=1, d_state=4), tmp_path / "model.pt")
 
@@ -106,14 +108,31 @@ def command(tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit) as stop:
             main()
         assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
-        return stop.value.code, capsys.readouterr().err
+        return stop.value.code, capsys.readouterr()
 
     return run
 
 
 def test_a_miss_with_named_bits_is_exit_1(command):
-    code, message = command("--weight-bits 4 --budget 0.001 --check-events 300")
-    assert code == 1 and "Nothing was written" in message
+    code, printed = command("--weight-bits 4 --budget 0.001 --check-events 3e2 --json -o new/a/b")
+    assert code == 1 and "Nothing was written" in printed.err
+    result = json.loads(printed.out)
+    assert not result["passed"] and result["reason"].startswith("Over 300 simulated events,")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_export_leaves_nothing(command, monkeypatch, number):
+    monkeypatch.setattr(
+        "edgessm.workflows.convert.step_graph", lambda *_: signal.raise_signal(number)
+    )
+    assert command("-o new/model")[0] == 128 + number
+
+
+def test_options_may_be_any_scalars(tmp_path):
+    numbers = {"budget": np.float32(0.5), "window": np.int64(4), "hop": torch.tensor(2)}
+    bundle = edgessm.convert(Abreast(a=Leaky(2.0)), tmp_path / "toy", check_events=2e1, **numbers)
+    manifest = edgessm.load(bundle).manifest
+    assert (manifest.budget, manifest.window, manifest.hop) == (0.5, 4, 2)
 
 
 @pytest.mark.parametrize(
@@ -140,5 +159,5 @@ def test_a_miss_with_named_bits_is_exit_1(command):
     ],
 )
 def test_a_bad_option_is_exit_2_with_its_cause(command, options, cause):
-    code, message = command(options)
-    assert code == 2 and cause in message and "Traceback" not in message
+    code, printed = command(options)
+    assert code == 2 and cause in printed.err and "Traceback" not in printed.err
