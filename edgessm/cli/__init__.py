@@ -1,8 +1,11 @@
 """The command line: one thin file per command, each importing its workflow only when it runs."""
 
+import io
 import json
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
@@ -23,6 +26,8 @@ from edgessm.cli import (
 )
 from edgessm.errors import CheckError, EdgessmError
 from edgessm.targets.packages import naming_missing_packages
+
+CLOSED_PIPE = 141  # 128 + SIGPIPE
 
 app = typer.Typer(
     help="Turn trained state-space models into checked, per-event step engines.",
@@ -47,10 +52,10 @@ app.command()(doctor.doctor)
 
 def main() -> None:
     """Exit with 0 when done, 1 when a check fails, and 2 on bad input or a missing requirement."""
-    # Unwinding removes half-written output, as it does after Ctrl-C.
-    usual = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has a µ
     try:
-        with naming_missing_packages():
+        with _exiting_as_signalled(), naming_missing_packages():
             app()
     except (EdgessmError, OSError) as error:
         print(f"edgessm: {error}", file=sys.stderr)
@@ -59,5 +64,17 @@ def main() -> None:
         if "--json" in sys.argv:  # a failed check is a result, and a script is waiting for it
             print(json.dumps({"passed": False, "reason": str(error)}))
         sys.exit(1)
+
+
+@contextmanager
+def _exiting_as_signalled() -> Iterator[None]:
+    """Unwind, which removes half-written output, and give the code that a shell expects."""
+    usual = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop.__context__, BrokenPipeError):  # typer's 1 would mean a failed check
+            sys.exit(CLOSED_PIPE)
+        raise
     finally:
         signal.signal(signal.SIGTERM, usual)
