@@ -12,7 +12,7 @@ from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import track
 from edgessm.models.base import StreamModel
 from edgessm.quant import Plan, Precision, Quantizer
-from edgessm.quant.allocation import allocate
+from edgessm.quant.allocation import allocate, without_dear_angles
 from edgessm.runtime import Engine, start
 from edgessm.runtime.engine import width
 from edgessm.workflows.calibration import calibrate
@@ -64,7 +64,7 @@ def write_within_budget(
         if max(errors.worst().values()) > target:
             on_progress("finding the parts that need more bits")
             plan = widen(quantizer, plan, twin, stream, target, scratch / "search")
-            built = scratch / "widened"
+            plan, built = without_dear_angles(quantizer, plan), scratch / "widened"
             manifest = write_native(graph := quantizer.apply(plan), name, built)
     for part in list(built.iterdir()):
         shutil.move(part, folder)

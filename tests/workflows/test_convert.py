@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,3 +162,9 @@ def test_options_may_be_any_scalars(tmp_path):
 def test_a_bad_option_is_exit_2_with_its_cause(command, options, cause):
     code, printed = command(options)
     assert code == 2 and cause in printed.err and "Traceback" not in printed.err
+
+
+def test_accumulators_do_not_make_a_rotating_state_larger_than_float32s(tmp_path):
+    model = Path(__file__).parents[1] / "golden/s5_pytorch_block"
+    manifest = edgessm.convert(model, tmp_path / "b", precision="int8", check_events=2000).manifest
+    assert manifest.state_bytes < manifest.float32_state_bytes
