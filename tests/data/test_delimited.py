@@ -12,7 +12,7 @@ CLEAN = "sequence,time,type\n2,0.5,오류\n2,1.25,café\n10,0.25,café\n"
 SEMICOLONS = CLEAN.replace(",", ";")
 AS_SAVED = {
     "clean": CLEAN,
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": CLEAN.replace("\n", "\r"),
     "unicode text from a spreadsheet": CLEAN.replace(",", "\t").encode("utf-16"),
@@ -74,7 +74,7 @@ def test_events_are_sorted_by_sequence_and_time_and_ties_keep_their_order(tmp_pa
         ("time;x0\n1.500;0,5\n", "row 2: '1.500'.*--decimal"),
         ("time;x0\n0.5;1\n0,7;1\n", "row 3: '0,7'.*--decimal"),
         ("time,type\n1,오류\n".encode("cp949"), "line 2.*--encoding"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
