@@ -12,7 +12,7 @@ _EXPONENT = 0x7F80  # of a bfloat16, which is also the upper half of a float32
 
 
 class FiniteTest:
-    """Reads the fields that the manifest lists for a check."""
+    """Reads the fields that the manifest lists for a check, in one state or in rows of them."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._before = _upper_halves(manifest, "before")
@@ -35,7 +35,7 @@ def _upper_halves(manifest: Manifest, *checks: FiniteCheck) -> np.ndarray:
 
 
 def _all_finite(state: np.ndarray, positions: np.ndarray) -> bool:
-    halves = state[: len(state) // 2 * 2].view(np.uint16).take(positions)
+    halves = state[..., : state.shape[-1] // 2 * 2].view(np.uint16).take(positions, axis=-1)
     return bool((halves & _EXPONENT).max(initial=0) != _EXPONENT)
 
 

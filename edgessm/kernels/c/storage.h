@@ -10,6 +10,9 @@ INLINE int lanes_at(int i, int extent) {
 }
 
 INLINE vfloat vround_bfloat16(vfloat x) {
+#ifdef KEEPS_NAN
+  if (x != x) return NAN; /* a GPU's own NaN is 0x7FFFFFFF, which would carry over into -0 */
+#endif
   const vint bits = bits_of(x);
   return from_bits((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
 }

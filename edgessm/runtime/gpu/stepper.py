@@ -8,7 +8,9 @@ import numpy as np
 from edgessm.bundle.launches import RESTART, EntryLaunches
 from edgessm.bundle.manifest import Manifest
 from edgessm.clock import Ticks
+from edgessm.errors import StateError
 from edgessm.runtime.engine import Engine, Session
+from edgessm.runtime.finite import FiniteTest
 from edgessm.runtime.gpu.driver import Gpu, Queue
 from edgessm.runtime.inputs import Checked
 
@@ -27,6 +29,8 @@ class Stepper(ABC):
         self._host = np.zeros((streams, stride_bytes), np.uint8)
         self._state_bytes = manifest.state_bytes
         self._on_device = False
+        self._is_finite = FiniteTest(manifest)
+        self._unchecked = False  # whether `_host` has floats that no check has read yet
         start = next((f.offset_bytes for f in manifest.state if f.role == "clock"), None)
         clocks = self._host[:, :0] if start is None else self._host[:, start : start + 16]
         self.clocks = clocks.view(np.float64)
@@ -41,16 +45,23 @@ class Stepper(ABC):
             self.clocks[:], self._on_device = clocks, False
         return self._host[:, : self._state_bytes]
 
-    def run(self, entry: str, inputs: Inputs, rows: np.ndarray) -> None:
-        """Write the outputs of each event side by side in `rows`, [streams, events, values]."""
+    def run(self, entry: str, inputs: Inputs, rows: np.ndarray) -> int:
+        """Write the outputs of each event side by side in `rows`, [streams, events, values].
+
+        Gives the number of events taken: all streams stop at a state that is seen not to be finite.
+        """
         self.gpu.enter()
         if not self._on_device:
             self._send_states(self._host)
-            self._on_device = True
+            self._on_device = self._unchecked = True
         at_once = self._most_events(entry)
         for start in range(0, rows.shape[1], at_once):
+            if self._unchecked and not self._is_finite.before(self._host):
+                return start
+            self._unchecked = False
             part = np.s_[:, start : start + at_once]
             self._run(entry, {name: x[part] for name, x in inputs.items()}, rows[part])
+        return rows.shape[1]
 
     @abstractmethod
     def _most_events(self, entry: str) -> int:
@@ -81,13 +92,19 @@ class GpuSession(Session):
 
     def _run(self, events: Checked, rows: np.ndarray) -> None:
         inputs = model_inputs(events.columns, events.ticks)
-        self._stepper.run("step", {name: x[None] for name, x in inputs.items()}, rows[None])
+        taken = self._stepper.run("step", {name: x[None] for name, x in inputs.items()}, rows[None])
+        if taken < events.length:
+            self._fail_from(taken, rows)
         if events.ticks:
             self._clock()[:] = events.ticks.clock
-        self._check_after(rows)  # fetching the state before each event would cost more than it
+        self._check_after(rows)
 
     def _peek(self, gap: float, row: np.ndarray) -> None:
-        self._stepper.run("peek", {"gap": np.full((1, 1), gap, np.float32)}, row[None, None])
+        if not self._stepper.run(
+            "peek", {"gap": np.full((1, 1), gap, np.float32)}, row[None, None]
+        ):
+            raise StateError
+        self._check_after(row[None])
 
 
 def model_inputs(columns: Inputs, ticks: Ticks | None) -> dict[str, np.ndarray]:

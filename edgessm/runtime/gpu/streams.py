@@ -3,6 +3,7 @@
 import numpy as np
 
 from edgessm.clock import Ticks
+from edgessm.errors import EdgessmError, StateError
 from edgessm.runtime.engine import Engine, Outputs
 from edgessm.runtime.gpu.stepper import Stepper, model_inputs
 from edgessm.runtime.streams import Streams
@@ -22,6 +23,13 @@ class GpuStreams(Streams):
         return self._stepper.clocks
 
     def _run(self, columns: Outputs, ticks: Ticks | None, rows: np.ndarray) -> None:
-        self._stepper.run("step", model_inputs(columns, ticks), rows)
-        if ticks:
+        taken = self._stepper.run("step", model_inputs(columns, ticks), rows)
+        if ticks and taken:
             self._stepper.clocks[:] = np.transpose(ticks.clock)
+        if taken < rows.shape[1] or not np.isfinite(rows).all():
+            self._check_states()
+
+    def _check_states(self) -> None:
+        for stream, state in enumerate(self.states()):
+            if not self.engine.is_finite.after(state):
+                raise EdgessmError(f"Stream {stream}: {StateError()}")

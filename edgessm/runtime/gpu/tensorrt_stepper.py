@@ -1,7 +1,7 @@
 """Runs TensorRT engines on one stream. A step reads one copy of the state and writes the other."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class TensorRtStepper(Stepper):
         self._offsets |= {name: self._offsets[first] for name, first in form.joined_parts().items()}
         self._sides = [DeviceMemory(self.gpu, size) for _ in range(2)]
         self._side = 0  # the one that is current
+        hiding = (field.name for field in form.manifest.state if field.finite_check == "before")
+        self._watched = [name for name in hiding if name in self._parts]  # none in a plugin's state
         self._calls: dict[tuple[str, int, bool], _Call] = {}
 
     def _most_events(self, entry: str) -> int:
@@ -42,6 +44,14 @@ class TensorRtStepper(Stepper):
             self._calls[key] = self._call(entry, 1 if events == 1 else self._form.most_events)
         self._calls[key].run(self._form.tensors(entry, inputs, rows), events)
         self._side ^= entry == "step"
+        if entry == "step" and self._watched:
+            self._fetch_watched()
+
+    def _fetch_watched(self) -> None:
+        """TensorRT's own operators may drop a NaN, so the host reads the floats that hide one."""
+        self._fetch_parts(self._host, self._watched)
+        self.queue.wait()
+        self._unchecked = True
 
     def _call(self, entry: str, most_events: int) -> "_Call":
         sides = {"state": self._sides[self._side], "next": self._sides[1 - self._side]}
@@ -58,8 +68,12 @@ class TensorRtStepper(Stepper):
                 self.queue.send(side.address + self._offsets[name], states[0, part])
 
     def _fetch_states(self, states: np.ndarray) -> None:
-        for name, part in self._parts.items():
-            self.queue.fetch(states[0, part], self._sides[self._side].address + self._offsets[name])
+        self._fetch_parts(states, self._parts)
+
+    def _fetch_parts(self, states: np.ndarray, names: Iterable[str]) -> None:
+        current = self._sides[self._side].address
+        for name in names:
+            self.queue.fetch(states[0, self._parts[name]], current + self._offsets[name])
 
 
 class _Call:

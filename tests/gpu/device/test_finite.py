@@ -1,0 +1,94 @@
+"""A quantized state that is not finite is reported, whether it was loaded so or became so."""
+
+import numpy as np
+import pytest
+
+import edgessm
+from edgessm.errors import EdgessmError, StateError
+from edgessm.graph import Slot
+from edgessm.graph import node as ops
+from edgessm.quant import Quantizer
+from edgessm.quant.formats import StateFormat
+from edgessm.runtime.finite import run_through
+from tests.engines import assert_same_bits, graph_of
+from tests.gpu.device.conftest import bundle_of
+from tests.gpu.device.test_sessions import load
+
+CALM = np.ones((6, 4), np.float32)
+OVERFLOWING = CALM * np.float32([1, 1, 1e30, 1, 1, 1])[:, None]
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    """An int8 state behind a maximum, which could hide its NaNs from the output."""
+    slot = Slot("h", "recurrent", np.zeros(4, np.float32))
+
+    def step(x):
+        new = 0.5 * slot.read() + x * x
+        return {"h": new, "y": ops.apply("max", slot.read(), 0.25)}
+
+    quantizer = Quantizer(graph_of(step, 4, [slot]))
+    plan = dict.fromkeys(quantizer.plan("int8"), StateFormat(8))
+    return bundle_of(quantizer.apply(plan), tmp_path_factory.mktemp("finite"))
+
+
+@pytest.fixture(scope="module", params=["cuda", "tensorrt:plain"])
+def engine(request, bundle):
+    return load(bundle, request.param)
+
+
+def spoil(state, engine):
+    (scales,) = (field for field in engine.manifest.state if field.finite_check == "before")
+    assert scales.storage == "bfloat16"
+    state[scales.offset_bytes :][:2] = 0xFF
+
+
+def test_a_loaded_nan_is_reported_until_a_reset(engine):
+    session = engine.session()
+    expected = session.run(x=CALM)
+    spoil(session.state, engine)
+    saved = session.save()
+    for dead in (session, session, engine.session(saved)):
+        with pytest.raises(StateError):
+            dead.step(x=CALM[0])
+    assert session.save() == saved
+    session.reset()
+    assert_same_bits(session.run(x=CALM), expected)
+
+
+def test_an_overflow_on_the_device_is_reported_where_the_cpu_reports_it(engine, bundle):
+    errors = []
+    for session in (edgessm.load(bundle).session(), engine.session()):
+        with pytest.raises(StateError) as raised:
+            session.run(x=OVERFLOWING)
+        errors.append(raised.value)
+        with pytest.raises(StateError):
+            session.step(x=CALM[0])
+    assert [error.index for error in errors] == [3, 3]
+    np.testing.assert_allclose(errors[1].served["y"], errors[0].served["y"], rtol=0.02)
+
+
+def test_the_dead_one_of_many_streams_is_named(bundle):
+    streams = edgessm.load(bundle, "cuda").streams(2)
+    with pytest.raises(EdgessmError, match=r"Stream 1: .* not finite"):
+        streams.run(x=[CALM, OVERFLOWING])
+    streams.reset(1)
+    spoil(streams.states()[0], streams.engine)
+    with pytest.raises(EdgessmError, match=r"Stream 0: .* not finite"):
+        streams.step(x=CALM[:2])
+
+
+def test_the_kernels_make_no_plausible_answer_of_a_nan_in_any_field(log_bundle):
+    engine = edgessm.load(log_bundle, "cuda")
+    fields = [field for field in engine.manifest.state if field.finite_check == "before"]
+    assert fields
+    for field in fields:
+        session, event = engine.session(), {"type": [1], "gap": [1.0]}
+        session.run(**event)
+        session.save()  # which brings the state to the host
+        spoiled = session._stepper._host.copy()
+        session.run(**event)
+        gpu_nan = [0xFF, 0xFF, 0xFF, 0x7F][-field.size_bytes // field.size :]
+        spoiled[0, field.offset_bytes :][: field.size_bytes] = gpu_nan * field.size
+        session._stepper._send_states(spoiled)  # past the host's check
+        assert np.isnan(run_through(session, event)["surprise"]).all(), field.name
