@@ -45,6 +45,9 @@ def run(
     overdue: Annotated[
         float | None, _live("Report a key silent for so many expected gaps.")
     ] = None,
+    max_jump: Annotated[
+        float | None, _live("Later events can undo a jump of more typical gaps (1000).")
+    ] = None,
     unit_seconds: Annotated[float | None, _live("The seconds in the model's unit of time.")] = None,
     columns: "Columns | None" = None,
 ) -> None:
@@ -56,7 +59,7 @@ def run(
         raise EdgessmError("--json prints a summary, so the rows need a file: add -o FILE.")
     chosen = {"follow": follow, "state": state, "snapshot_seconds": snapshot_seconds}
     chosen |= {"history": history, "max_keys": max_keys, "reorder": reorder}
-    chosen |= {"overdue": overdue, "unit_seconds": unit_seconds}
+    chosen |= {"overdue": overdue, "max_jump": max_jump, "unit_seconds": unit_seconds}
     live: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
     if not (is_piped_by_line(events, output) or live):
         _sum_up(run(bundle, events, output, backend=backend, columns=columns), output, as_json)

@@ -13,6 +13,7 @@ from edgessm.data.fitting import check_times
 from edgessm.errors import DataError
 from edgessm.live.batch import Batch
 from edgessm.live.following import FollowedFile
+from edgessm.live.jumps import Undone
 from edgessm.live.lines import Lines, LineSource
 from edgessm.live.output import Output
 from edgessm.live.reader import Reader
@@ -34,7 +35,7 @@ class Runner:
         self, engine: Engine, store: Store, name: str, columns: Columns, live: Live, notify: Notify
     ) -> None:
         self._engine, self._store, self._live, self._notify = engine, store, live, notify
-        self._sessions = KeyedSessions(engine, store, live.max_keys)
+        self._sessions = KeyedSessions(engine, store, live.max_keys, live.max_jump)
         self._reader = Reader(name, engine.signature, columns, self._refuse)
         self.counts: Counter[str] = Counter()  # of this run: events, refused and overdue
         self.resumed = store.checkpoint()
@@ -85,7 +86,8 @@ class Runner:
 
     def _answer(self, batch: Batch | None) -> None:
         for part in self._parts(batch):
-            outputs, refused = self._step(part)
+            (outputs, refused), undone = self._step(part)
+            self._report_undone(part, undone)
             for at, reason in refused.items():
                 self._refuse(int(part.table.rows[at]), reason)
             if refused:
@@ -112,7 +114,7 @@ class Runner:
         self._events += len(batch)
         self.counts["events"] += len(batch)
 
-    def _step(self, batch: Batch) -> Fed:
+    def _step(self, batch: Batch) -> tuple[Fed, Undone]:
         def due(part: slice, outputs: Outputs) -> np.ndarray:
             return batch.times[part] + self._live.overdue_gaps * self._expected_gaps(outputs)
 
@@ -125,6 +127,16 @@ class Runner:
         assert timing
         forecast = forecast.reshape(len(forecast), -1)[:, 0].astype(np.float64)
         return np.where(forecast > 0, forecast, timing.typical_gap)
+
+    def _report_undone(self, batch: Batch, undone: Undone) -> None:
+        for at, given_up in undone.items():
+            line, key = int(batch.table.rows[at]), batch.keys[at]
+            message = (
+                f"{self._reader.source}, line {line}: time {batch.times[at]:.15g} contradicts the "
+                f"jump to {given_up:.15g}, so {repr(key) if key else 'the stream'} goes on from "
+                "its state before that jump. Disregard its rows from the jump up to this line."
+            )
+            self._notify(Notice("undone", message, line, key))
 
     def _report_overdue(self, now: float) -> None:
         for key, due in self._sessions.pop_overdue(now):
@@ -155,7 +167,7 @@ class Runner:
         self._judged, replayed, skipped = False, 0, Counter[str]()
         for records in self._store.history(REPLAYED_AT_ONCE):
             for part in self._parts(self._reader.reread(records, lambda _, x: skipped.update([x]))):
-                refused = self._step(part).refused
+                (_, refused), _ = self._step(part)
                 skipped.update(refused.values())
                 replayed += len(part) - len(refused)
         message = f"The bundle has changed, and warmed up on {replayed:,} recent events."

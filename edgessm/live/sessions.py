@@ -1,10 +1,11 @@
 """A session for each key: the busy ones in one array of states, and the rest in the store."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from edgessm.live.jumps import Jumps, Undone
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
@@ -17,11 +18,14 @@ DEFAULT_BYTES = 2**28
 
 
 class KeyedSessions:
-    def __init__(self, engine: Engine, store: Store, max_keys: int | None) -> None:
+    def __init__(self, engine: Engine, store: Store, max_keys: int | None, max_jump: float) -> None:
         self._store = store
         fitting = max(1, DEFAULT_BYTES // max(1, engine.state_bytes))
         self._capacity = max_keys or min(DEFAULT_KEYS, fitting)
         self._streams = engine.streams(self._capacity, reset=False)
+        timing, self._jumps = engine.signature.timing, None
+        if timing and max_jump:
+            self._jumps = Jumps(self._streams, store, max_jump * timing.typical_gap)
         self._slots: dict[str, int] = {}
         self._keys: list[str] = []  # by slot, as are the arrays
         self._last_use = np.zeros(self._capacity, np.int64)
@@ -29,21 +33,21 @@ class KeyedSessions:
         self._due = np.zeros(self._capacity)  # the time by which an event should come, or NaN
         self._calls = 0
 
-    def feed(self, keys: np.ndarray, inputs: Outputs, due: Due | None) -> Fed:
-        """Step each event in its key's session, as many at once as there is room for."""
-        fits = len(keys) <= self._capacity or len(set(keys)) <= self._capacity
-        size, pieces = len(keys) if fits else self._capacity, []
+    def feed(self, keys: np.ndarray, inputs: Outputs, due: Due | None) -> tuple[Fed, Undone]:
+        """Step each event in its key's session."""
+        pieces = []
         refused: Refusals = {}
-        for start in range(0, len(keys), size):
-            part = slice(start, start + size)
-            slots = self._slots_of(keys[part].tolist())
+        undone: Undone = {}
+        for part, slots, given_up in self._parts(keys, inputs.get("time")):
             self._unsaved[slots] = True
             fed = self._streams.feed(slots, **{name: x[part] for name, x in inputs.items()})
             if due:
                 self._expect(slots, due(part, fed.outputs), list(fed.refused))
             pieces.append(fed.outputs)
-            refused |= {start + at: reason for at, reason in fed.refused.items()}
-        return Fed({name: np.concatenate([x[name] for x in pieces]) for name in pieces[0]}, refused)
+            refused |= {part.start + at: reason for at, reason in fed.refused.items()}
+            undone |= {part.start + at: time for at, time in given_up.items()}
+        outputs = {name: np.concatenate([x[name] for x in pieces]) for name in pieces[0]}
+        return Fed(outputs, refused), undone
 
     def pop_overdue(self, now: float) -> list[tuple[str, float]]:
         """The keys that were due before `now`, and when. Each comes up once for a silence."""
@@ -58,6 +62,21 @@ class KeyedSessions:
         keys = {at: self._keys[at] for at in slots.tolist()}
         self._store.save((key, self._due[at], self._streams.save(at)) for at, key in keys.items())
         self._unsaved[slots] = False
+
+    def _parts(
+        self, keys: np.ndarray, times: np.ndarray | None
+    ) -> Iterator[tuple[slice, np.ndarray, Undone]]:
+        """Events that can be stepped at once, their slots, and the jumps that they undo."""
+        fits = len(keys) <= self._capacity or len(set(keys)) <= self._capacity
+        size = len(keys) if fits else self._capacity
+        for start in range(0, len(keys), size):
+            part = slice(start, start + size)
+            slots = self._slots_of(keys[part].tolist())
+            if self._jumps and times is not None:
+                for piece, undone in self._jumps.pieces(keys[part], slots, times[part]):
+                    yield slice(start + piece.start, start + piece.stop), slots[piece], undone
+            else:
+                yield part, slots, {}
 
     def _expect(self, slots: np.ndarray, due: np.ndarray, refused: list[int]) -> None:
         """The last event that each session took says when its next is due."""
@@ -97,3 +116,5 @@ class KeyedSessions:
             self._streams.load(slot, saved)
         self._slots[key], self._keys[slot], self._last_use[slot] = slot, key, self._calls
         self._due[slot] = math.nan if due is None else due
+        if self._jumps:
+            self._jumps.track(key, slot)

@@ -22,6 +22,7 @@ class Live:
     max_keys: int | None = None  # in memory
     reorder: float = 0.0  # how late an event may come, in the model's unit of time
     overdue: float | None = None  # in expected gaps; 0 is never
+    max_jump: float = 1000.0  # in typical gaps; a longer one can be undone, and with 0 none can
     unit_seconds: float | None = None  # how long the model's unit of time lasts
 
     def __post_init__(self) -> None:
@@ -37,10 +38,10 @@ class Live:
 
 
 class Notice(NamedTuple):
-    kind: Literal["refused", "overdue", "note"]
+    kind: Literal["refused", "overdue", "undone", "note"]
     message: str
-    line: int | None = None  # of a refusal
-    key: str | None = None  # of one that is overdue
+    line: int | None = None  # that was refused, or that undid a jump
+    key: str | None = None  # that is overdue, or whose jump was undone
 
 
 Notify = Callable[[Notice], object]

@@ -25,6 +25,10 @@ CREATE TABLE sessions (key TEXT PRIMARY KEY, due REAL, saved BLOB);
 CREATE INDEX by_due ON sessions (due) WHERE due IS NOT NULL;
 CREATE TABLE history (key TEXT, serial INTEGER, json TEXT, PRIMARY KEY (key, serial)) WITHOUT ROWID
 """
+_FALLBACKS = """
+CREATE TABLE IF NOT EXISTS fallbacks
+(key TEXT, time REAL, events_left INTEGER, saved BLOB, PRIMARY KEY (key, time))
+"""
 
 
 class Checkpoint(Record):
@@ -66,6 +70,33 @@ class Store:
 
     def drop_sessions(self) -> None:
         self._database.execute("DELETE FROM sessions")
+        self._database.execute("DELETE FROM fallbacks")
+
+    def keep_fallback(self, key: str, time: float, events: int, saved: bytes) -> None:
+        """Keep a session as it was at `time`, for the key's next `events`."""
+        query = "INSERT OR REPLACE INTO fallbacks VALUES (?, ?, ?, ?)"
+        self._database.execute(query, [key, time, events, saved])
+
+    def has_fallback(self, key: str) -> bool:
+        query = "SELECT 1 FROM fallbacks WHERE key = ?"
+        return self._database.execute(query, [key]).fetchone() is not None
+
+    def age_fallbacks(self, key: str) -> None:
+        for query in (
+            "DELETE FROM fallbacks WHERE key = ? AND events_left = 1",
+            "UPDATE fallbacks SET events_left = events_left - 1 WHERE key = ?",
+        ):
+            self._database.execute(query, [key])
+
+    def fall_back(self, key: str, time: float) -> bytes | None:
+        """Take out the latest session that is not past `time`, and drop those after it."""
+        query = "SELECT time, saved FROM fallbacks WHERE key = ? AND time <= ? ORDER BY time DESC"
+        since, saved = self._database.execute(query, [key, time]).fetchone() or (None, None)
+        if saved:
+            self._database.execute(
+                "DELETE FROM fallbacks WHERE key = ? AND time >= ?", [key, since]
+            )
+        return saved
 
     def pop_overdue(self, now: float) -> list[tuple[str, float]]:
         found = self._database.execute("SELECT key, due FROM sessions WHERE due < ?", [now])
@@ -133,3 +164,4 @@ def _prepare(database: sqlite3.Connection, name: str) -> None:
         raise BundleError(f"{name} is another program's database. Pass another --state file.")
     elif version != FORMAT_VERSION:
         raise BundleError(f"{name} has the newer format {version}. Upgrade edgessm.")
+    database.execute(_FALLBACKS)  # a file of this format may lack it

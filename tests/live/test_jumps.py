@@ -1,0 +1,44 @@
+"""A timestamp far in the future does not shut out its key."""
+
+import pytest
+
+from edgessm.live.jumps import DOUBTED_EVENTS
+
+FUTURE = 1e9
+
+
+def line(time, key="../1"):
+    return {"sequence": key, "time": time, "type": "open"}
+
+
+def present(rows):
+    return [row for row in rows if row["time"] < FUTURE]
+
+
+@pytest.mark.parametrize("settings", [{}, {"read_bytes": 200, "max_keys": 2}])
+@pytest.mark.parametrize("at", [0, 30])
+def test_later_rows_are_as_if_the_outlier_had_never_come(live, events, at, settings):
+    live.append([*events[:at], line(FUTURE), *events[at:]])
+    assert present(live.run(**settings)) == live.as_a_file(events)
+    assert [(notice.kind, notice.key) for notice in live.notices] == [("undone", "../1")]
+
+
+def test_several_outliers_are_undone_across_a_resume(live, events):
+    live.append([*events[:30], line(FUTURE), line(FUTURE + 1), line(2 * FUTURE)])
+    live.run(state=live.state)
+    live.append(events[30:])
+    assert present(live.run(state=live.state)) == live.as_a_file(events)
+    assert len(live.told("undone")) == 1
+
+
+def test_a_real_silence_stands(live, events):
+    events += [line(FUTURE + at) for at in range(DOUBTED_EVENTS + 1)]
+    too_old, barely_late, too_late = line(-1), line(FUTURE - 1), line(70)
+    live.append([*events[:61], too_old, barely_late, *events[61:], too_late])
+    assert live.run() == live.as_a_file(events)
+    assert [notice.kind for notice in live.notices] == ["refused"] * 3
+
+
+def test_undoing_can_be_turned_off(live):
+    live.append([line(1), line(2), line(3), line(FUTURE), line(4)])
+    assert len(live.run(max_jump=0)) == 4 and len(live.told("refused")) == 1
