@@ -12,6 +12,7 @@ _HOMES = {
     "Remote": "edgessm.targets.remote",
     "bench": "edgessm.workflows.bench",
     "bench_report": "edgessm.report.bench_page",
+    "check_forgetting": "edgessm.workflows.forgetting",
     "convert": "edgessm.workflows.convert",
     "demo": "edgessm.workflows.demo",
     "deploy": "edgessm.workflows.deploy",

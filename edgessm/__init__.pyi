@@ -13,6 +13,7 @@ from edgessm.workflows.doctor import doctor as doctor
 from edgessm.workflows.drift import drift as drift
 from edgessm.workflows.drift_sweep import drift_sweep as drift_sweep
 from edgessm.workflows.evaluate import evaluate as evaluate
+from edgessm.workflows.forgetting import check_forgetting as check_forgetting
 from edgessm.workflows.inspect import inspect as inspect
 from edgessm.workflows.run import run as run
 from edgessm.workflows.run_live import run_live as run_live

@@ -59,6 +59,14 @@ class ChangeLimits(Record):
     limit: float | None = None
 
 
+class Forgetting(Record):
+    """How much of an event is left in each recurrent tensor, by its age in events."""
+
+    ages: tuple[int, ...]
+    left: dict[str, tuple[float, ...]]  # the median share of an event's largest trace
+    usual: dict[str, tuple[float, float]]  # most single probes' memories, over the median curve's
+
+
 class Limits(Record):
     """Without calibration `events`, only the checksum and the check for NaNs can act."""
 
@@ -66,6 +74,7 @@ class Limits(Record):
     false_rate: float = 1e-5  # the target, in actions per clean event
     tensors: dict[str, TensorLimits] = {}
     change: ChangeLimits = ChangeLimits()
+    forgetting: Forgetting | None = None
 
 
 class Policy(Record):

@@ -7,6 +7,7 @@ import numpy as np
 
 from edgessm.bundle.policy import ChangeLimits, Limits, Policy, TensorLimits
 from edgessm.errors import EdgessmError
+from edgessm.harness.forgetting import PROBE_EVENTS, probe_forgetting
 from edgessm.harness.stream import Stream
 from edgessm.harness.trial import Trial, part_of
 from edgessm.health.anatomy import READINGS, Anatomy
@@ -23,6 +24,7 @@ STEADY_GAP_QUANTILES = (0.01, 0.1, 0.5, 0.99)
 # In deviations of the surprise: the rise that the change detector lets pass, and the most that one
 # event counts for, so that a lone anomaly is no change.
 SLACK, MOST_EXCESS = 1.0, 3.0
+PROBES = 32  # of forgetting
 SMALLEST_NORM = 1e-20
 MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tail to fit
 
@@ -70,7 +72,11 @@ def _limits(engine: NativeEngine, anatomy: Anatomy, events: Outputs, false_rate:
     if change.most:
         limit = max(rare_level(readings[:, 0], rate) * MARGIN, 2 * change.most)
         change = change.model_copy(update={"limit": limit})
-    return Limits(events=count, false_rate=false_rate, tensors=tensors, change=change)
+    onsets = np.linspace(SETTLING_EVENTS, count - PROBE_EVENTS, PROBES).astype(int).tolist()
+    forgetting = probe_forgetting(engine, engine.initial_state, events, onsets)
+    return Limits(
+        events=count, false_rate=false_rate, tensors=tensors, change=change, forgetting=forgetting
+    )
 
 
 def _tensor_limits(

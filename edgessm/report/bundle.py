@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from edgessm.bundle.manifest import Check, Manifest, Shape
 from edgessm.bundle.policy import Policy
 from edgessm.report.console import percent, print_table, say
+from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_cells
 from edgessm.report.outlook import print_outlook
 from edgessm.signature import Signature
 
@@ -25,16 +26,19 @@ def print_export(manifest: Manifest, in_full: bool = False) -> None:
     if manifest.outlook and manifest.outlook.findings:
         print_outlook(manifest.outlook, in_full)
     if manifest.policy:
-        _print_policy(manifest.policy, manifest.state[-1].size_bytes)
+        _print_policy(manifest.policy, manifest.state[-1].size_bytes, in_full)
     if manifest.assumed:
         say(f"Assumed: {_pairs(manifest.assumed)}.")
 
 
-def _print_policy(policy: Policy, size_bytes: int) -> None:
+def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:
     say(f"Reset policy: {policy}, with {size_bytes:,} of the state's bytes; native back end only.")
     if policy.limits and policy.limits.events:
         rate = f"one false alarm in {1 / policy.limits.false_rate:,.0f} events"
         say(f"Its monitors were calibrated on {policy.limits.events:,} events, for {rate}.")
+        if in_full and policy.limits.forgetting:
+            say(FORGETTING_NOTE)
+            print_table(*forgetting_cells(policy.limits.forgetting))
     elif policy.limits:
         say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
 

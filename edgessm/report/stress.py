@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from edgessm.harness.intervals import Estimate
 from edgessm.report.console import print_table, say
 from edgessm.report.drift import Table
+from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_cells
 
 if TYPE_CHECKING:
     from edgessm.workflows.stress import FaultResult, Stress
@@ -23,7 +24,7 @@ def print_stress(result: "Stress") -> None:
     for note, table in (
         ("With no fault:", cost_table(result)),
         (CONTAMINATION_NOTE, contamination_table(result)),
-        ("What is left of an event, by its age in events:", forgetting_table(result)),
+        (FORGETTING_NOTE, forgetting_table(result)),
         (PHASE_NOTE, phase_table(result)),
     ):
         if table.rows:
@@ -95,8 +96,7 @@ def fault_table(fault: "FaultResult") -> Table:
 
 
 def forgetting_table(result: "Stress") -> Table:
-    rows = [[name, *(f"{x:.0%}" for x in left)] for name, left in result.forgetting.left.items()]
-    return Table(["state", *map(str, result.forgetting.ages)], rows)
+    return Table(*forgetting_cells(result.forgetting))
 
 
 def phase_table(result: "Stress") -> Table:

@@ -9,12 +9,12 @@ import numpy as np
 
 from edgessm.bundle import Manifest
 from edgessm.bundle.manifest import TWIN
-from edgessm.bundle.policy import Limits, Policy
+from edgessm.bundle.policy import Forgetting, Limits, Policy
 from edgessm.data import Columns, Events, simulate
 from edgessm.errors import EdgessmError
 from edgessm.harness import advice
 from edgessm.harness.faults import faults_for
-from edgessm.harness.forgetting import Forgetting, probe_forgetting
+from edgessm.harness.forgetting import probe_forgetting
 from edgessm.harness.intervals import Estimate
 from edgessm.harness.limits import FEWEST_EVENTS, MOST_EVENTS
 from edgessm.harness.lineup import own_limits, parse_lineup, settle_lineup
@@ -126,7 +126,7 @@ def stress(
         ),
         costs=costs,
         faults=faults,
-        forgetting=probe_forgetting(test),
+        forgetting=probe_forgetting(engine, engine.initial_state, clean, test.onsets),
         phase=_phase_runs(engine, monitored, test),
         bundle=str(Path(bundle)),
         family=manifest.family,
