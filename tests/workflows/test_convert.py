@@ -126,7 +126,11 @@ def test_a_stopped_export_leaves_nothing(command, monkeypatch, number):
     monkeypatch.setattr(
         "edgessm.workflows.convert.step_graph", lambda *_: signal.raise_signal(number)
     )
-    assert command("-o new/model")[0] == 128 + number
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert command("-o new/model")[0] == 128 + number
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def test_options_may_be_any_scalars(tmp_path):

@@ -95,5 +95,5 @@ def test_mistakes_are_named(monkeypatch):
     with pytest.raises(EdgessmError, match="--on or --scheduler"):
         edgessm.drift_sweep([], on="device", scheduler="address")
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(EdgessmError, match=r"pip install 'edgessm\[dask\]'"):
+    with pytest.raises(EdgessmError, match="pip install distributed"):
         Sweep("address").all([Job("any", "jobs:end", {})], print)

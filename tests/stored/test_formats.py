@@ -1,0 +1,41 @@
+"""A trained model, its bundle and a saved session of each released format must still open.
+
+Each archive holds them with the outputs that they gave. Never make one again: add the next. The
+bundle comes without its library, which is built from its C.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import edgessm
+from edgessm.importers import load_model
+from edgessm.models.streaming import ModelSession
+from tests.engines import assert_same_bits
+
+EVENTS = {"type": np.arange(40) % 4, "time": np.arange(40) * np.sqrt(np.arange(40)) / 20}
+SAVED_AFTER = 20
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).parent.glob("*.xz")), ids=lambda p: p.name
+)
+def test_it_opens_and_goes_on_as_it_did(archive, tmp_path, monkeypatch):
+    shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    expected, saved = (
+        dict(np.load(tmp_path / "expected.npz")),
+        (tmp_path / "session.bin").read_bytes(),
+    )
+    later = {name: column[SAVED_AFTER:] for name, column in EVENTS.items()}
+    bundle = tmp_path / "model.edgessm"
+    assert_same_bits(edgessm.load(bundle).session(saved).run(**later), expected)
+
+    onnx = edgessm.load(bundle, "onnx").session(saved).run(**later)
+    twin = edgessm.load(bundle / "twin").session().run(**EVENTS)
+    model = ModelSession(load_model(tmp_path / "model.pt").model).run(**EVENTS)
+    for name, values in expected.items():
+        np.testing.assert_allclose(onnx[name], values, atol=0.01 * abs(values).max())
+        np.testing.assert_allclose(model[name], twin[name], atol=2e-4 * abs(values).max())
