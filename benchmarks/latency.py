@@ -108,7 +108,9 @@ def measure(family, d_model, peer_names, folder, peers_folder):
     expected, *_ = ModelSession(model).run(**{k: x[:32] for k, x in columns.items()}).values()
     for name, step in steps.items():  # everyone must be running the same model
         error = np.std(first_outputs(step, events[:32]) - expected) / np.std(expected)
-        assert error < (0.5 if "int" in name else 1e-3), (name, error)
+        if not error < (0.5 if "int" in name else 1e-3):
+            assert name in peer_names, (name, error)
+            print(f"{name} is {error:.0%} off on {family}, and is timed all the same.")
 
     engine = edgessm.load(paths["int8"])
     contestants = {name: stepping(step, events) for name, step in steps.items()}

@@ -20,16 +20,25 @@ logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
 
 
+class InitialValues(nn.State):
+    def read(self, slot, initial):
+        self.values[slot, self.uses[slot]] = initial.clone(memory_format=torch.contiguous_format)
+        return initial
+
+    def write(self, slot, value):
+        self.uses[slot] += 1
+
+
 class ExplicitStep(torch.nn.Module):
     """(*event, *state) to (*outputs, *state)."""
 
     def __init__(self, model, event):
         super().__init__()
         self.model, self.input_names = model, list(event)
-        with torch.no_grad(), nn.carry(nn.State()) as state:
+        with torch.no_grad(), nn.carry(InitialValues()) as state:
             self.output_names = list(model(**event))
         self.keys = list(state.values)
-        self.example = (*event.values(), *(x.clone().zero_() for x in state.values.values()))
+        self.example = (*event.values(), *state.values.values())
 
     def forward(self, *tensors):
         state = nn.State()

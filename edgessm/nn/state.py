@@ -25,10 +25,13 @@ Mark = Literal["decay", "phase", "rotation"]
 class Slot(nn.Module):
     """One carried tensor, [batch, ...]. A forward pass reads it, then writes it."""
 
+    frame: "Slot | None"
+
     def __init__(self, role: Role, frame: "Slot | None" = None) -> None:
         """With a `frame`, rows n and n + N/2 of each head are turned by that phase's angle n."""
         super().__init__()
-        self.role, self.frame = role, frame
+        self.role = role
+        vars(self)["frame"] = frame  # it has an owner, so it must not become a submodule here too
 
     def read(self, initial: Tensor) -> Tensor:
         """The value after the previous event, or `initial` at the start of a stream."""
