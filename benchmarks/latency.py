@@ -110,7 +110,7 @@ def measure(family, d_model, peer_names, folder, peers_folder):
         error = np.std(first_outputs(step, events[:32]) - expected) / np.std(expected)
         if not error < (0.5 if "int" in name else 1e-3):
             assert name in peer_names, (name, error)
-            print(f"{name} is {error:.0%} off on {family}, and is timed all the same.")
+            print(f"{name} is {error:.1%} off on {family}, and is timed all the same.")
 
     engine = edgessm.load(paths["int8"])
     contestants = {name: stepping(step, events) for name, step in steps.items()}

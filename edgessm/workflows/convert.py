@@ -112,6 +112,9 @@ def convert(
             module = None if windows else loaded.model
             quantizer, plan = first_plan(graph, module, asked, limit, stream, events, scratch)
         twin = exact.result()
+        twin_error = None
+        if stream and not windows:  # while little else is in memory
+            twin_error = checking.float64_error(loaded.model, twin, stream)
         on_progress("compiling")
         manifest = twin.manifest
         if not asked.is_exact:
@@ -138,7 +141,7 @@ def convert(
             on_progress(f"checking {stream.length:,} events")
             engine = twin if asked.is_exact else NativeEngine(draft, manifest)
             outlook = foresee(quantizer, plan, engine, twin, stream, events, horizon)
-            twin_error = None if windows else checking.float64_error(loaded.model, twin, stream)
+            del engine, twin, exact  # their weights make room for those of every back end
             check = checking.check_backends(draft, manifest, reference, stream, events, twin_error)
             checking.enforce(check, limit, outlook)
             facts |= {"check": check, "outlook": outlook}

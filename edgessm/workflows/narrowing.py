@@ -59,9 +59,8 @@ def write_within_budget(
     name, built = twin.manifest.name, scratch / "asked"
     manifest = write_native(graph := quantizer.apply(plan), name, built)
     if stream and budget:
-        session, target = start(built, manifest, "native").session(), budget * (1 - MARGIN)
-        (errors,) = track(twin.session(), [session], stream, width(twin.outputs))
-        if max(errors.worst().values()) > target:
+        target = budget * (1 - MARGIN)
+        if _error(start(built, manifest, "native"), twin, stream) > target:
             on_progress("finding the parts that need more bits")
             plan = widen(quantizer, plan, twin, stream, target, scratch / "search")
             plan, built = without_dear_angles(quantizer, plan), scratch / "widened"
@@ -70,3 +69,8 @@ def write_within_budget(
         shutil.move(part, folder)
     write_onnx_graphs(graph, folder)
     return plan, manifest
+
+
+def _error(engine: Engine, twin: Engine, stream: Stream) -> float:
+    (errors,) = track(twin.session(), [engine.session()], stream, width(twin.outputs))
+    return max(errors.worst().values())

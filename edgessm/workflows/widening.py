@@ -7,7 +7,6 @@ errors are close to independent, so their squares add up; a full run corrects th
 import re
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +66,7 @@ class _Search:
         self.probe = list(probe.chunks(probe.length))
         exact = twin.session()
         self.expected = [run_chunk(exact, chunk) for chunk in self.probe]
-        self.alone = cache(self._alone)
+        self._alone: dict[tuple[str, int], np.ndarray] = {}
 
     def plan(self, levels: Levels) -> Plan:
         """The groups that `levels` leaves out are exact."""
@@ -89,7 +88,12 @@ class _Search:
         (errors,) = track(self.twin.session(), runners, self.stream, width(self.twin.outputs))
         return _squared(list(errors.worst().values()))
 
-    def _alone(self, group: str, level: int) -> np.ndarray:
+    def alone(self, group: str, level: int) -> np.ndarray:
+        if (group, level) not in self._alone:
+            self._alone[group, level] = self._probe(group, level)
+        return self._alone[group, level]
+
+    def _probe(self, group: str, level: int) -> np.ndarray:
         if self.plan({group: level}) == self.plan({}):
             return _squared([0.0])
         session, errors = self._session({group: level}), Errors()
