@@ -2,30 +2,24 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from edgessm.bundle import Manifest, drafting, write_manifest
-from edgessm.bundle.manifest import TWIN
 from edgessm.data import Columns, Events
 from edgessm.errors import ExportError
 from edgessm.export.cross import cross_compile
-from edgessm.export.engine_files import write_native, write_onnx_graphs
-from edgessm.graph import Graph
 from edgessm.graph.windows import Windows, windowed
 from edgessm.health.choice import parse_policy
-from edgessm.quant import Precision, Quantizer
+from edgessm.quant import Precision
 from edgessm.quant.formats import AngleForm, Rounding
-from edgessm.runtime.native import NativeEngine
 from edgessm.targets.profiles import find_target
 from edgessm.tracing.arguments import Example
 from edgessm.workflows import checking
+from edgessm.workflows.building import Build
 from edgessm.workflows.guarding import add_policy, check_can_reset
-from edgessm.workflows.narrowing import first_plan, write_within_budget
-from edgessm.workflows.outlook import foresee
 from edgessm.workflows.sources import Model, load_source, step_graph
 
 HORIZON_EVENTS = 10_000_000
@@ -98,56 +92,37 @@ def convert(
 
     with (
         drafting(path) as draft,
-        tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as temporary,
+        tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as scratch,
     ):
         on_progress("tracing")
-        graph, scratch = step_graph(loaded, events), Path(temporary)
+        graph = step_graph(loaded, events)
         graph = windowed(graph, windows) if windows else graph
         reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
-        name = path.resolve().name.removesuffix(".edgessm")
-        with ThreadPoolExecutor(1) as background:  # the compiler works while this calibrates
-            exact = background.submit(
-                _write_float32, graph, name, draft if asked.is_exact else draft / TWIN
-            )
-            module = None if windows else loaded.model
-            quantizer, plan = first_plan(graph, module, asked, limit, stream, events, scratch)
-        twin = exact.result()
-        twin_error = None
-        if stream and not windows:  # while little else is in memory
-            twin_error = checking.float64_error(loaded.model, twin, stream)
-        on_progress("compiling")
-        manifest = twin.manifest
-        if not asked.is_exact:
-            write_manifest(twin.folder, manifest)
-            plan, manifest = write_within_budget(
-                quantizer, plan, twin, stream, limit, draft, scratch, on_progress
-            )
-
-        facts: dict[str, Any] = {
+        manifest, graph = Build(
+            name=path.resolve().name.removesuffix(".edgessm"),
+            graph=graph,
+            module=None if windows else loaded.model,
+            reference=reference,
+            events=events,
+            stream=stream,
+            asked=asked,
+            budget=limit,
+            horizon=horizon,
+            folder=draft,
+            scratch=Path(scratch),
+            on_progress=on_progress,
+        ).run()
+        facts = {
             "family": loaded.family,
-            "precision": asked.name,
-            "target": device and device.name,
-            "formats": {part: str(format) for part, format in plan.items()},
-            "widened": tuple(part for part in plan if quantizer.parts[part].is_widened(plan[part])),
             "assumed": {key: str(value) for key, value in loaded.assumed.items()},
+            "target": device and device.name,
             "window": windows and windows.length,
             "hop": windows and windows.hop,
-            "float32_state_bytes": twin.state_bytes,
-            "budget": limit,
-            "default_budget": asked.budget,
             "pools": pools,
         }
-        if stream:
-            on_progress(f"checking {stream.length:,} events")
-            engine = twin if asked.is_exact else NativeEngine(draft, manifest)
-            outlook = foresee(quantizer, plan, engine, twin, stream, events, horizon)
-            del engine, twin, exact  # their weights make room for those of every back end
-            check = checking.check_backends(draft, manifest, reference, stream, events, twin_error)
-            checking.enforce(check, limit, outlook)
-            facts |= {"check": check, "outlook": outlook}
         if policy.kind != "never":
             on_progress("calibrating the reset policy")
-            manifest = add_policy(policy, quantizer.apply(plan), manifest, events, draft)
+            manifest = add_policy(policy, graph, manifest, events, draft)
         if device:
             on_progress(f"compiling for {device.name}")
             cross_compile(draft, manifest, device)
@@ -170,11 +145,3 @@ def _check_numbers(budget: object, check_events: int | None, horizon: int) -> No
         raise ExportError("--check-events must be whole, and must not be negative.")
     if not (isinstance(horizon, int) and 1 <= horizon <= 1e18):
         raise ExportError(f"--horizon {horizon}: pass the number of events that a session may see.")
-
-
-def _write_float32(graph: Graph, name: str, folder: Path) -> NativeEngine:
-    quantizer = Quantizer(graph)
-    exact = quantizer.apply(quantizer.plan("float32"))
-    manifest = write_native(exact, name, folder)
-    write_onnx_graphs(exact, folder)
-    return NativeEngine(folder, manifest)

@@ -35,4 +35,5 @@ def add_policy(
         shutil.rmtree(folder / project)
     for name in (launches.SCAN_GRAPH, *map(launches.plugin_graph, manifest.outputs)):
         (folder / name).unlink(missing_ok=True)
-    return write_native(graph, manifest.name, folder, policy)
+    guarded = write_native(graph, manifest.name, folder, policy)
+    return manifest.model_copy(update={f: getattr(guarded, f) for f in guarded.model_fields_set})
