@@ -49,10 +49,6 @@ class Events:
             names.append("time" if "time" in self.columns else "gap")
         return {name: self.columns[name] for name in names}
 
-    def sequence_inputs(self, signature: Signature) -> Iterator[dict[str, np.ndarray]]:
-        """`inputs`, for each sequence."""
-        return replace(self, columns=self.inputs(signature)).sequences()
-
     def sequence_ids(self) -> np.ndarray:
         """The index of each event's sequence."""
         return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))

@@ -50,8 +50,8 @@ def buffered_codec(slot: Slot, format: StateFormat, facts: tuple[Node, ...]) -> 
         k, v, weight = (
             ops.take(x, -3, at, at + 1) for x in (*(c.decoded for c in waiting), weights.read())
         )
-        v = ops.reshape(v * weight, [-(-(v * weight).size // v.extent(-1)), 1, v.extent(-1)])
-        decoded += ops.reshape(k, [*k.shape, 1]) * v
+        v = v * weight
+        decoded += ops.reshape(k, [*k.shape, 1]) * ops.reshape(v, [v.extent(-2), 1, v.extent(-1)])
 
     def encode(value: Node, decay: Node, *factors: Node) -> Writes:
         def when_due(due: Node | float, otherwise: Node) -> Node:

@@ -23,7 +23,8 @@ from edgessm.workflows.outlook import foresee
 
 class Built(NamedTuple):
     manifest: Manifest
-    graph: Graph  # in its final formats
+    quantizer: Quantizer
+    plan: Plan  # the final formats
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Build:
             )
             checking.enforce(check, self.budget, outlook)
             manifest = manifest.model_copy(update={"check": check, "outlook": outlook})
-        return Built(manifest, quantizer.apply(plan))
+        return Built(manifest, quantizer, plan)
 
     def _write_float32(self) -> NativeEngine:
         folder = self.folder if self.asked.is_exact else self.folder / TWIN

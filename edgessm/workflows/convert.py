@@ -98,7 +98,7 @@ def convert(
         graph = step_graph(loaded, events)
         graph = windowed(graph, windows) if windows else graph
         reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
-        manifest, graph = Build(
+        manifest, quantizer, plan = Build(
             name=path.resolve().name.removesuffix(".edgessm"),
             graph=graph,
             module=None if windows else loaded.model,
@@ -122,7 +122,7 @@ def convert(
         }
         if policy.kind != "never":
             on_progress("calibrating the reset policy")
-            manifest = add_policy(policy, graph, manifest, events, draft)
+            manifest = add_policy(policy, quantizer.apply(plan), manifest, events, draft)
         if device:
             on_progress(f"compiling for {device.name}")
             cross_compile(draft, manifest, device)
