@@ -84,7 +84,6 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     policy_stack = stack_bytes(Anatomy(manifest)) if manifest.policy else 0
     return {
         "block": block,
-        "out_of_cache": program.weights.size_bytes >= 2 * FEWEST_WEIGHT_BYTES,
         "block_events": BLOCK_EVENTS,
         "name": name,
         "NAME": name.upper(),

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from edgessm.kernels.loops import Buffer, Kernel, Routine
 
-BLOCK_EVENTS = 4
-FEWEST_WEIGHT_BYTES = 1 << 19  # fewer than these stay in the cache from one event to the next
+BLOCK_EVENTS = 8
+FEWEST_WEIGHT_BYTES = 1 << 17  # with fewer, the products are too small a part of a step
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ PARTIAL_BY_COPY(8, uint8_t)
 
 /* The byte product takes one unsigned factor and saturates at 16 bits. With the input's sign moved
  * to the weight, a pair adds up to at most 2 * 127 * 127, which fits. */
-enum { SUMS = 2, EVENTS_AT_ONCE = 1, PANELS_AT_ONCE = 2 };
+enum { SUMS = 2, EVENTS_AT_ONCE = 1 };
 INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
   UNROLLED for (int j = 0; j < 8; j++) {
     const __m256i four_inputs = (__m256i)splat_int(word_at(x + j / 2 * 4));

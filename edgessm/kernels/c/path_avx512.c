@@ -53,8 +53,16 @@ INLINE void store_8(void *to, vint x, int n) {
 }
 
 /* VNNI multiplies unsigned by signed bytes. Flipping a weight's top bit adds 128 to it. */
-#define WEIGHT_EXCESS 128
-enum { SUMS = 2, EVENTS_AT_ONCE = 4, PANELS_AT_ONCE = 2 };
+#define excess_of(x, inputs) times_128(x, inputs)
+INLINE uint32_t times_128(const int8_t *x, int inputs) {
+  __m512i sums = _mm512_setzero_si512();
+  for (int k = 0; k < inputs; k += 4 * LANES) {
+    const vint four_each = load_32(x + k, inputs - k < 4 * LANES ? (inputs - k) / 4 : LANES);
+    sums = _mm512_dpbusd_epi32(sums, _mm512_set1_epi8(-128), (__m512i)four_each);
+  }
+  return (uint32_t)_mm512_reduce_add_epi32(sums);
+}
+enum { SUMS = 2, EVENTS_AT_ONCE = 8 };
 INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
   UNROLLED for (int j = 0; j < 4; j++) {
     const vint weights = LOAD_WEIGHTS(w, 64 * j, bits) ^ 0x80808080u;

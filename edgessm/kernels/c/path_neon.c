@@ -7,7 +7,7 @@
 #include "neon.h"
 
 /* Two byte products fit in 16 bits. They are widened in pairs, which leaves two sums per output. */
-enum { SUMS = 8, EVENTS_AT_ONCE = 1, PANELS_AT_ONCE = 1 };
+enum { SUMS = 8, EVENTS_AT_ONCE = 1 };
 INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
   UNROLLED for (int at = 0; at < TILE; at += 8) {
     const int8x16_t early = (int8x16_t)splat_int(word_at(x + at));

@@ -14,7 +14,7 @@ TARGET_BEGIN("arch=armv8.2-a+dotprod")
 #define DOT(j, lane) \
   sums[j] = (vint)vdotq_laneq_s32((int32x4_t)sums[j],  \
                                   (int8x16_t)LOAD_WEIGHTS(w, 64 * lane + 16 * j, bits), values, lane)
-enum { SUMS = 4, EVENTS_AT_ONCE = 2, PANELS_AT_ONCE = 1 };
+enum { SUMS = 4, EVENTS_AT_ONCE = 2 };
 INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
   const int8x16_t values = vld1q_s8(x);
   UNROLLED for (int j = 0; j < 4; j++) DOT(j, 0), DOT(j, 1), DOT(j, 2), DOT(j, 3);

@@ -21,7 +21,7 @@ LOAD_AND_STORE(8)
 
 /* An integer product keeps SUMS running vectors for each panel of TILE outputs, and has the registers
  * for so many events and panels at once. `total_of` gives each vector of outputs from them. */
-enum { SUMS = TILE, EVENTS_AT_ONCE = 1, PANELS_AT_ONCE = 1 };
+enum { SUMS = TILE, EVENTS_AT_ONCE = 1 };
 INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
   for (int at = 0; at < TILE * TILE; at += 4) {
     const vint weights = LOAD_WEIGHTS(w, at, bits);

@@ -70,36 +70,24 @@ INLINE void float_product(size_t events, size_t apart, float *y, const float *x,
         float_panel(y + at * apart / 4, x + at * apart / 4, weights + panel * inputs, inputs);
 }
 
-#ifndef WEIGHT_EXCESS
-#define WEIGHT_EXCESS 0 /* what a path's add_square adds to every weight */
+#ifndef excess_of
+#define excess_of(x, inputs) 0 /* what a path's add_square adds to every sum over these inputs */
 #endif
 
-INLINE void integer_panels(size_t events, int panels, size_t apart, float *y, const int8_t *x,
-                           const int8_t *w, const uint32_t *excess, int inputs, int bits) {
-  const int panel_bytes = inputs * TILE * bits / 8;
-  vint sums[PANELS_AT_ONCE][EVENTS_AT_ONCE][SUMS] = {0};
+/* One panel at a time: the CPU fetches a single run of addresses faster than two side by side. */
+INLINE void integer_panel(size_t events, size_t apart, float *y, const int8_t *x, const int8_t *w,
+                          const uint32_t *excess, int inputs, int bits) {
+  vint sums[EVENTS_AT_ONCE][SUMS] = {0};
   for (int k = 0; k < inputs; k += TILE, w += SQUARE_BYTES(bits)) {
-    UNROLLED for (int j = 0; j < panels; j++) {
-      UNROLLED for (int line = 0; OUT_OF_CACHE && line < SQUARE_BYTES(bits); line += 64)
-        PREFETCH(w, (j + panels) * panel_bytes + line);
-      UNROLLED for (size_t at = 0; at < events; at++)
-        add_square(sums[j][at], x + at * apart + k, w + j * panel_bytes, bits);
-    }
+    UNROLLED for (size_t at = 0; at < events; at++) add_square(sums[at], x + at * apart + k, w, bits);
   }
   UNROLLED for (size_t at = 0; at < events; at++) {
-    UNROLLED for (int p = 0; p < panels * PARTS; p++) {
-      const vint total = total_of(sums[p / PARTS][at], p % PARTS) - excess[at];
+    UNROLLED for (int p = 0; p < PARTS; p++) {
+      const vint total = total_of(sums[at], p) - excess[at];
       const vfloat result = vto_float(vshift_right(total, splat_int(8u - bits)));
       store_float32(y + at * apart / 4 + p * LANES, result, LANES);
     }
   }
-}
-
-INLINE uint32_t excess_of(const int8_t *x, int inputs) {
-  int total = 0;
-  for (int k = 0; k < inputs; k += TILE)
-    for (int j = 0; j < TILE; j++) total += x[k + j];
-  return (uint32_t)total * WEIGHT_EXCESS;
 }
 
 /* Rows share a pass over the weights in pairs, since a 16-bit input is two rows. */
@@ -112,16 +100,12 @@ INLINE void integer_product(size_t events, size_t apart, float *y, const int8_t 
     for (int row = 0; row < pair; row++)
       for (size_t at = 0; at < events; at++)
         excess[row][at] = excess_of(x + at * apart + row * inputs, inputs);
-#define SWEEP(panels)                                                                         \
-  for (; done + panels * TILE <= outputs; done += panels * TILE)                              \
-    for (int row = 0; row < pair; row++)                                                      \
-      for (size_t at = 0; at < events; at += together)                                        \
-        integer_panels(together, panels, apart, y + at * apart / 4 + row * outputs + done,    \
-                       x + at * apart + row * inputs, weights + (size_t)done * inputs * bits / 8, \
-                       excess[row] + at, inputs, bits)
-    int done = 0;
-    SWEEP(PANELS_AT_ONCE);
-    if (PANELS_AT_ONCE > 1) SWEEP(1);
+    for (int panel = 0; panel < outputs; panel += TILE)
+      for (int row = 0; row < pair; row++)
+        for (size_t at = 0; at < events; at += together)
+          integer_panel(together, apart, y + at * apart / 4 + row * outputs + panel,
+                        x + at * apart + row * inputs, weights + (size_t)panel * inputs * bits / 8,
+                        excess[row] + at, inputs, bits);
     if (rows == pair) break; /* before the pointers leave their arrays */
   }
 }

@@ -22,7 +22,10 @@ INLINE vint vto_int(vfloat x) { return bits_of(x + ROUNDER) - bits_of(splat(ROUN
 INLINE vint load_int32(const int32_t *from, int n) { return load_32(from, n); }
 INLINE vfloat load_float32(const float *from, int n) { return from_bits(load_32(from, n)); }
 INLINE vfloat load_bfloat16(const uint16_t *from, int n) { return from_bits(load_16(from, n) << 16); }
-INLINE vfloat load_uint8(const uint8_t *from, int n) { return vto_float(load_8(from, n)); }
+INLINE vfloat load_uint8(const uint8_t *from, int n) {
+  PREFETCH(from, 64); /* codes are walked in strides, and one state of many is far from the cache */
+  return vto_float(load_8(from, n));
+}
 
 INLINE vint broadcast_int32(const int32_t *from) { return splat_int(word_at(from)); }
 INLINE vfloat broadcast_float32(const float *from) { return from_bits(splat_int(word_at(from))); }

@@ -10,6 +10,7 @@ typedef unsigned uint32_t;
 #define INLINE static __device__ __forceinline__
 #define KERNEL INLINE
 #define UNROLLED _Pragma("unroll")
+#define PREFETCH(at, ahead) (void)0
 #ifndef INFINITY
 #define INFINITY from_bits(0x7F800000u)
 #define NAN from_bits(0x7FC00000u)
