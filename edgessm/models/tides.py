@@ -17,6 +17,7 @@ from edgessm.nn.rotating_scan import multiply
 
 Mode = Literal["lti", "input_dependent"]
 NORM_EPS = 1e-6
+FACTORED_RANK = 8  # the norm of a factored matrix costs the square of its rank
 
 
 class TIDESConfig(S5Config):
@@ -42,7 +43,9 @@ class TIDESConfig(S5Config):
     def build_maps(self) -> Maps:
         if self.bc_mode == "lti":
             return super().build_maps()
-        return ScaledMaps(self) if self.bc_rank < 0 else ProjectedMaps(self)
+        if self.bc_rank < 0:
+            return ScaledMaps(self)
+        return FactoredMaps(self) if 0 < self.bc_rank <= FACTORED_RANK else ProjectedMaps(self)
 
 
 class Encoder(nn.Module):
@@ -107,6 +110,17 @@ class MatrixProjector(nn.Module):
             return matrix, 1.0, 1.0
         return matrix, self.gain, torch.rsqrt(2 * (matrix * matrix).mean(dim=-2) + NORM_EPS)
 
+    def factors(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor | float]:
+        """As `forward`, with the matrix as constant terms [terms, 2·modes, columns] and a mix."""
+        terms = torch.cat([self.up.weight.T, self.up.bias[None]]).unflatten(-1, (-1, u.shape[-1]))
+        mix = F.pad(self.down(u), (0, 1), value=1.0)
+        if self.gain is None:
+            return terms, mix, 1.0, 1.0
+        gram = torch.einsum("imc,jmc->icj", terms, terms) * (2 / terms.shape[1])
+        halfway = F.linear(mix, gram.flatten(0, 1)).unflatten(-1, (len(terms), -1))
+        mean_square = (halfway * mix[..., None]).sum(dim=-2).clamp(min=0)
+        return terms, mix, self.gain, torch.rsqrt(mean_square + NORM_EPS)
+
 
 class ProjectedMaps(Maps):
     def __init__(self, config: TIDESConfig) -> None:
@@ -122,6 +136,20 @@ class ProjectedMaps(Maps):
     def read(self, state: Tensor, u: Tensor) -> Tensor:
         matrix, by_mode, by_column = self.c_proj(u)  # holds Re C, then −Im C
         return (matrix * (state * by_mode).flatten(-2)[..., None]).sum(dim=-2) * by_column
+
+
+class FactoredMaps(ProjectedMaps):
+    """The same maps as products with constant matrices: B and C are never formed."""
+
+    def write(self, u: Tensor) -> Tensor:
+        terms, mix, by_mode, by_column = self.b_proj.factors(u)
+        each = F.linear(u * by_column, terms.flatten(0, 1)).unflatten(-1, terms.shape[:2])
+        return modes.as_pairs((each * mix[..., None]).sum(dim=-2)) * by_mode
+
+    def read(self, state: Tensor, u: Tensor) -> Tensor:
+        terms, mix, by_mode, by_column = self.c_proj.factors(u)
+        each = mix[..., None] * (state * by_mode).flatten(-2)[..., None, :]
+        return F.linear(each.flatten(-2), terms.flatten(0, 1).T) * by_column
 
 
 class ScaledMaps(StaticMaps):
