@@ -74,9 +74,10 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     }
     printer = Printer(members)
     functions = program.functions | ({"view": program.view} if program.view else {})
-    calls = {entry: list(map(printer.call, f.kernels)) for entry, f in functions.items()}
+    calls = {entry: list(map(printer.guarded_call, f.kernels)) for entry, f in functions.items()}
     block = [
-        (s.shared, list(map(printer.call, s.kernels))) for s in _block_stages(manifest, program)
+        (s.shared, list(map(printer.guarded_call, s.kernels)))
+        for s in _block_stages(manifest, program)
     ]
     scratch_bytes = max(f.scratch_bytes for f in functions.values()) * (
         BLOCK_EVENTS if block else 1

@@ -38,4 +38,4 @@ def stages(kernels: list[Kernel]) -> list[Stage]:
 
 def _is_product_of_scratch(kernel: Kernel) -> bool:
     is_product = isinstance(kernel, Routine) and kernel.op.startswith("linear")
-    return is_product and kernel.accesses()[1].buffer.space == "scratch"
+    return is_product and not kernel.guard and kernel.accesses()[1].buffer.space == "scratch"

@@ -35,6 +35,10 @@ class Printer:
     def definitions(self) -> list[str]:
         return [f"KERNEL void {name}{text}" for text, name in self._names.items()]
 
+    def guarded_call(self, kernel: Kernel) -> str:
+        call = self.call(kernel)
+        return f"if (*{self._pointer(kernel.guard)} != 0) {call}" if kernel.guard else call
+
     def call(self, kernel: Kernel) -> str:
         """The statement that runs a kernel, given `weights`, `state`, `scratch`, `in` and `out`."""
         if isinstance(kernel, Routine):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from edgessm.kernels.loops import Access, Buffer, Kernel, Loop, Routine, Statement
+from edgessm.kernels.loops import Access, Buffer, Kernel, Loop, Routine, Statement, buffers_of
 
 Step = Statement | Routine
 
@@ -20,8 +20,8 @@ def fuse(steps: Sequence[Step]) -> list[Kernel]:
     kernels = _nest(steps, depth=0)
     users: dict[Buffer, set[Step]] = defaultdict(set)
     for step in steps:
-        for access in step.accesses():
-            users[access.buffer].add(step)
+        for buffer in buffers_of(step):
+            users[buffer].add(step)
     for kernel in kernels:
         if isinstance(kernel, Loop):
             _localize(kernel, users, depth=0)
@@ -117,7 +117,7 @@ def _dependencies(steps: Sequence[Step]) -> Iterator[tuple[int, int, Buffer]]:
     readers: dict[Buffer, list[int]] = defaultdict(list)
     writers: dict[Buffer, list[int]] = defaultdict(list)
     for at, step in enumerate(steps):
-        for buffer in dict.fromkeys(access.buffer for access in step.accesses()):
+        for buffer in buffers_of(step):
             writes = buffer is step.target.buffer
             for before in writers[buffer] + (readers[buffer] if writes else []):
                 yield before, at, buffer
@@ -126,6 +126,8 @@ def _dependencies(steps: Sequence[Step]) -> Iterator[tuple[int, int, Buffer]]:
 
 def _same_iteration(first: Step, second: Step, buffer: Buffer, depth: int) -> bool:
     if not isinstance(first, Statement) or not isinstance(second, Statement):
+        return False
+    if first.guard is not second.guard:
         return False
     if _extent(first, depth) is None or _extent(first, depth) != _extent(second, depth):
         return False

@@ -87,6 +87,7 @@ class Statement:
     loops: tuple[int, ...]
     origin: str
     fold: Literal["sum", "amax"] | None = None
+    guard: Buffer | None = None  # a flag; while it is zero, nothing uses the result
 
     def accesses(self) -> list[Access]:
         return [self.target, *(x for x in self.operands if isinstance(x, Access))]
@@ -101,6 +102,7 @@ class Routine:
     operands: list[Access]
     sizes: tuple[int, ...]
     origin: str
+    guard: Buffer | None = None
 
     def accesses(self) -> list[Access]:
         return [self.target, *self.operands]
@@ -112,6 +114,10 @@ class Loop:
     body: list[Loop | Statement]
     locals: list[Buffer] = field(default_factory=list)
 
+    @property
+    def guard(self) -> Buffer | None:
+        return self.body[0].guard
+
     def statements(self) -> Iterator[Statement]:
         for item in self.body:
             yield from item.statements() if isinstance(item, Loop) else [item]
@@ -121,3 +127,9 @@ class Loop:
 
 
 Kernel = Loop | Routine
+
+
+def buffers_of(step: Statement | Kernel) -> list[Buffer]:
+    """All that must be in place for it to run, each once."""
+    guards = [step.guard] if step.guard else []
+    return list(dict.fromkeys([*(access.buffer for access in step.accesses()), *guards]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph.semantics import VIEWS, Shape
+from edgessm.kernels.branches import Branch, branches
 from edgessm.kernels.loops import Access, Buffer, Operand, Routine, Space, Statement, padded
 
 FOLD_START = {"sum": np.float32(0), "amax": np.float32(-np.inf)}
@@ -71,10 +72,12 @@ class _Lowering:
         results = [*entry.outputs.values(), *entry.writes.values()]
         self.uses = Counter([*results, *(x for node in nodes for x in node.inputs)])
         self.absorbed = {product for node in nodes if (product := self._product_in(node))}
+        self.flags: dict[Branch, Buffer] = {}
+        branch_of = branches(entry)
         for node in nodes:
             self.origin = node.origin
             if node not in self.absorbed:
-                self.views[node] = self._view_of(node)
+                self._lower_in(branch_of.get(node), node)
         for name, node in entry.outputs.items():
             self.origin = node.origin
             view = self.views[node]
@@ -83,6 +86,16 @@ class _Lowering:
             else:
                 self._copy(view, Buffer("output", "float32", node.size, name))
         self._write_slots(entry.writes)
+
+    def _lower_in(self, branch: Branch | None, node: Node) -> None:
+        if branch and branch not in self.flags:
+            taken = branch.taken()
+            self.views |= {x: self._view_of(x) for x in taken.inputs[2:]}
+            self.flags[branch] = self._view_of(taken).buffer
+        first = len(self.steps)
+        self.views[node] = self._view_of(node)
+        for step in self.steps[first:]:
+            step.guard = branch and self.flags[branch]
 
     def _write_slots(self, writes: dict[str, Node]) -> None:
         """State is overwritten in place, so nothing may read it after the first write."""

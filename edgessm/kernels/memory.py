@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgessm.graph.graph import STORAGE_BYTES
-from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Routine, padded
+from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Routine, buffers_of, padded
 
 CACHE_LINE_BYTES = 64
 DOT_WIDTH = 4  # byte products that one lane of a dot-product instruction adds
@@ -96,10 +96,7 @@ def _panels(matrix: np.ndarray) -> np.ndarray:
 
 def place_scratch(kernels: Sequence[Kernel]) -> int:
     """Give each temporary the lowest offset that is free while it lives. Returns the bytes used."""
-    used = [
-        [access.buffer for access in kernel.accesses() if access.buffer.space == "scratch"]
-        for kernel in kernels
-    ]
+    used = [[x for x in buffers_of(kernel) if x.space == "scratch"] for kernel in kernels]
     last_use = {buffer: at for at, buffers in enumerate(used) for buffer in buffers}
     ends: dict[Buffer, int] = {}  # of the live buffers
     peak = 0

@@ -5,6 +5,7 @@ import pytest
 
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
+from edgessm.kernels import branches
 from tests.engines import assert_same_bits, engines_of, graph_of, interpret, paths_of
 
 FEATURES = 36
@@ -28,6 +29,7 @@ class Grower:
         self.nodes = [x, ops.linear(x, self.normal((130, FEATURES)) / 6)]
         self.nodes += [slot.read() for slot in self.slots]
         moves = [self.combine] * 4 + [self.reduce, self.view, self.view, self.concat, self.project]
+        moves.append(self.branch)
         for _ in range(70):
             node = self.pick(moves)(self.pick(self.nodes[-6:] + self.nodes[:2]))
             self.nodes += [node] * (node.size < 2000)
@@ -82,13 +84,18 @@ class Grower:
     def concat(self, x):
         return ops.concat([x, self.shaped(x.shape), -x], self.axis(x) - self.pick([0, 0, 1]))
 
+    def branch(self, x):
+        arm = ops.apply("tanh", self.project(self.combine(x)) * self.shaped(()))
+        return ops.apply("if_less", self.shaped(()), 0.1, arm, self.shaped(()))
+
     def project(self, x):
         inputs = x.extent(-1)
         return ops.linear(x, self.normal((self.pick([1, 5, 16, 35]), inputs)) / inputs**0.5)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_back_ends_match_the_interpreter(seed, tmp_path):
+def test_back_ends_match_the_interpreter(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(branches, "FEWEST_OPERATIONS", 0)
     grower = Grower(seed)
     graph, x = graph_of(grower, FEATURES, grower.slots), grower.normal((4, FEATURES))
     expected = interpret(graph, x=x)

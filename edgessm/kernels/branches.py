@@ -1,0 +1,52 @@
+"""Finds the work that only one arm of a select needs, so that a CPU can skip it."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from edgessm.graph import Entry, Node
+from edgessm.graph import node as ops
+
+FEWEST_OPERATIONS = 4096  # a branch parts loops that could have fused, so it must save this many
+
+
+class Branch(NamedTuple):
+    """One outcome of a comparison of two numbers."""
+
+    op: str
+    left: Node
+    right: Node
+    holds: bool
+
+    def taken(self) -> Node:
+        return ops.apply(self.op, self.left, self.right, float(self.holds), float(not self.holds))
+
+
+def branches(entry: Entry) -> dict[Node, Branch]:
+    """The nodes whose values are discarded unless their branch is taken."""
+    roots = [*entry.outputs.values(), *entry.writes.values()]
+    needed_in: dict[Node, Branch | None] = dict.fromkeys(roots)  # None: always
+    for user in reversed(entry.nodes()):
+        for position, node in enumerate(user.inputs):
+            branch = needed_in[user] or _arm(user, position)
+            needed_in[node] = branch if needed_in.get(node, branch) == branch else None
+    saved: Counter[Branch | None] = Counter()
+    for node, branch in needed_in.items():
+        saved[branch] += _operations(node)
+    return {
+        node: branch
+        for node, branch in needed_in.items()
+        if branch and node.inputs and saved[branch] >= FEWEST_OPERATIONS
+    }
+
+
+def _arm(user: Node, position: int) -> Branch | None:
+    if user.op not in ("if_less", "if_equal") or position < 2:
+        return None
+    left, right = user.inputs[:2]
+    return None if left.shape or right.shape else Branch(user.op, left, right, position == 2)
+
+
+def _operations(node: Node) -> int:
+    if node.op.startswith("linear"):
+        return node.size * node.arg[1]
+    return node.size if node.inputs else 0
