@@ -3,14 +3,30 @@
 import numpy as np
 
 from edgessm.graph import Entry, Node
+from edgessm.quant.matrices import LARGEST_CODE
 
 
 def with_fewer_nodes(entry: Entry) -> Entry:
-    """The result may hold the operator `rms_norm`, which only the ONNX writer knows."""
-    return entry.unmarked().rewrite(_rule)
+    """The result may hold `rms_norm` and `linear_scaled`, which only the ONNX writer knows."""
+    return entry.unmarked().rewrite(lambda node: _without_reciprocal(_with_scales_inside(node)))
 
 
-def _rule(node: Node) -> Node:
+def _with_scales_inside(node: Node) -> Node:
+    """Constant factors on both sides of an integer product become the scales of its Q and DQ."""
+    if node.op != "mul" or node.inputs[0].op != "linear_int8":
+        return node
+    product, scales = node.inputs
+    steps, codes = product.inputs
+    if scales.op != "const" or scales.shape != product.shape[-1:] or steps.op != "mul":
+        return node
+    x, ratio = steps.inputs
+    if ratio.op != "div" or not ratio.inputs[0].equals(LARGEST_CODE):
+        return node
+    inputs = (x / ratio.inputs[1], codes, scales * LARGEST_CODE)
+    return Node("linear_scaled", inputs, node.shape, node.dtype, product.arg)
+
+
+def _without_reciprocal(node: Node) -> Node:
     if node.op != "mul" or node.inputs[1].op != "div" or not node.inputs[1].inputs[0].equals(1):
         return node
     x, divisor = node.inputs[0], node.inputs[1].inputs[1]

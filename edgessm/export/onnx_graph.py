@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from edgessm.export.onnx_forms import with_fewer_nodes
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph.semantics import Shape
+from edgessm.quant.matrices import LARGEST_CODE
 
 OPSET = 17
 IR_VERSION = 8
@@ -159,7 +160,7 @@ class OnnxWriter:
             case "slot":
                 storage = self.slots[node.arg].storage
                 return self.declare_input(f"state.{node.arg}", storage, (1, *node.shape))
-            case "lookup" | "linear" | "linear_int8":
+            case "lookup" | "linear" | "linear_int8" | "linear_scaled":
                 return self._table(node)
             case "reshape" | "expand" | "transpose" | "slice" | "concat" | "sum" | "amax":
                 return self._rearrange(node)
@@ -191,7 +192,7 @@ class OnnxWriter:
         return self.emit("ReduceMax", value, axes=[node.arg], **options)
 
     def _table(self, node: Node) -> Value:
-        x, table = node.inputs
+        x, table, *scales = node.inputs
         if node.op == "lookup":
             rows = self.constant(table.arg.reshape(node.arg, *node.shape), table.arg_key)
             return self.emit("Gather", rows, self.ranked(x, 1), rank=rows.rank)
@@ -201,8 +202,10 @@ class OnnxWriter:
             return self.emit("MatMul", rows, self.constant(matrix, contents))
         # Each product has its own integers: ONNX Runtime rewrites them, and fails on shared ones.
         codes, zero = self.constant(matrix, contents, node), self.constant(np.int8(0), owner=node)
-        rows = self.emit("DequantizeLinear", self.emit("QuantizeLinear", rows, 1, zero), 1, zero)
-        return self.emit("MatMul", rows, self.emit("DequantizeLinear", codes, 1))
+        step, scale = (1 / LARGEST_CODE, self.value(*scales)) if scales else (1, 1)
+        rows = self.emit("QuantizeLinear", rows, step, zero)
+        rows = self.emit("DequantizeLinear", rows, step, zero)
+        return self.emit("MatMul", rows, self.emit("DequantizeLinear", codes, scale))
 
     def _elementwise(self, node: Node, x: Value, *others: Value) -> Value:
         emit = self.emit

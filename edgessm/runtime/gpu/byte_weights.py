@@ -12,7 +12,7 @@ ZERO = 128
 def write_with_byte_weights(source: Path, target: Path) -> None:
     """Weights become uint8 with a Cast, and inputs are rounded in float32.
 
-    Every scale in these graphs is 1 and every input is within ±127, so the products are the same.
+    No input in these graphs lies beyond the range of its codes, so the products are the same.
     """
     model = onnx.load(source)
     graph = model.graph
@@ -20,18 +20,20 @@ def write_with_byte_weights(source: Path, target: Path) -> None:
     zero = numpy_helper.from_array(np.array(ZERO, np.float32), "byte_zero")
     nodes = []
     for node in graph.node:
-        x = node.input[0] if node.input else ""
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            nodes.append(node)
+            continue
+        (x, scale, *_), (y,) = node.input, node.output
         if node.op_type == "QuantizeLinear":
-            nodes.append(helper.make_node("Round", [x], node.output))
-        elif node.op_type == "DequantizeLinear" and x in weights:
+            nodes.append(helper.make_node("Div", [x, scale], [f"{y}_steps"]))
+            nodes.append(helper.make_node("Round", [f"{y}_steps"], [y]))
+            continue
+        if x in weights:
             codes = numpy_helper.to_array(weights[x]).astype(np.int16) + ZERO
             weights[x].CopyFrom(numpy_helper.from_array(codes.astype(np.uint8), x))
             nodes.append(helper.make_node("Cast", [x], [f"{x}_float"], to=TensorProto.FLOAT))
-            nodes.append(helper.make_node("Sub", [f"{x}_float", zero.name], node.output))
-        elif node.op_type == "DequantizeLinear":
-            nodes.append(helper.make_node("Identity", [x], node.output))
-        else:
-            nodes.append(node)
+            nodes.append(helper.make_node("Sub", [f"{x}_float", zero.name], [x := f"{x}_signed"]))
+        nodes.append(helper.make_node("Mul", [x, scale], [y]))
     used = {name for node in nodes for name in node.input}
     kept = [tensor for tensor in (*weights.values(), zero) if tensor.name in used]
     model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
