@@ -1,50 +1,69 @@
 """Rewrites a graph into fewer nodes for a runtime that pays for each one it dispatches."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from edgessm.graph import Entry, Node
 from edgessm.quant.matrices import LARGEST_CODE
 
+# A pattern is (operator, *inputs). A name stands for any node, and a number for that constant.
+_QUOTIENT = ("mul", "x", ("div", 1, "divisor"))
+_ROOT_MEAN_SQUARE = ("sqrt", ("add", ("mul", ("sum", ("mul", "x", "x")), "share"), "eps"))
+_CENTRED = ("sub", "x", ("mul", ("sum", "x"), "share"))
+_AFFINE_NORM = ("add", ("mul", ("rms_norm", _CENTRED), "weight"), "bias")
+_GELU = ("mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5))
+_STEPS = ("mul", "x", ("div", LARGEST_CODE, "peak"))
+_PRODUCT = ("mul", ("linear_int8", _STEPS, "codes"), "scales")
+
 
 def with_fewer_nodes(entry: Entry) -> Entry:
-    """The result may hold `rms_norm` and `linear_scaled`, which only the ONNX writer knows."""
-    return entry.unmarked().rewrite(lambda node: _without_reciprocal(_with_scales_inside(node)))
+    """The result may hold operators that only the ONNX writer knows."""
+    return entry.unmarked().rewrite(_rule)
 
 
-def _with_scales_inside(node: Node) -> Node:
-    """Constant factors on both sides of an integer product become the scales of its Q and DQ."""
-    if node.op != "mul" or node.inputs[0].op != "linear_int8":
-        return node
-    product, scales = node.inputs
-    steps, codes = product.inputs
-    if scales.op != "const" or scales.shape != product.shape[-1:] or steps.op != "mul":
-        return node
-    x, ratio = steps.inputs
-    if ratio.op != "div" or not ratio.inputs[0].equals(LARGEST_CODE):
-        return node
-    inputs = (x / ratio.inputs[1], codes, scales * LARGEST_CODE)
-    return Node("linear_scaled", inputs, node.shape, node.dtype, product.arg)
+def _rule(node: Node) -> Node:
+    def fused(op: str, *inputs: Node, arg: Any = None) -> Node:
+        return Node(op, inputs, node.shape, node.dtype, arg)
+
+    if found := _match(node, _QUOTIENT):
+        x, norm = found["x"], _match(found["divisor"], _ROOT_MEAN_SQUARE)
+        if norm and norm["x"] is x and _is_mean(norm) and _is_constant(norm["eps"], ()):
+            return fused("rms_norm", x, arg=float(norm["eps"].arg))
+        return x / found["divisor"]
+    if (found := _match(node, _AFFINE_NORM)) and _is_mean(found):
+        x, weight, bias = found["x"], found["weight"], found["bias"]
+        if _is_constant(weight, x.shape[-1:]) and _is_constant(bias, x.shape[-1:]):
+            return fused("layer_norm", x, weight, bias, arg=node.inputs[0].inputs[0].arg)
+    if found := _match(node, _GELU):
+        return fused("gelu", found["x"])
+    if (found := _match(node, _PRODUCT)) and _is_constant(found["scales"], node.shape[-1:]):
+        # The constant factors on both sides become the scales of its Q and DQ.
+        inputs = (found["x"] / found["peak"], found["codes"], found["scales"] * LARGEST_CODE)
+        return fused("linear_scaled", *inputs, arg=node.inputs[0].arg)
+    return node
 
 
-def _without_reciprocal(node: Node) -> Node:
-    if node.op != "mul" or node.inputs[1].op != "div" or not node.inputs[1].inputs[0].equals(1):
-        return node
-    x, divisor = node.inputs[0], node.inputs[1].inputs[1]
-    if (eps := _rms_epsilon(x, divisor)) is not None:
-        return Node("rms_norm", (x,), x.shape, x.dtype, eps)
-    return x / divisor
+def _match(node: Node, pattern: Any) -> dict[str, Node]:
+    """The node for each name, or nothing. A sum matches only along the last axis."""
+    found: dict[str, Node] = {}
+
+    def fits(node: Node, pattern: Any) -> bool:
+        if isinstance(pattern, str):
+            return found.setdefault(pattern, node) is node
+        if not isinstance(pattern, tuple):
+            return node.equals(float(np.float32(pattern)))
+        op, *inputs = pattern
+        same = node.op == op and (op != "sum" or node.arg == -1)
+        return same and all(map(fits, node.inputs, inputs))
+
+    return found if fits(node, pattern) else {}
 
 
-def _rms_epsilon(x: Node, divisor: Node) -> float | None:
-    """ε, if the divisor is sqrt(mean(x²) + ε) along the last axis."""
-    chain = [divisor]
-    for op in ("sqrt", "add", "mul", "sum"):
-        if chain[-1].op != op:
-            return None
-        chain.append(chain[-1].inputs[0])
-    _, shifted, mean, total, square = chain
-    eps, share = shifted.inputs[1], mean.inputs[1]
-    is_mean = total.arg == -1 and share.equals(float(np.float32(1 / x.extent(-1))))
-    if is_mean and square.op == "mul" and square.inputs == (x, x) and eps.op == "const":
-        return None if eps.shape else float(eps.arg)
-    return None
+def _is_mean(found: dict[str, Node]) -> bool:
+    return found["share"].equals(float(np.float32(1 / found["x"].extent(-1))))
+
+
+def _is_constant(node: Node, shape: tuple[int, ...]) -> bool:
+    return node.op == "const" and node.shape == shape

@@ -216,6 +216,11 @@ class OnnxWriter:
             case "rms_norm":  # in the spelling that ONNX Runtime fuses
                 mean = emit("ReduceMean", emit("Pow", x, 2.0), axes=[-1])
                 return emit("Div", x, emit("Sqrt", emit("Add", mean, node.arg)))
+            case "layer_norm":
+                return emit("LayerNormalization", x, *others, epsilon=node.arg)
+            case "gelu":  # in the spelling that ONNX Runtime fuses
+                gate = emit("Add", emit("Erf", emit("Div", x, 2**0.5)), 1.0)
+                return emit("Mul", emit("Mul", x, gate), 0.5)
             case "to_int":
                 return emit("Cast", emit("Round", x), to=TensorProto.INT32)
             case "gather":

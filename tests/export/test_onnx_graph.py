@@ -17,8 +17,9 @@ from tests.engines import engines_of, graph_of, point_process
 
 TENSORRT_OPERATORS = set(
     """Abs Add Cast Concat Cos DequantizeLinear Div Equal Erf Exp Expand Floor Gather Identity Less
-    Log MatMul Max Min Mod Mul Pow QuantizeLinear ReduceMax ReduceMean ReduceSum Reshape Round
-    Sigmoid Sin Slice Softplus Sqrt Sub Tanh Transpose Where""".split()  # noqa: SIM905
+    LayerNormalization Log MatMul Max Min Mod Mul Pow QuantizeLinear ReduceMax ReduceMean ReduceSum
+    Reshape Round Sigmoid Sin Slice Softplus Sqrt Sub Tanh Transpose Where
+    """.split()  # noqa: SIM905
 )
 TENSORRT_IO = {TensorProto.FLOAT, TensorProto.BFLOAT16, TensorProto.UINT8, TensorProto.INT32}
 
