@@ -1,8 +1,8 @@
 """A training pass that computes what an exported engine will, with straight-through gradients."""
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +12,21 @@ from torch.overrides import TorchFunctionMode
 from edgessm.models.tasks import Batch, Losses, TaskModel
 from edgessm.nn import State
 from edgessm.quant import Precision
+from edgessm.quant.formats import MatrixFormat
 from edgessm.quant.matrices import FEWEST_INPUTS, SMALLEST_PEAK
 from edgessm.quant.state import largest_code
 from edgessm.quant.weights import best_clippings
 from edgessm.training import Pass
 from edgessm.workflows.rounded_state import RoundedState, straight_through
 
-Result = TypeVar("Result")
-
 
 class RoundedPass(Pass):
     def __init__(self, model: TaskModel, precision: Precision) -> None:
         super().__init__(model)
         self.precision, self.format = precision, precision.matrix()[0]
-        self.matrices = dict(_matrices(model)) if self.format.weight_bits < 32 else {}
         self.clippings = {
-            name: best_clippings(matrix.detach().cpu(), self.format.weight_bits).to(matrix.device)
-            for name, matrix in self.matrices.items()
+            matrix: best_clippings(matrix.detach().cpu(), self.format.weight_bits).to(matrix.device)
+            for matrix in _matrices(model)
         }
         # Over a sequence, torch's GRU does not show the inputs of its matrices.
         self.stepwise = min(precision.state()[0].bits, precision.angle()[0].bits) < 32 or any(
@@ -43,49 +41,50 @@ class RoundedPass(Pass):
             if isinstance(layer, nn.BatchNorm1d):  # as in an engine; one event has no statistics
                 layer.eval()
         parts, losses = _events(batch) if self.stepwise else [batch], super().losses
-        found = self.with_rounded_matrices(lambda: [losses(part, state) for part in parts])
+        with self.rounding_matrices():
+            found = [losses(part, state) for part in parts]
         columns = zip(
             *(torch.broadcast_tensors(*map(torch.as_tensor, x)) for x in found), strict=True
         )
         return Losses(*(torch.cat(column, dim=1).to(batch.present.device) for column in columns))
 
-    def with_rounded_matrices(self, call: Callable[[], Result]) -> Result:
-        """Make a call that uses the model, while its matrices and their inputs are rounded."""
-        weights = {f"model.{name}": self._rounded(name) for name in self.matrices}
-        with _RoundedInputs(self.format.input_bits) if weights else nullcontext():
-            return torch.func.functional_call(_Caller(self.model), weights, (call,))
+    def rounding_matrices(self) -> AbstractContextManager[Any]:
+        """Inside it, the model's matrices and their inputs are rounded."""
+        if self.format.weight_bits == 32:
+            return nullcontext()
+        return _RoundedProducts(self.format, self._rounded_matrices())
 
     @torch.no_grad()
     def finish(self) -> None:
         """Training fits 4-bit codes and not the weights behind them, so the codes are kept."""
         if self.format.weight_bits == 4:
-            for name, matrix in self.matrices.items():
-                matrix.copy_(self._rounded(name))
+            for matrix, rounded in self._rounded_matrices().items():
+                matrix.copy_(rounded)
 
-    def _rounded(self, name: str) -> Tensor:
-        return _rounded_rows(self.matrices[name], self.format.weight_bits, self.clippings[name])
+    def _rounded_matrices(self) -> dict[Tensor, Tensor]:
+        bits = self.format.weight_bits
+        return {x: _rounded_rows(x, bits, clipping) for x, clipping in self.clippings.items()}
 
 
-class _Caller(nn.Module):
-    """`functional_call` swaps a module's weights only for the length of its `forward`."""
-
-    def __init__(self, model: nn.Module) -> None:
+class _RoundedProducts(TorchFunctionMode):
+    def __init__(self, format: MatrixFormat, rounded: dict[Tensor, Tensor]) -> None:
         super().__init__()
-        self.model = model
-
-    def forward(self, call: Callable[[], Result]) -> Result:
-        return call()
-
-
-class _RoundedInputs(TorchFunctionMode):
-    def __init__(self, bits: int) -> None:
-        super().__init__()
-        self.bits = bits
+        self.format, self.rounded = format, rounded
+        self.clippings: dict[bytes, Tensor] = {}  # of the matrices that a model derives
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and args[0].shape[-1] >= FEWEST_INPUTS:
-            args = (_rounded_rows(args[0], self.bits), *args[1:])
+            x, matrix, *bias = args
+            args = (_rounded_rows(x, self.format.input_bits), self._rounded(matrix), *bias)
         return func(*args, **kwargs or {})
+
+    def _rounded(self, matrix: Tensor) -> Tensor:
+        if matrix in self.rounded:
+            return self.rounded[matrix]
+        values, bits = matrix.detach().cpu(), self.format.weight_bits
+        if (key := values.numpy().tobytes()) not in self.clippings:
+            self.clippings[key] = best_clippings(values, bits).to(matrix.device)
+        return _rounded_rows(matrix, bits, self.clippings[key])
 
 
 def _rounded_rows(x: Tensor, bits: int, clipping: Tensor | float = 1.0) -> Tensor:
@@ -95,12 +94,12 @@ def _rounded_rows(x: Tensor, bits: int, clipping: Tensor | float = 1.0) -> Tenso
     return straight_through(x, (values / step).round().clamp(-largest, largest) * step)
 
 
-def _matrices(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, layer in model.named_modules():
+def _matrices(model: nn.Module) -> Iterator[Tensor]:
+    for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.GRU):
-            for name, weight in layer.named_parameters(prefix, recurse=False):
+            for weight in layer.parameters(recurse=False):
                 if weight.ndim == 2 and weight.shape[1] >= FEWEST_INPUTS:
-                    yield name, weight
+                    yield weight
 
 
 def _events(batch: Batch) -> list[Batch]:

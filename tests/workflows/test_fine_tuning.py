@@ -54,13 +54,9 @@ def rounded_outputs(model, precision, streams):
     forward = RoundedPass(model, precision)
     columns = {name: torch.tensor(np.stack([x[name] for x in streams])) for name in streams[0]}
     state, rows = forward.start(), []
-
-    def step(at):
-        with nn.carry(state):
-            rows.append(model(**{name: x[:, at, None] for name, x in columns.items()}))
-
     for at in range(columns["gap"].shape[1]):
-        forward.with_rounded_matrices(lambda at=at: step(at))
+        with forward.rounding_matrices(), nn.carry(state):
+            rows.append(model(**{name: x[:, at, None] for name, x in columns.items()}))
         state = state.copy()
     return torch.cat([row["type_logits"] for row in rows], dim=1).detach().numpy()
 
