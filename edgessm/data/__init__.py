@@ -3,6 +3,7 @@
 from edgessm.data.columns import Columns
 from edgessm.data.events import Events
 from edgessm.data.fitting import fit_to
+from edgessm.data.planted import simulate_planted
 from edgessm.data.reading import read_events, read_splits
 from edgessm.data.simulation import simulate, simulate_hawkes
 from edgessm.data.splitting import Splits
@@ -17,5 +18,6 @@ __all__ = [
     "read_splits",
     "simulate",
     "simulate_hawkes",
+    "simulate_planted",
     "write_events",
 ]
