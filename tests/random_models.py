@@ -26,6 +26,7 @@ _S5 = _SIZES | {
     "norm": st.sampled_from(["layer", "batch"]),
     "final_norm": _flag,
 }
+_WINDOW = {"n_heads": st.integers(1, 3), "max_span": st.sampled_from([4, 2, 9])}
 _OPTIONS = {
     "mhp": _HAWKES,
     "amhp": _HAWKES
@@ -62,6 +63,14 @@ _OPTIONS = {
     | {
         "n_layers": st.integers(1, 3),
         "act_func": st.sampled_from(["gelu", "full_glu", "half_glu"]),
+    },
+    "thp": {name: _STACK[name] for name in _STACK if name != "expand"} | _WINDOW,
+    "hybrid": _CORE
+    | _WINDOW
+    | {
+        "attention": st.sampled_from(["gated", "always", "never"]),
+        "min_span": st.integers(1, 3),
+        "calm_events": st.integers(1, 5),
     },
 }
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgessm.harness.tracking import FLAGS, SMALLEST_SPREAD
+from edgessm.harness.tracking import SMALLEST_SPREAD, predictions
 from edgessm.runtime.engine import Outputs
 
 CALM_EVENTS = 64
@@ -18,7 +18,7 @@ class EventErrors:
         self._spreads = {
             name: max(_rms(x - x.mean(axis=0)), SMALLEST_SPREAD * _rms(x), 1e-30)
             for name, x in clean.items()
-            if name not in FLAGS
+            if name in predictions(clean)
         }
 
     def __call__(self, actual: Outputs, expected: Outputs) -> np.ndarray:

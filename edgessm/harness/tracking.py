@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,7 +15,9 @@ from edgessm.runtime.finite import run_through
 
 CHUNK_VALUES = 1 << 18  # of output
 CHUNKS_AHEAD = 8
-FLAGS = ("restarted", "ready")  # outputs that are not predictions
+FLAGS = {"restarted", "ready"}  # outputs that are not predictions
+# Nor are these together. A gate may tip either way at a near-tie; the predictions show what it did.
+GATE_READINGS = {"attended", "span", "risk"}
 # An output that hardly varies is judged against this share of its size instead.
 SMALLEST_SPREAD = 1e-3
 
@@ -24,6 +26,12 @@ class Runner(Protocol):
     def run(self, **columns: Any) -> dict[str, np.ndarray]: ...
 
     def reset(self) -> None: ...
+
+
+def predictions(outputs: Collection[str]) -> list[str]:
+    """The outputs that an error budget applies to."""
+    others = FLAGS | GATE_READINGS if GATE_READINGS.issubset(outputs) else FLAGS
+    return [name for name in outputs if name not in others]
 
 
 class ErrorMeter:
@@ -65,10 +73,9 @@ class Errors:
     def add(
         self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], late_from: int
     ) -> None:
-        for name in expected:
-            if name not in FLAGS:
-                self.whole[name].add(actual[name], expected[name])
-                self.last_tenth[name].add(actual[name][late_from:], expected[name][late_from:])
+        for name in predictions(expected):
+            self.whole[name].add(actual[name], expected[name])
+            self.last_tenth[name].add(actual[name][late_from:], expected[name][late_from:])
 
 
 def track(reference: Runner, runners: Sequence[Runner], stream: Stream, width: int) -> list[Errors]:

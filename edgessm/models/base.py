@@ -21,10 +21,19 @@ class Backbone(nn.Module):
     """A family's stack of layers, independent of the task."""
 
     timed: ClassVar[bool] = False  # whether the gap drives its dynamics
+    outputs: ClassVar[tuple[str, ...]] = ()  # the readings that join a task's outputs
 
     def forward(self, x: Tensor, gap: Tensor) -> Tensor:
         """x [batch, length, d_model] and gap [batch, length], scaled to near 1, to x's shape."""
         raise NotImplementedError
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether it reports `SIGNALS`, and needs `calibrate` before it is judged."""
+        return False
+
+    def calibrate(self, signals: Tensor) -> None:
+        """See what it reported for each dev event."""
 
 
 class StreamModel(nn.Module):

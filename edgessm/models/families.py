@@ -2,12 +2,14 @@
 
 from edgessm.models.amhp import AMHPConfig
 from edgessm.models.base import BackboneConfig
+from edgessm.models.hybrid import HybridConfig
 from edgessm.models.mamba1 import Mamba1Config
 from edgessm.models.mamba2 import Mamba2Config
 from edgessm.models.mamba3 import Mamba3Config
 from edgessm.models.mhp import MHPConfig
 from edgessm.models.s2p2 import S2P2Config
 from edgessm.models.s5 import S5Config
+from edgessm.models.thp import THPConfig
 from edgessm.models.tides import TIDESConfig
 
 FAMILIES: dict[str, type[BackboneConfig]] = {
@@ -19,4 +21,6 @@ FAMILIES: dict[str, type[BackboneConfig]] = {
     "tides": TIDESConfig,
     "s5": S5Config,
     "s2p2": S2P2Config,
+    "thp": THPConfig,
+    "hybrid": HybridConfig,
 }

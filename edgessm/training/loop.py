@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from edgessm.data import Events
 from edgessm.errors import EdgessmError
 from edgessm.models import saved
+from edgessm.models.readings import PENALTY, SIGNALS, Readings, listening
 from edgessm.models.tasks import Batch, Losses
 from edgessm.training.batches import Batches
 from edgessm.training.passes import Pass
@@ -24,6 +25,8 @@ _WARMUP_SHARE = 0.02
 _MAX_GRADIENT_NORM = 1.0
 _SAVE_EVERY_S = 30
 _DEV_ROWS, _STEPWISE_DEV_ROWS, _DEV_WINDOW = 4, 64, 256
+
+_Passed = tuple[Batch, Losses, Readings]
 
 
 class Progress(NamedTuple):
@@ -97,19 +100,22 @@ class Trainer:
         self.model.train()
         for group in self.train.groups(np.random.default_rng([seed, epoch]))[outcome.groups_done :]:
             torch.manual_seed(hash((seed, epoch, outcome.groups_done)))
-            for batch, losses in self._losses(self.train, group):
+            for batch, losses, readings in self._losses(self.train, group):
                 outcome.events_done += int(batch.present.sum())
                 done = outcome.events_done / self.total_events
-                self._step(losses, done)
+                penalty = readings[PENALTY] * batch.present if PENALTY in readings else 0.0
+                self._step(losses._replace(auxiliary=losses.auxiliary + penalty), done)
                 yield Progress(epoch, self.recipe.epochs, done, outcome.dev_loss)
             outcome.groups_done += 1
             if time.monotonic() > self.saved_at_s + _SAVE_EVERY_S:
                 self._save()
 
-    def _losses(self, batches: Batches, group: np.ndarray) -> Iterator[tuple[Batch, Losses]]:
+    def _losses(self, batches: Batches, group: np.ndarray) -> Iterator[_Passed]:
         state = self.forward.start()
         for batch in batches.windows(group):
-            yield batch, self.forward.losses(batch, state)
+            with listening() as readings:
+                losses = self.forward.losses(batch, state)
+            yield batch, losses, readings
             state = state.copy()
 
     def _step(self, losses: Losses, done: float) -> None:
@@ -143,15 +149,18 @@ class Trainer:
     @torch.no_grad()
     def _dev_losses(self) -> Tensor:
         self.model.eval()
-        scored = [
-            losses.value[losses.weight > 0].cpu()
-            for group in self.dev.groups(np.random.default_rng(0))
-            for _, losses in self._losses(self.dev, group)
-        ]
+        if self.model.backbone.calibrates:
+            signals = [seen[SIGNALS][batch.present > 0] for batch, _, seen in self._dev_pass()]
+            self.model.backbone.calibrate(torch.cat(signals))
+        scored = [losses.value[losses.weight > 0].cpu() for _, losses, _ in self._dev_pass()]
         if not sum(map(len, scored)):
             self.checkpoint.unlink()
             raise EdgessmError("no dev sequence has a second event to predict. Give more events.")
         return torch.cat(scored)
+
+    def _dev_pass(self) -> Iterator[_Passed]:
+        for group in self.dev.groups(np.random.default_rng(0)):
+            yield from self._losses(self.dev, group)
 
     def _save(self) -> None:
         payload = {

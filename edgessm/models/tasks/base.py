@@ -8,6 +8,7 @@ from torch import Tensor
 from edgessm.data import Events
 from edgessm.models.base import StreamModel
 from edgessm.models.families import FAMILIES
+from edgessm.models.readings import listening
 from edgessm.models.tasks.encoder import Encoder
 from edgessm.signature import Record, Signature
 
@@ -52,6 +53,12 @@ class TaskModel(StreamModel):
         self.spec, self.d_model = spec, config.d_model
         self.encoder = Encoder(spec.signature, config.d_model)
         self.backbone = config.build()
+
+    def __call__(self, **inputs: Tensor) -> dict[str, Tensor]:
+        """The task's outputs, and then the backbone's own."""
+        with listening() as readings:
+            outputs = super().__call__(**inputs)
+        return outputs | {name: readings[name] for name in self.backbone.outputs}
 
     def hidden(self, inputs: dict[str, Tensor]) -> Tensor:
         """[batch, length, d_model]: what the model knows after each event."""
