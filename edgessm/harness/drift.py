@@ -14,11 +14,14 @@ from edgessm.harness.states import StateMeter
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Errors
 from edgessm.runtime import Engine
+from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
 from edgessm.signature import Record
 
 EVEN_BINS = 100
 SLIP_EVENTS = 16  # also the length of the first bin
+# The native `exp` stops at 2e38, so an engine and its twin can explode alike and both stay finite.
+EXPLODED = 1e19  # float32 cannot hold the square of much more
 
 
 class StateDrift(Record):
@@ -130,11 +133,18 @@ class DriftMeter:
         for tally in tallies:
             tally.stop = stride.chunk.stop
             tally.quality.add(*scores)
-        self._add_outputs(stride)
-        self._add_states(stride, tallies)
+        states = self.decoder.decode(stride.engine.state), self.twin.decode(stride.twin.state)
+        self._add_outputs(stride, self._unless_exploded(stride.engine.outputs, states[0]))
+        self._add_states(stride, tallies, *states)
 
-    def _add_outputs(self, stride: Stride) -> None:
-        actual, expected = stride.engine.outputs, stride.twin.outputs
+    def _unless_exploded(self, outputs: Outputs, state: Outputs) -> Outputs:
+        """NaN for each output that has exploded, and for all if the state after them has."""
+        recurrent = (slot.name for slot in self.decoder.manifest.slots if slot.role == "recurrent")
+        lost = any((abs(state[name]) > EXPLODED).any() for name in recurrent)
+        return {n: np.where(lost | (abs(x) > EXPLODED), np.nan, x) for n, x in outputs.items()}
+
+    def _add_outputs(self, stride: Stride, actual: Outputs) -> None:
+        expected = stride.twin.outputs
         self._errors.add(actual, expected, max(self._late.start - stride.chunk.start, 0))
         for name, meter in self._errors.whole.items():
             # A few events have too little spread of their own, so they are judged by that of the
@@ -152,9 +162,9 @@ class DriftMeter:
             return squares * self._per_variance[output]
         return np.where(squares == 0, 0.0, math.inf)
 
-    def _add_states(self, stride: Stride, tallies: Sequence[_Tally]) -> None:
-        actual = self.decoder.decode(stride.engine.state)
-        expected = self.twin.decode(stride.twin.state)
+    def _add_states(
+        self, stride: Stride, tallies: Sequence[_Tally], actual: Outputs, expected: Outputs
+    ) -> None:
         phases = [slot.name for slot in self.decoder.manifest.slots if slot.role == "phase"]
         before, chunk = self._lags, stride.chunk
         self._lags = {name: actual[name].astype(np.float64) - expected[name] for name in phases}

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import edgessm
-from edgessm import EdgessmError
+from edgessm import EdgessmError, nn
 from edgessm.data import Events, simulate
 from edgessm.report.drift import reference_line, verdict_line
 from tests.drifting import drift_with_fault
 from tests.engines import point_process
+from tests.toys import Abreast
 
 LAP, LENGTH = 700, 20_000
 
@@ -133,6 +134,30 @@ def test_values_that_are_not_finite_fail_in_valid_json(int8_bundle, lap, value, 
     fields = json.loads(result.model_dump_json(), parse_constant=pytest.fail)
     assert (fields["error"], fields["finite"], fields["passed"]) == (None, False, False)
     assert fields["first_break"] == onset
+
+
+class Exploding(torch.nn.Module):
+    """Keeps exp(events / 20), which passes 1e19 at event 874, and shows it or hides it."""
+
+    def __init__(self, hidden):
+        super().__init__()
+        self.count, self.hidden = nn.RunningSum(), hidden
+        self.grown = nn.Slot("recurrent" if hidden else "exact")
+
+    def forward(self, x):
+        grown = torch.exp(self.count(torch.ones_like(x)) / 20)
+        before = self.grown.read(torch.ones_like(x[:, 0]))[:, None]
+        self.grown.write(grown[:, -1])
+        return x + torch.tanh(torch.cat([before, grown[:, :-1]], 1)) if self.hidden else -grown
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_an_explosion_fails_though_the_native_exp_stays_finite(hidden, tmp_path):
+    bundle = edgessm.convert(Abreast(y=Exploding(hidden)), tmp_path / "grows", check_events=0)
+    assert edgessm.drift(bundle, events=800).passed
+    result = edgessm.drift(bundle, events=4000)
+    assert not result.passed and not result.finite
+    assert 874 - 40 <= result.first_break <= 874  # the state is seen once in a bin
 
 
 def test_memory_does_not_grow_with_the_session(int8_bundle, lap):
