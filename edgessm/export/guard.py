@@ -73,7 +73,7 @@ def _sizes(anatomy: Anatomy) -> dict[str, int]:
         "OUTPUTS": outputs,
         "HAS_SURPRISE": int(anatomy.outputs.get("surprise") == ()),
         "SURPRISE_AT": dict(zip(anatomy.outputs, starts, strict=True)).get("surprise", 0),
-        "NOT_FINITE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
+        "NOT_FINITE_CODE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
         "LOOK_EVENTS": parts.LOOK_EVENTS,
         "STRIKES": parts.STRIKES,
         "LOG_EVENTS": parts.LOG_EVENTS,

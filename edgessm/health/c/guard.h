@@ -27,7 +27,7 @@ typedef struct {
 
 #include "recovery.h"
 
-INLINE void guard_reset(const guarded *g, const policy *p, guard_state *s) {
+INLINE void reset_guarded(const guarded *g, const policy *p, guard_stream *s) {
   memset(s, 0, p->state_bytes);
   memcpy(s->model, g->initial, GUARD_MODEL_BYTES);
   if (has_spare(p)) renew_spare(g, s);
@@ -35,20 +35,20 @@ INLINE void guard_reset(const guarded *g, const policy *p, guard_state *s) {
 }
 
 /* An event starts with its time, and whether that is a gap. A new stream's clock is NaN. */
-INLINE double gap_before(const guard_state *s, const void *event) {
+INLINE double gap_before(const guard_stream *s, const void *event) {
   double time, last_time;
   memcpy(&time, event, sizeof time);
   memcpy(&last_time, s->model + GUARD_CLOCK_AT, sizeof last_time);
   return word_at((const char *)event + sizeof time) ? time : time - last_time;
 }
 
-INLINE uint32_t reset_due(const policy *p, const guard_state *s, const void *event) {
-  if (p->kind == PERIODIC && s->tally.events >= p->period_events) return BY_PERIOD;
-  return p->kind == SILENCE && gap_before(s, event) > p->silence ? BY_SILENCE : 0;
+INLINE uint32_t reset_due(const policy *p, const guard_stream *s, const void *event) {
+  if (p->kind == PERIODIC && s->tally.events >= p->period_events) return PERIOD_REASON;
+  return p->kind == SILENCE && gap_before(s, event) > p->silence ? SILENCE_REASON : 0;
 }
 
 /* On a copy, since an event that is refused must change nothing. */
-KERNEL int step_afresh(const guarded *g, guard_state *s, const void *event, float *outputs,
+KERNEL int step_afresh(const guarded *g, guard_stream *s, const void *event, float *outputs,
                        uint32_t reason) {
   _Alignas(64) unsigned char fresh[GUARD_MODEL_ROOM];
   memcpy(fresh, s->model, sizeof fresh);
@@ -62,21 +62,21 @@ KERNEL int step_afresh(const guarded *g, guard_state *s, const void *event, floa
 }
 
 /* Cures a state that is not finite, and tries again. An event that overflows it twice is refused. */
-INLINE int step_finite(const guarded *g, const policy *p, guard_state *s, const void *event,
+INLINE int step_finite(const guarded *g, const policy *p, guard_stream *s, const void *event,
                        float *outputs) {
   unsigned char clock[GUARD_CLOCK_BYTES + 1];
   memcpy(clock, s->model + GUARD_CLOCK_AT, GUARD_CLOCK_BYTES);
   for (int tries = 0; tries < 2; tries++) {
     const int status = g->step(g->model, s->model, event, outputs);
-    if (status != GUARD_NOT_FINITE) return status;
+    if (status != GUARD_NOT_FINITE_CODE) return status;
     memcpy(s->model + GUARD_CLOCK_AT, clock, GUARD_CLOCK_BYTES);
-    cure(g, p, s, BY_NOT_FINITE, ALL_LAYERS);
+    cure(g, p, s, NOT_FINITE_REASON, ALL_LAYERS);
     if (has_monitors(p)) seal(g, s);
   }
-  return GUARD_NOT_FINITE;
+  return GUARD_NOT_FINITE_CODE;
 }
 
-KERNEL int step_and_read(const guarded *g, const policy *p, guard_state *s, const void *event,
+KERNEL int step_and_read(const guarded *g, const policy *p, guard_stream *s, const void *event,
                          float *outputs) {
   _Alignas(64) float before[GUARD_VALUES], after[GUARD_VALUES];
   g->decode(g->model, s->model, before);
@@ -92,14 +92,14 @@ KERNEL int step_and_read(const guarded *g, const policy *p, guard_state *s, cons
 }
 
 /* Acts after several bad looks in a row, and on a layer only once until it has looked healthy. */
-KERNEL void judge_readings(const guarded *g, const policy *p, guard_state *s) {
+KERNEL void judge_readings(const guarded *g, const policy *p, guard_stream *s) {
   tally *t = &s->tally;
   uint32_t alarmed = 0, reason = 0;
   for (int kind = READINGS - 1; kind >= 0; kind--) {
     for (int at = 0; at < GUARD_WATCHES; at++) {
       if (t->readings[at][kind] <= watches[at].limits[kind]) continue;
       alarmed |= watches[at].layer;
-      if (watches[at].layer & ~t->held) reason = BY_NORM + (uint32_t)kind;
+      if (watches[at].layer & ~t->held) reason = NORM_REASON + (uint32_t)kind;
     }
   }
   t->held &= alarmed | CHANGED;
@@ -111,37 +111,37 @@ KERNEL void judge_readings(const guarded *g, const policy *p, guard_state *s) {
 
 /* Speaks when the sum reaches its limit, and not again until it has drained. It never resets:
  * surprise mostly means that the stream has changed, and forgetting it would not help. */
-INLINE void judge_surprise(const guarded *g, const policy *p, guard_state *s, float surprise) {
+INLINE void judge_surprise(const guarded *g, const policy *p, guard_stream *s, float surprise) {
   tally *t = &s->tally;
   t->change = next_change(t->change, surprise, &detector);
   if (t->change == 0) t->held &= ~CHANGED;
   if (t->change < detector.limit || t->held & CHANGED) return;
-  if (!restore(g, p, s, BY_SURPRISE, ALL_LAYERS)) note(s, DID_ALERT, BY_SURPRISE, 0);
+  if (!restore(g, p, s, SURPRISE_REASON, ALL_LAYERS)) note(s, DID_ALERT, SURPRISE_REASON, 0);
   t->held |= CHANGED;
 }
 
-KERNEL void step_standby(const guarded *g, guard_state *s, const void *event) {
+KERNEL void step_standby(const guarded *g, guard_stream *s, const void *event) {
   float outputs[GUARD_OUTPUTS];
   if (g->step(g->model, spare_of(s), event, outputs)) renew_spare(g, s);
   else s->tally.spare = digest_of_spare(g, s);
 }
 
-INLINE void log_event(guard_state *s, const void *event) {
+INLINE void add_to_log(guard_stream *s, const void *event) {
   memcpy(spare_of(s) + log_end(s), event, GUARD_EVENT_BYTES);
   s->tally.spare = extended(s->tally.spare, event, GUARD_EVENT_BYTES);
   s->tally.logged++;
 }
 
-INLINE int step_monitored(const guarded *g, const policy *p, guard_state *s, const void *event,
+INLINE int step_monitored(const guarded *g, const policy *p, guard_stream *s, const void *event,
                           float *outputs) {
   tally *t = &s->tally;
-  guard_mend(g, p, s);
+  mend_guarded(g, p, s);
   const int looks = t->strikes || t->events + 1 >= GUARD_LOOK_EVENTS;
   const int status = looks && GUARD_WATCHES > 0 ? step_and_read(g, p, s, event, outputs)
                                                 : step_finite(g, p, s, event, outputs);
   if (status) return status;
   t->events = looks ? 0 : t->events + 1;
-  if (p->kind == ROLLBACK) log_event(s, event);
+  if (p->kind == ROLLBACK) add_to_log(s, event);
   if (p->kind == STANDBY) step_standby(g, s, event);
   if (looks) judge_readings(g, p, s);
   if (GUARD_HAS_SURPRISE) judge_surprise(g, p, s, outputs[GUARD_SURPRISE_AT]);
@@ -152,8 +152,8 @@ INLINE int step_monitored(const guarded *g, const policy *p, guard_state *s, con
 }
 
 /* The model's outputs are followed by three: the action, its reason, and the layers concerned. */
-INLINE int guard_step(const guarded *g, const policy *p, guard_state *s, const void *event,
-                      float *outputs) {
+INLINE int step_guarded(const guarded *g, const policy *p, guard_stream *s, const void *event,
+                        float *outputs) {
   tally *t = &s->tally;
   const uint32_t due = reset_due(p, s, event);
   const int status = has_monitors(p) ? step_monitored(g, p, s, event, outputs)

@@ -5,7 +5,7 @@
 
 void trial_reset(const guarded *g, int at, void *state) {
   if (policies[at].kind == NEVER) memcpy(state, g->initial, GUARD_MODEL_BYTES);
-  else guard_reset(g, policies + at, state);
+  else reset_guarded(g, policies + at, state);
 }
 
 /* Takes the state as it is for what the model computed, so that no checksum objects to it. */
@@ -19,9 +19,9 @@ void trial_run(const guarded *g, int at, void *state, const char *events, size_t
   const policy *p = policies + at;
   for (size_t i = 0; i < count; i++, events += event_stride, outputs += GUARD_OUTPUTS + 3) {
     statuses[i] = p->kind == NEVER ? g->step(g->model, state, events, outputs)
-                                   : guard_step(g, p, state, events, outputs);
+                                   : step_guarded(g, p, state, events, outputs);
     if (!readings) continue;
-    const tally *t = &((const guard_state *)state)->tally;
+    const tally *t = &((const guard_stream *)state)->tally;
     *readings++ = t->change;
     memcpy(readings, t->readings, GUARD_WATCHES * sizeof *t->readings);
     readings += GUARD_WATCHES * READINGS;
