@@ -17,6 +17,8 @@ from edgessm.files import replacing
 from edgessm.targets.profiles import Target
 
 C_FLAGS = ["-O2", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
+# Left alone, zig would use this CPU's instructions everywhere.
+ZIG = (sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0")
 GLIBC = "2.17"  # the first for aarch64: a library linked against it loads with any later one
 
 
@@ -32,18 +34,16 @@ def library_name(manifest: Manifest, target: Target | None = None) -> str:
 
 def find_compiler(target: Target | None = None) -> list[str]:
     """For this machine `$CC`, else the system's compiler, else zig. For a target, always zig."""
-    # Left alone, zig would use this CPU's instructions everywhere.
-    zig = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"]
     if target:
         if not find_spec("ziglang"):
             raise ExportError(f"--target {target.name} needs `pip install ziglang`.")
-        return [*zig, "-target", f"{target.machine}-linux-gnu.{GLIBC}"]
+        return [*ZIG, "-target", f"{target.machine}-linux-gnu.{GLIBC}"]
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
     if system := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
         return [system]
     if find_spec("ziglang"):
-        return zig
+        return [*ZIG]
     raise ExportError("There is no C compiler here. Install one, or run `pip install ziglang`.")
 
 
