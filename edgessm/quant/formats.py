@@ -6,7 +6,7 @@ from typing import Literal
 Rounding = Literal["dither", "stochastic", "nearest"]
 # accumulated: a 32-bit integer phase that wraps, of which the top bits pick the rotation
 # stored:      the phase itself, or each turn of a state, is rounded to the bits
-# unwrapped:   a float32 sum that grows for ever, as upstream's Mamba-3 decodes
+# unwrapped:   a float32 sum that grows for ever
 AngleForm = Literal["accumulated", "stored", "unwrapped"]
 
 

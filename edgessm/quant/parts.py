@@ -59,9 +59,7 @@ def slot_parts(
         elif node.op == "mark" and can_buffer(node.inputs[1:]):
             buffered.add(node.arg[1])
     if precision.round_every > 1 and not buffered:
-        raise ExportError(
-            "--round-every needs a scan with one decay per head, as in Mamba-2 and -3."
-        )
+        raise ExportError("--round-every needs a scan with one decay per head. Leave it out.")
     for name, slot in graph.slots.items():
         if slot.role == "window":
             parts[name] = Part([*precision.window()], slot.initial.size, name)

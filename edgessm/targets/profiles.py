@@ -12,21 +12,20 @@ class Target:
     name: str
     machine: str  # as `uname -m` prints it
     soc: str | None = None  # a Jetson's chip, as its device tree names it
-    sm: int | None = None  # the GPU's architecture, where the name settles it
     aliases: tuple[str, ...] = ()
 
 
-def _jetson(family: str, soc: str, sm: int, *modules: str) -> Target:
+def _jetson(family: str, soc: str, *modules: str) -> Target:
     """Modules go before or after the family: both "AGX Orin" and "Orin Nano" are NVIDIA's."""
     names = [family, *(f"{family}-{m}" for m in modules), *(f"{m}-{family}" for m in modules)]
     aliases = (*names, *(f"jetson-{name}" for name in names))
-    return Target(f"jetson-{family}", "aarch64", soc, sm, aliases)
+    return Target(f"jetson-{family}", "aarch64", soc, aliases)
 
 
 TARGETS = (
-    _jetson("orin", "tegra234", 87, "nano", "nano-super", "nx", "agx"),
-    _jetson("xavier", "tegra194", 72, "nx", "agx"),
-    _jetson("thor", "tegra264", 110, "agx"),
+    _jetson("orin", "tegra234", "nano", "nano-super", "nx", "agx"),
+    _jetson("xavier", "tegra194", "nx", "agx"),
+    _jetson("thor", "tegra264", "agx"),
     Target("aarch64", "aarch64", aliases=("arm64",)),
     Target("x86-64", "x86_64", aliases=("amd64",)),
     Target("cuda", "x86_64"),
