@@ -22,6 +22,10 @@ def _live(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Live streams")
 
 
+def _evidence(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Evidence")
+
+
 @with_column_options
 def run(
     bundle: options.Bundle,
@@ -49,6 +53,15 @@ def run(
         float | None, _live("Later events can undo a jump of more typical gaps (1000).")
     ] = None,
     unit_seconds: Annotated[float | None, _live("The seconds in the model's unit of time.")] = None,
+    evidence: Annotated[
+        Path | None, _evidence("Keep the events in this file, for `explain` and for replay.")
+    ] = None,
+    retain_mib: Annotated[
+        float | None, _evidence("Its size, past which old events go (128).")
+    ] = None,
+    max_replay: Annotated[
+        int | None, _evidence("The most events that rebuild a reset state (2048); 0 for none.")
+    ] = None,
     columns: "Columns | None" = None,
 ) -> None:
     """Step a bundle through a file or a live stream, and write a row of outputs for each event."""
@@ -61,13 +74,13 @@ def run(
     chosen |= {"history": history, "max_keys": max_keys, "reorder": reorder}
     chosen |= {"overdue": overdue, "max_jump": max_jump, "unit_seconds": unit_seconds}
     live: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    shared: dict[str, Any] = {"backend": backend, "columns": columns, "evidence": evidence}
+    shared |= {"retain_mib": retain_mib, "max_replay": max_replay}
     if not (is_piped_by_line(events, output) or live):
-        _sum_up(run(bundle, events, output, backend=backend, columns=columns), output, as_json)
+        _sum_up(run(bundle, events, output, **shared), output, as_json)
         return
     with _stopping_on_signals() as stop:
-        result = run_live(
-            bundle, events, output, backend=backend, columns=columns, stop=stop, **live
-        )
+        result = run_live(bundle, events, output, stop=stop, **shared, **live)
     _sum_up(result, output, as_json)
     if result.refused_lines and not stop.is_set():
         total = result.events + result.refused_lines
@@ -100,10 +113,17 @@ def _sum_up(result: Any, output: Path, as_json: bool) -> None:
     from edgessm.report.console import progress
 
     if as_json:
-        summary = {name: value for name, value in vars(result).items() if name != "table"}
+        summary = {
+            name: value
+            for name, value in vars(result).items()
+            if name != "table" and value is not None
+        }
         print(json.dumps(summary | {"output": str(output)}))
     elif output != Path("-"):
         progress.print(f"Wrote {result.events:,} rows to {output}.", soft_wrap=True)
+    if result.last_recorded and result.events:
+        first = result.last_recorded - result.events + 1
+        progress.print(f"Recorded events {first:,} to {result.last_recorded:,}.", soft_wrap=True)
     if result.unknown_events:
         progress.print(
             f"{result.unknown_events:,} of {result.events:,} events have a type that the model "

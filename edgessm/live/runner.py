@@ -12,6 +12,7 @@ from edgessm.data import Columns
 from edgessm.data.fitting import check_times
 from edgessm.errors import DataError
 from edgessm.live.batch import Batch
+from edgessm.live.evidence.recorder import Recorder
 from edgessm.live.following import FollowedFile
 from edgessm.live.jumps import Undone
 from edgessm.live.lines import Lines, LineSource
@@ -51,9 +52,14 @@ class Runner:
             self._warm_up()
         self._window = Window(live.reorder, self._reader.reread(self._saved.held, self._refuse))
 
-    def run(self, source: LineSource, output: Output, stop: Event) -> None:
+    def run(
+        self, source: LineSource, output: Output, recorder: Recorder | None, stop: Event
+    ) -> None:
         """Until the input ends or `stop` is set."""
         self._source, self._output = source, output
+        self._recorder = self._sessions.recorder = recorder
+        if recorder and self._saved.recorded and isinstance(source, FollowedFile):
+            recorder.resume(self._saved.recorded)
         self._snapshot()
         while not stop.is_set() and (lines := source.read()) is not None:
             self._take(lines)
@@ -87,6 +93,8 @@ class Runner:
     def _answer(self, batch: Batch | None) -> None:
         for part in self._parts(batch):
             (outputs, refused), undone = self._step(part)
+            if self._recorder:  # first, so that every row that was seen can be explained
+                self._recorder.commit()
             self._report_undone(part, undone)
             for at, reason in refused.items():
                 self._refuse(int(part.table.rows[at]), reason)
@@ -119,7 +127,7 @@ class Runner:
             return batch.times[part] + self._live.overdue_gaps * self._expected_gaps(outputs)
 
         watched = self._live.overdue_gaps and self._engine.signature.timing
-        return self._sessions.feed(batch.keys, batch.inputs, due if watched else None)
+        return self._sessions.feed(batch, due if watched else None)
 
     def _expected_gaps(self, outputs: Outputs) -> np.ndarray:
         """The model's forecast of the next gap, or else the typical gap of its training."""
@@ -178,7 +186,7 @@ class Runner:
         self._notify(Notice("note", message))
 
     def _snapshot(self) -> None:
-        """The rows reach the disk first: a resumed run can drop rows, but cannot redo lost ones."""
+        """Rows and evidence reach the disk first: a resumed run can drop them, not redo them."""
         if self._live.state:
             self._sessions.save()
             source, held = self._source, self._window.held
@@ -192,6 +200,7 @@ class Runner:
                 position=source.position if isinstance(source, FollowedFile) else None,
                 held=held.records() if held else [],
                 written=self._output.sync(),
+                recorded=self._recorder and self._recorder.sync(),
             )
             self._store.commit(checkpoint)
         self._changed, self._saved_at_s = False, time.monotonic()

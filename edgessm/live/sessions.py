@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from edgessm.live.batch import Batch
+from edgessm.live.evidence.originals import Originals
+from edgessm.live.evidence.recorder import Recorder
 from edgessm.live.jumps import Jumps, Undone
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
@@ -32,15 +35,18 @@ class KeyedSessions:
         self._unsaved = np.zeros(self._capacity, bool)
         self._due = np.zeros(self._capacity)  # the time by which an event should come, or NaN
         self._calls = 0
+        self.recorder: Recorder | None = None
 
-    def feed(self, keys: np.ndarray, inputs: Outputs, due: Due | None) -> tuple[Fed, Undone]:
+    def feed(self, batch: Batch, due: Due | None) -> tuple[Fed, Undone]:
         """Step each event in its key's session."""
         pieces = []
         refused: Refusals = {}
         undone: Undone = {}
-        for part, slots, given_up in self._parts(keys, inputs.get("time")):
+        given = self.recorder and Originals.of_table(batch.keys.tolist(), batch.table)
+        for part, slots, given_up in self._parts(batch.keys, batch.inputs.get("time")):
             self._unsaved[slots] = True
-            fed = self._streams.feed(slots, **{name: x[part] for name, x in inputs.items()})
+            inputs = {name: x[part] for name, x in batch.inputs.items()}
+            fed = self._step(slots, inputs, given and given.take(part), given_up)
             if due:
                 self._expect(slots, due(part, fed.outputs), list(fed.refused))
             pieces.append(fed.outputs)
@@ -62,6 +68,15 @@ class KeyedSessions:
         keys = {at: self._keys[at] for at in slots.tolist()}
         self._store.save((key, self._due[at], self._streams.save(at)) for at, key in keys.items())
         self._unsaved[slots] = False
+
+    def _step(
+        self, slots: np.ndarray, inputs: Outputs, given: Originals | None, undone: Undone
+    ) -> Fed:
+        if not (self.recorder and given):
+            return self._streams.feed(slots, **inputs)
+        for at in undone:
+            self.recorder.keep(given.keys[at], self._streams.states()[slots[at]])
+        return self.recorder.feed(self._streams, slots, inputs, given)
 
     def _parts(
         self, keys: np.ndarray, times: np.ndarray | None

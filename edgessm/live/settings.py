@@ -1,6 +1,7 @@
 """What a user chooses for a live run, and what the run tells them besides its rows."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
@@ -24,8 +25,13 @@ class Live:
     overdue: float | None = None  # in expected gaps; 0 is never
     max_jump: float = 1000.0  # in typical gaps; a longer one can be undone, and with 0 none can
     unit_seconds: float | None = None  # how long the model's unit of time lasts
+    evidence: str | PathLike[str] | None = None
+    retain_mib: float | None = None
+    max_replay: int | None = None
 
     def __post_init__(self) -> None:
+        if self.evidence is None and (self.retain_mib, self.max_replay) != (None, None):
+            raise EdgessmError("--retain-mib and --max-replay need a store: add --evidence FILE.")
         least = {"max_keys": 1, "unit_seconds": 1e-12}
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
@@ -38,10 +44,14 @@ class Live:
 
 
 class Notice(NamedTuple):
-    kind: Literal["refused", "overdue", "undone", "note"]
+    kind: Literal["refused", "overdue", "undone", "rebuilt", "note"]
     message: str
     line: int | None = None  # that was refused, or that undid a jump
-    key: str | None = None  # that is overdue, or whose jump was undone
+    key: str | None = None  # that is overdue, whose jump was undone, or whose state was rebuilt
 
 
 Notify = Callable[[Notice], object]
+
+
+def print_notice(notice: Notice) -> None:
+    print(notice.message, file=sys.stderr, flush=True)

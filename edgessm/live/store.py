@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from edgessm.errors import BundleError
+from edgessm.live.evidence.recorder import Mark
 from edgessm.live.following import Position
 from edgessm.live.output import Written
 from edgessm.live.records import Header
@@ -43,6 +44,7 @@ class Checkpoint(Record):
     position: Position | None = None
     held: list[tuple[int, str]] = []
     written: Written | None = None
+    recorded: Mark | None = None  # in the evidence store
 
 
 class Store:
@@ -58,7 +60,8 @@ class Store:
         """Make all that was written since the last commit durable, at one stroke."""
         self._trim_history()
         self._database.execute("DELETE FROM checkpoint")
-        self._database.execute("INSERT INTO checkpoint VALUES (?)", [checkpoint.model_dump_json()])
+        text = checkpoint.model_dump_json(exclude=None if checkpoint.recorded else {"recorded"})
+        self._database.execute("INSERT INTO checkpoint VALUES (?)", [text])
         self._database.commit()
 
     def session(self, key: str) -> tuple[float | None, bytes] | None:

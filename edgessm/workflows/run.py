@@ -1,6 +1,6 @@
 """Running a bundle over an event file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
@@ -15,7 +15,11 @@ from edgessm.data.reading import data_files
 from edgessm.data.results import ResultLayout
 from edgessm.data.writing import is_csv, write_table, writer_for
 from edgessm.errors import DataError, EventError
+from edgessm.live.evidence.history import joined, rows_of
+from edgessm.live.settings import Live, Notify, print_notice
 from edgessm.runtime import Engine, load
+from edgessm.runtime.engine import Outputs
+from edgessm.workflows.recording import RecordedSequences, check_own_file, recording
 
 CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
 
@@ -27,6 +31,7 @@ class RunResult:
     unknown_events: int  # those with a type that the model did not see in training
     columns: list[str]
     table: pl.DataFrame | None  # the rows, unless they were written to `output`
+    last_recorded: int | None = None  # the number of the last event in the evidence store
 
 
 def run(
@@ -36,6 +41,10 @@ def run(
     *,
     backend: str = "native",
     columns: Columns | None = None,
+    evidence: str | PathLike[str] | None = None,
+    retain_mib: float | None = None,
+    max_replay: int | None = None,
+    notify: Notify = print_notice,
 ) -> RunResult:
     """Step each sequence of `events` in a fresh session, giving one row of outputs per event.
 
@@ -43,19 +52,27 @@ def run(
     """
     if output is not None:
         check_output(Path(output), Path(events), Path(bundle))
+    check_own_file("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
+    settings = Live(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
     engine = load(Path(bundle), backend=backend)
     signature = engine.signature
     stream = fit_to(read_events(events, (columns or Columns()).only_for(signature)), signature)
     as_text = output is not None and is_csv(Path(output))
     layout = ResultLayout(stream, signature, engine.outputs, typed=not as_text)
-    parts = _parts(engine, stream, layout)
-    table = None
-    if output is None:
-        table = pl.concat(parts)
-    else:
-        write_table(parts, Path(output))
+    with recording(engine, settings, columns, notify) as recorder:
+        sequences = RecordedSequences(recorder, stream) if recorder else _Sequences(engine, stream)
+        parts, table = _parts(sequences.run, stream, layout), None
+        if output is None:
+            table = pl.concat(parts)
+        else:
+            write_table(parts, Path(output))
     return RunResult(
-        len(stream), len(stream.bounds) - 1, layout.unknown_count, layout.columns, table
+        len(stream),
+        len(stream.bounds) - 1,
+        layout.unknown_count,
+        layout.columns,
+        table,
+        recorder and recorder.store.last,
     )
 
 
@@ -70,9 +87,20 @@ def check_output(output: Path, events: Path, bundle: Path) -> None:
         raise DataError(f"{output} is the input. Choose another name for the output.")
 
 
-def _parts(engine: Engine, events: Events, layout: ResultLayout) -> Iterator[pl.DataFrame]:
+class _Sequences:
+    def __init__(self, engine: Engine, events: Events) -> None:
+        self._session, self._inputs = engine.session(), events.inputs(engine.signature)
+
+    def run(self, part: slice, is_start: bool) -> Outputs:
+        if is_start:
+            self._session.reset()
+        return self._session.run(**rows_of(self._inputs, part))
+
+
+def _parts(
+    run: Callable[[slice, bool], Outputs], events: Events, layout: ResultLayout
+) -> Iterator[pl.DataFrame]:
     """The result, a bounded number of values at a time, however long or short the sequences."""
-    inputs = events.inputs(engine.signature)
     starts = set(events.bounds.tolist())
     chunk_rows = max(1, CHUNK_VALUES // layout.values_per_row)
     for first in range(0, len(events), chunk_rows):
@@ -80,12 +108,9 @@ def _parts(engine: Engine, events: Events, layout: ResultLayout) -> Iterator[pl.
         inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]
         pieces = []
         for start, stop in pairwise([first, *inside.tolist(), last]):
-            if start in starts:
-                session = engine.session()
             try:
-                pieces.append(session.run(**{k: v[start:stop] for k, v in inputs.items()}))
+                pieces.append(run(slice(start, stop), start in starts))
             except EventError as error:
                 place = events.place(start + (error.index or 0))
                 raise DataError(f"{place}: {error.reason}") from error
-        outputs = {name: np.concatenate([one[name] for one in pieces]) for name in engine.outputs}
-        yield layout.rows(first, last, outputs)
+        yield layout.rows(first, last, joined(pieces))

@@ -17,9 +17,10 @@ from edgessm.live.following import FollowedFile
 from edgessm.live.lines import LineSource, Pipe
 from edgessm.live.output import Output, can_grow
 from edgessm.live.runner import Runner
-from edgessm.live.settings import Live, Notice, Notify
+from edgessm.live.settings import Live, Notify, print_notice
 from edgessm.live.store import open_store
 from edgessm.runtime import load
+from edgessm.workflows.recording import check_own_file, recording
 from edgessm.workflows.run import check_output
 
 _NOT_LINES = re.compile(
@@ -41,10 +42,7 @@ class LiveResult:
     overdue: int
     unknown_events: int
     columns: list[str]
-
-
-def print_notice(notice: Notice) -> None:
-    print(notice.message, file=sys.stderr, flush=True)
+    last_recorded: int | None = None  # the number of the last event in the evidence store
 
 
 def run_live(
@@ -64,9 +62,10 @@ def run_live(
     """
     live, events, output = Live(**settings), Path(events), Path(output)
     state = Path(live.state) if live.state else None
-    _check_paths(Path(bundle), events, output, state)
+    _check_paths(Path(bundle), events, output, live)
     engine = load(bundle, backend)
     with ExitStack() as stack:
+        recorder = stack.enter_context(recording(engine, live, columns, notify))
         store = stack.enter_context(open_store(state))
         runner = Runner(engine, store, source_name(events), columns or Columns(), live, notify)
         resumed, written = runner.resumed, None
@@ -77,10 +76,15 @@ def run_live(
             position, written = (resumed.position, resumed.written) if resumed else (None, None)
             source = stack.enter_context(closing(FollowedFile(events, position, live, notify)))
         rows = stack.enter_context(closing(Output(output, engine, written, resumed is not None)))
-        runner.run(source, rows, stop or Event())
+        runner.run(source, rows, recorder, stop or Event())
     counts = runner.counts
     return LiveResult(
-        counts["events"], counts["refused"], counts["overdue"], rows.unknown_events, rows.columns
+        counts["events"],
+        counts["refused"],
+        counts["overdue"],
+        rows.unknown_events,
+        rows.columns,
+        recorder and recorder.store.last,
     )
 
 
@@ -98,11 +102,9 @@ def _standard_input() -> BufferedReader:
     return cast(BufferedReader, sys.stdin.buffer)
 
 
-def _check_paths(bundle: Path, events: Path, output: Path, state: Path | None) -> None:
+def _check_paths(bundle: Path, events: Path, output: Path, live: Live) -> None:
     check_output(output, events, bundle)
     if not can_grow(output):
         raise DataError(f"{output} cannot grow by the row. End its name with .csv or .jsonl.")
-    if state and state.resolve() in (events.resolve(), output.resolve()):
-        raise DataError(f"--state {state} is the input or the output. Give it a name of its own.")
-    if state and state.resolve().is_relative_to(bundle.resolve()):
-        raise DataError(f"--state {state} is inside the bundle. Keep it elsewhere.")
+    check_own_file("--state", live.state, bundle, [events, output])
+    check_own_file("--evidence", live.evidence, bundle, [events, output], live.state)

@@ -1,0 +1,1 @@
+"""Original events, kept so that a state can be rebuilt and an output traced to its causes."""

@@ -1,0 +1,68 @@
+"""Stored events of one key, and stepping through them again."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from edgessm.bundle.policy import REPORT
+from edgessm.runtime import Engine
+from edgessm.runtime.engine import Outputs
+
+
+@dataclass(frozen=True)
+class History:
+    """In the order that the stream took them."""
+
+    numbers: np.ndarray  # in the store, where the events of all keys count from 1
+    inputs: Outputs
+    risks: np.ndarray
+    digests: np.ndarray  # of the outputs that were served
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, part: slice | np.ndarray) -> "History":
+        inputs = rows_of(self.inputs, part)
+        return History(self.numbers[part], inputs, self.risks[part], self.digests[part])
+
+    def last(self, count: int) -> "History":
+        return self[max(0, len(self) - count) :]
+
+    def between(self, after: int, through: int) -> "History":
+        return self[slice(*np.searchsorted(self.numbers, [after, through], "right"))]
+
+
+class Replayed(NamedTuple):
+    outputs: Outputs
+    state: np.ndarray
+    healthy: bool  # no event was refused, and the state is finite
+
+
+def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
+    """Step a copy of `state` through the events."""
+    streams = engine.streams(1, reset=False)
+    streams.states()[0] = state
+    outputs, refused = streams.feed(np.zeros(length(inputs), int), **inputs)
+    state = streams.states()[0]
+    return Replayed(outputs, state, not refused and engine.is_finite.after(state))
+
+
+def length(columns: Outputs) -> int:
+    return len(next(iter(columns.values())))
+
+
+def rows_of(columns: Outputs, part: slice | np.ndarray) -> Outputs:
+    return {name: x[part] for name, x in columns.items()}
+
+
+def joined(parts: list[Outputs]) -> Outputs:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def digests(outputs: Outputs) -> np.ndarray:
+    """32 bits for each event, from every bit of the model's own outputs."""
+    own = [x.reshape(len(x), -1) for name, x in outputs.items() if name not in REPORT]
+    words = np.concatenate(own, axis=1).view(np.uint32)
+    odd = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    return ((words ^ words >> 15) * odd).sum(axis=1, dtype=np.uint32).view(np.int32)

@@ -1,0 +1,180 @@
+"""Stepping streams while their events go to the store, which makes good a state that is lost."""
+
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from edgessm.bundle.policy import Reason
+from edgessm.errors import DataError, EdgessmError, EventError, StateError
+from edgessm.live.evidence.budget import MAX_REPLAY, risks
+from edgessm.live.evidence.history import joined, rows_of
+from edgessm.live.evidence.originals import Originals
+from edgessm.live.evidence.rebuilding import Rebuilt
+from edgessm.live.evidence.store import MIB, Store, check_limit
+from edgessm.live.evidence.trouble import HARMFUL, HarmfulEventError, Outcome, Trouble, resets
+from edgessm.runtime import Engine
+from edgessm.runtime.engine import Outputs
+from edgessm.runtime.streams import Fed, Streams
+from edgessm.signature import Record
+
+CHECKPOINT_EVENTS = 256  # of one key, from a checkpoint to the next; at most twice as many
+PIECE_BYTES = 2**24  # of the states that are copied, so that a piece of events can be undone
+COMMIT_EVENTS = 2**14
+MAX_TRAILS = 100_000
+
+
+class Mark(Record):
+    """How far a run had recorded."""
+
+    writer: str
+    events: int
+
+
+class Recorder:
+    def __init__(
+        self, path: Path, engine: Engine, retain_mib: float | None, max_replay: int | None
+    ) -> None:
+        self.max_replay = MAX_REPLAY if max_replay is None else max_replay
+        if not isinstance(self.max_replay, int) or not 0 <= self.max_replay <= 10**9:
+            raise EdgessmError(f"--max-replay {max_replay}: pass a whole number from 0 up.")
+        check_limit(retain_mib, engine)
+        self.store, self._engine = Store(path, engine, writes=True), engine
+        self.store.limit(retain_mib)
+        self.on_rebuild: Callable[[str, Rebuilt, Reason], object] = lambda *_: None
+        self.time_factor = 1.0  # from the user's times to the model's
+        self._writer, self._opened_at = uuid.uuid4().hex, self.store.last
+        self._committed = self.store.last
+        self._trails: dict[str, tuple[int, int]] = {}  # as from `Store.trail`
+        features = engine.signature.features
+        event_bytes = 1 + engine.state_bytes + 4 * (features.count if features else 0)
+        piece_bytes = min(PIECE_BYTES, self.store.about["retain_mib"] * MIB / 8)
+        self._piece_events = max(1, min(CHECKPOINT_EVENTS, int(piece_bytes / event_bytes)))
+
+    def feed(self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals) -> Fed:
+        """As `streams.feed`, for inputs that have passed `check_values`."""
+        pieces = list(self.pieces(streams, slots, inputs, given))
+        refused = {start + at: why for start, fed in pieces for at, why in fed.refused.items()}
+        return Fed(joined([fed.outputs for _, fed in pieces]), refused)
+
+    def pieces(
+        self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals
+    ) -> Iterator[tuple[int, Fed]]:
+        """Where each piece starts, and its result. An event that meets trouble comes alone."""
+        self._introduce(inputs)
+        start, size = 0, self._piece_events
+        while start < len(slots):
+            part = slice(start, start + size)
+            fed, clean = self._attempt(
+                streams, slots[part], rows_of(inputs, part), given.take(part)
+            )
+            if fed is None:
+                size = max(1, clean)
+                continue
+            if self.store.last - self._committed >= COMMIT_EVENTS:
+                self.commit()
+            yield start, fed
+            start, size = start + clean, min(4 * size, self._piece_events)
+
+    def run(self, streams: Streams, inputs: Outputs, given: Originals) -> Outputs:
+        """As `session.run` in the first stream, but the events before a refused one are taken."""
+        served, count = [], len(given.keys)
+        for start, (outputs, refused) in self.pieces(streams, np.zeros(count, int), inputs, given):
+            served.append(rows_of(outputs, slice(0)) if refused else outputs)
+            if refused:
+                index = start if count > 1 else None
+                if refused[0] == HARMFUL:
+                    raise HarmfulEventError(index, joined(served))
+                if not self._engine.is_finite.after(streams.states()[0]):
+                    raise StateError(index, joined(served))
+                raise EventError(refused[0], index)
+        return joined(served)
+
+    def keep(self, key: str, state: np.ndarray, rebuilt: Rebuilt | None = None) -> None:
+        """Take a checkpoint. Call this whenever a state is changed by anything but an event."""
+        self.store.keep(key, state, *((rebuilt.since, rebuilt.floor) if rebuilt else (None, None)))
+        self._trails[key] = self.store.last, 0
+
+    def commit(self) -> None:
+        self.store.database.commit()
+        self._committed = self.store.last
+
+    def sync(self) -> Mark:
+        self.store.database.sync()
+        return Mark(writer=self._writer, events=self.store.last)
+
+    def resume(self, mark: Mark) -> None:
+        """Take back the events that are about to come again, unless another run has written."""
+        if mark.writer == self.store.about.get("writer"):
+            self.store.rewind(mark.events)
+            self._writer, self._opened_at = mark.writer, self.store.last
+
+    def close(self) -> None:
+        self.store.database.close()
+
+    def _introduce(self, inputs: Outputs) -> None:
+        timed_by = next((name for name in ("time", "gap") if name in inputs), None)
+        if (earlier := self.store.about.get("timed_by", timed_by)) != timed_by:
+            raise DataError(
+                f"The events in {self.store.database.path} have a {earlier}, and these a "
+                f"{timed_by}. Give each a {earlier}, or name another store."
+            )
+        facts = {"writer": self._writer, "backend": self._engine.backend}
+        self.store.note(timed_by=timed_by, time_factor=self.time_factor, **facts)
+
+    def _attempt(
+        self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals
+    ) -> tuple[Fed | None, int]:
+        """The result and its length; or else None, and how many events may be free of trouble."""
+        keys = dict(zip(slots.tolist(), given.keys, strict=True))
+        before = streams.states()[list(keys)]
+        self._anchor(keys.values(), before)
+        fed = streams.feed(slots, **inputs)
+        after = streams.states()[list(keys)]
+        troubled = [*fed.refused, *np.flatnonzero(resets(fed.outputs))[:1].tolist()]
+        if not troubled and self._engine.is_finite.after(after):
+            self.store.append(given, inputs, fed.outputs, risks(fed.outputs, len(slots)))
+            self._advance(Counter(given.keys), after)
+            return fed, len(slots)
+        if len(slots) > 1:
+            streams.states()[list(keys)] = before
+            return None, min(troubled, default=len(slots) // 2)
+        trouble = Trouble(self.store, given.keys[0], inputs, fed, before[0], after[0])
+        outcome = trouble.resolve(self.max_replay)
+        streams.states()[slots[0]] = outcome.state
+        self._record_outcome(given, inputs, outcome)
+        return outcome.fed, 1
+
+    def _record_outcome(self, given: Originals, event: Outputs, outcome: Outcome) -> None:
+        key, (outputs, refused) = given.keys[0], outcome.fed
+        if outcome.rebuilt:
+            self.keep(key, outcome.rebuilt.state, outcome.rebuilt)
+            self.on_rebuild(key, outcome.rebuilt, outcome.reason)
+        if not refused:
+            risk = np.maximum(risks(outputs, 1), outcome.reason >= Reason.NOT_FINITE)
+            self.store.append(given, event, outputs, risk)
+            self._advance({key: 1}, outcome.state[None])
+        if not refused and not outcome.rebuilt:  # replay may not repeat what the policy did
+            self.keep(key, outcome.state)
+
+    def _anchor(self, keys: Iterable[str], states: np.ndarray) -> None:
+        """Renew each checkpoint that is another run's, or that will be dropped before long."""
+        if len(self._trails) > MAX_TRAILS:
+            self._trails.clear()
+        oldest = max(self.store.dropped, self.store.last - self.store.horizon / 2)
+        for key, state in zip(keys, states, strict=True):
+            is_new = key not in self._trails
+            if is_new:
+                self._trails[key] = self.store.trail(key)
+            after, _ = self._trails[key]
+            if after < oldest or (is_new and after <= self._opened_at):
+                self.keep(key, state)
+
+    def _advance(self, counts: Mapping[str, int], states: np.ndarray) -> None:
+        for (key, count), state in zip(counts.items(), states, strict=True):
+            after, followed = self._trails[key]
+            self._trails[key] = after, followed + count
+            if followed + count >= CHECKPOINT_EVENTS:
+                self.keep(key, state)
