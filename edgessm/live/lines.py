@@ -22,14 +22,21 @@ class Splitter(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     count: int = 0
-    unfinished: bytes = b""  # of a line that is too long, only enough to show it
+    unfinished: bytes = b""
+    skips: bool = False  # the rest of a line that is too long
 
     def split(self, chunk: bytes) -> Lines:
+        """A line that is too long comes as soon as that is known, so that it can be refused."""
+        if self.skips:
+            _, newline, chunk = chunk.partition(b"\n")
+            self.skips = not newline
         *texts, rest = (self.unfinished + chunk).split(b"\n")
+        if len(rest) > MAX_LINE_BYTES + len(codecs.BOM_UTF8):
+            texts, rest, self.skips = [*texts, rest], b"", True
         if texts and not self.count:
             texts[0] = texts[0].removeprefix(codecs.BOM_UTF8)
         lines = Lines(self.count + 1, texts)
-        self.count, self.unfinished = self.count + len(texts), rest[: MAX_LINE_BYTES + 4]
+        self.count, self.unfinished = self.count + len(texts), rest
         return lines
 
     def finish(self) -> Lines:

@@ -85,6 +85,10 @@ def _cells(text: str, separator: str) -> list[str]:
     try:
         return next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise DataError(
+                f"a value is over {csv.field_size_limit():,} characters. Shorten it."
+            ) from None
         raise DataError(f"{error}. Look for a quote that is not closed on its line.") from None
 
 

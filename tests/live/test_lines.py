@@ -58,9 +58,9 @@ def test_a_bad_line_is_reported_and_touches_nothing(live, events, read_bytes):
 
 def test_a_long_line_is_refused_in_bounded_memory(live, events):
     splitter = Splitter()
-    for _ in range(5):
-        splitter.split(b"x" * MAX_LINE_BYTES)
-    assert len(splitter.unfinished) < MAX_LINE_BYTES + 8
+    given = [len(splitter.split(b"x" * MAX_LINE_BYTES).texts) for _ in range(5)]
+    assert given == [0, 1, 0, 0, 0] and not splitter.unfinished  # before its newline, and once
+    assert splitter.split(b"x\nnext\n") == (2, [b"next"])
     live.append([events[0], events[1] | {"note": "x" * 3 * MAX_LINE_BYTES}, events[2]])
     assert live.run() == live.as_a_file([events[0], events[2]])
     assert [(x.line, "1,048,576 bytes" in x.message) for x in live.notices] == [(2, True)]
