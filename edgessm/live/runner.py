@@ -200,7 +200,7 @@ class Runner:
                 position=source.position if isinstance(source, FollowedFile) else None,
                 held=held.records() if held else [],
                 written=self._output.sync(),
-                recorded=self._recorder and self._recorder.sync(),
+                recorded=self._recorder.sync() if self._recorder else None,
             )
             self._store.commit(checkpoint)
         self._changed, self._saved_at_s = False, time.monotonic()

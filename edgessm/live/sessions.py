@@ -42,7 +42,7 @@ class KeyedSessions:
         pieces = []
         refused: Refusals = {}
         undone: Undone = {}
-        given = self.recorder and Originals.of_table(batch.keys.tolist(), batch.table)
+        given = Originals.of_table(batch.keys.tolist(), batch.table) if self.recorder else None
         for part, slots, given_up in self._parts(batch.keys, batch.inputs.get("time")):
             self._unsaved[slots] = True
             inputs = {name: x[part] for name, x in batch.inputs.items()}

@@ -72,7 +72,7 @@ def run(
         layout.unknown_count,
         layout.columns,
         table,
-        recorder and recorder.store.last,
+        recorder.store.last if recorder else None,
     )
 
 

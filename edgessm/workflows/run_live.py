@@ -84,7 +84,7 @@ def run_live(
         counts["overdue"],
         rows.unknown_events,
         rows.columns,
-        recorder and recorder.store.last,
+        recorder.store.last if recorder else None,
     )
 
 

@@ -29,6 +29,7 @@ class Database:
     def __init__(self, path: Path, fingerprint: str, writes: bool) -> None:
         self.path, self._writes = path, writes
         self._log: FileIO | None = None
+        self._is_open = True
         if writes:
             path.parent.mkdir(parents=True, exist_ok=True)
         if not path.is_file() and (path.exists() or not writes):
@@ -56,17 +57,22 @@ class Database:
 
     def write(self, query: str, rows: Iterable[Sequence[Any]]) -> None:
         """Add to the transaction that the next `commit` ends."""
-        if not self._connection.in_transaction:
-            self.ask("BEGIN IMMEDIATE")
         try:
+            if not self._connection.in_transaction:
+                self.ask("BEGIN IMMEDIATE")
             self._connection.executemany(query, rows)
         except (sqlite3.Error, UnicodeEncodeError) as error:
+            self.close()  # it stays as last committed, with no gap before later events
             raise self._failure(error) from None
 
     def commit(self) -> None:
         """What was written then outlasts the process."""
-        if self._connection.in_transaction:
-            self.ask("COMMIT")
+        try:
+            if self._is_open:
+                self._connection.commit()
+        except sqlite3.Error as error:
+            self.close()
+            raise self._failure(error) from None
 
     def sync(self) -> None:
         """What was written then outlasts a power cut."""
@@ -80,6 +86,7 @@ class Database:
 
     def close(self) -> None:
         """Drops what was not committed."""
+        self._is_open = False
         self._connection.close()
         if self._log:
             self._log.close()
@@ -135,4 +142,7 @@ class Database:
             return self._foreign()
         if "locked" in str(error):
             return self._in_use()
-        return BundleError(f"The evidence store {self.path} cannot be used: {error}.")
+        if "closed database" in str(error):
+            return BundleError(f"{self.path} has been closed. Open it again to go on.")
+        remedy = "Check its disk, or name another file."
+        return BundleError(f"The evidence store {self.path} cannot be used: {error}. {remedy}")

@@ -40,7 +40,7 @@ class EvidenceStore:
         self.recorder = Recorder(Path(path), engine, retain_mib, max_replay)
         self.recorder.on_rebuild = self._note_rebuild
         self._sessions = WeakValueDictionary[str, RecordingSession]()
-        self._committed_at_s, self._is_open = -math.inf, True
+        self._committed_at_s = -math.inf
 
     @property
     def events(self) -> int:
@@ -59,12 +59,8 @@ class EvidenceStore:
             self._committed_at_s = time.monotonic()
 
     def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            try:
-                self.commit()
-            finally:
-                self.recorder.close()
+        self.commit()
+        self.recorder.close()
 
     def __enter__(self) -> "EvidenceStore":
         return self

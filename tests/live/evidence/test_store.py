@@ -97,6 +97,17 @@ def test_the_file_stops_growing_and_replay_stays_exact(echo, signal, path):
         edgessm.explain(echo, path, event=5)
 
 
+def test_a_full_disk_leaves_the_store_as_last_committed(echo, signal, path):
+    with EvidenceStore(echo, path) as store:
+        session = store.session()
+        session.step(x=[1, 0], time=0)
+        store.recorder.store.database.ask("PRAGMA max_page_count = 20")
+        for message in "disk is full", "has been closed":
+            with pytest.raises(BundleError, match=message):
+                session.run(x=signal["x"], time=signal["time"] + 1e4 * len(message))
+    assert stored(path, "number") == [(1,)]
+
+
 def test_other_files_are_refused_and_left_untouched(echo, int8_bundle, path):
     def refuse(engine, message):
         before = path.read_bytes()
