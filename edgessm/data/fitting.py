@@ -7,14 +7,9 @@ import numpy as np
 from edgessm.data import values
 from edgessm.data.events import Events, distinct
 from edgessm.data.table import listed, plain
+from edgessm.data.time_units import check_unit
 from edgessm.errors import DataError
 from edgessm.signature import Features, Ids, Signature, Timing
-
-# How far the median gap may lie from the model's before the unit is in doubt. Between two files
-# of plain numbers, the usual slip is a factor of 1,000; against dates, it starts at 60.
-MAX_GAP_RATIO = 300
-MAX_GAP_RATIO_AGAINST_DATES = 20
-FEWEST_GAPS = 5  # with fewer, one burst can look like another unit
 
 
 def fit_to(events: Events, signature: Signature, *, whole_file: bool = True) -> Events:
@@ -69,8 +64,11 @@ def _known_ids(names: list[str], ids: Ids) -> np.ndarray:
 def id_names(ids: Ids) -> tuple[str, ...]:
     """A name for each of a model's ids: the user's, or else the number."""
     labels = ids.labels or ()
+    unknown = "unknown"
+    while unknown in labels:  # the user has a type of that name
+        unknown += "_"
     unnamed = range(len(labels), ids.count)
-    return (*labels, *("unknown" if at == ids.unknown else str(at) for at in unnamed))
+    return (*labels, *(unknown if at == ids.unknown else str(at) for at in unnamed))
 
 
 def _fit_features(events: Events, features: Features) -> Events:
@@ -105,31 +103,4 @@ def _features_by_name(events: Events, wanted: tuple[str, ...]) -> np.ndarray | N
 def check_times(events: Events, timing: Timing) -> None:
     if not events.columns.keys() & {"time", "gap"}:
         raise _missing(events, "a time for each event", "--time-column")
-    if events.time_scale is not None or events.table is None or timing.unit_confirmed:
-        return
-    if doubt := _doubt_about_unit(events, timing):
-        raise DataError(
-            f"{events.source} {doubt}. "
-            "Pass --time-scale FACTOR to multiply the times, or --time-scale 1 if they are right."
-        )
-
-
-def _doubt_about_unit(events: Events, timing: Timing) -> str | None:
-    if events.time_unit and timing.unit:
-        return None
-    plain_numbers = events.time_unit == timing.unit
-    if timing.unit is None and timing.typical_gap == Timing().typical_gap:  # none was recorded
-        unrecorded = "has dates, which count in seconds, but the model does not record its unit"
-        return None if plain_numbers else unrecorded
-    gaps = events.gaps()
-    gaps = gaps[gaps > 0]
-    if len(gaps) < (FEWEST_GAPS if plain_numbers else 1):
-        return None
-    typical = float(np.median(gaps))
-    limit = MAX_GAP_RATIO if plain_numbers else MAX_GAP_RATIO_AGAINST_DATES
-    if 1 / limit < typical / timing.typical_gap < limit:
-        return None
-    return (
-        f"seems to use another unit of time: its typical gap is {typical:.3g}, "
-        f"and the model's is {timing.typical_gap:.3g}"
-    )
+    check_unit(events, timing)

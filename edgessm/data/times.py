@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from edgessm.data import values
+from edgessm.data.date_spellings import as_iso, with_am_pm
 from edgessm.data.table import Table
 from edgessm.errors import DataError
 
@@ -58,12 +59,11 @@ def _dates(table: Table, columns: Sequence[str], layout: str | None) -> pl.Serie
     words = pl.select(pl.concat_str(parts, separator=" ")).to_series()
     joined = replace(table, frame=words.alias(name := " ".join(columns)).to_frame())
     if layout:
-        layout = layout.replace(".%f", "%.f")  # Python's notation for a fraction of a second
+        words, layout = _for_polars(words, layout)
     else:
+        words = as_iso(words)
         problem = f"is neither a number nor a date with the year first. {FORMAT_HINT}"
         joined.refuse(~words.str.contains(YEAR_FIRST), name, problem)
-        words = words.str.replace(r"(:\d\d),", "${1}.").str.replace(r" ?(UTC|GMT)$", "Z")
-        words = words.str.replace(r" ([+-]\d\d:?\d\d)$", "$1")
 
     def parse(unit: Literal["us", "ns"]) -> pl.Series:
         try:
@@ -78,3 +78,12 @@ def _dates(table: Table, columns: Sequence[str], layout: str | None) -> pl.Serie
     outside = ~dates.dt.year().is_between(1678, 2261)  # where 64 bits of nanoseconds wrap around
     joined.refuse(outside, name, "is outside the years 1678 to 2261, which nanoseconds can span.")
     return parse("ns")
+
+
+def _for_polars(words: pl.Series, layout: str) -> tuple[pl.Series, str]:
+    """Polars spells a fraction of a second in its own way, and wants minutes after an hour."""
+    if "%p" in layout:
+        words = with_am_pm(words)
+    if "%d" in layout and "%H" in layout and "%M" not in layout:
+        words, layout = words + " 00", f"{layout} %M"
+    return words, layout.replace(".%f", "%.f")

@@ -12,8 +12,8 @@ from edgessm.data.table import Table, grouped_by
 from edgessm.errors import DataError
 
 MAX_ID = 2**24  # a larger integer is a name, such as a serial number, and not an index
-# Data frames write the id 3 as 3.0, and NumPy as 3.000e+00.
-ID_AS_FLOAT = re.compile(r"-?(\d{1,15}[.,]0|\d\.\d+[eE]\+?0\d)")
+# Data frames write the id 3 as 3.0, NumPy as 3.000e+00, and spreadsheets as 3E+00.
+ID_AS_FLOAT = re.compile(r"-?(\d{1,15}[.,]0|\d\.\d+[eE]\+?0\d|\d[eE]\+0\d)")
 NUMBER = r"^[+-]?(?:\d*\.?\d*|[\d.,]*,[\d.,]*)(?:[eE][+-]?\d+)?$"
 
 

@@ -18,7 +18,7 @@ from edgessm.files import replacing
 
 Writer = Callable[[Iterable[pl.DataFrame], BinaryIO], None]
 
-FORMULA = r"^\s*[=+\-@]|^[\t\r]"  # a spreadsheet would evaluate a cell that starts like this
+FORMULA = r"^\s*[=+\-@＝＋－＠]|^[\t\r]"  # a spreadsheet would evaluate a cell that starts so
 SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d[\d.,]*([eE][+-]?\d+)?\s*$"
 
 

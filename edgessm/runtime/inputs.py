@@ -1,5 +1,6 @@
 """Checks events before any of them touches a session, and says what is wrong with one."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -108,7 +109,9 @@ def _ids(ids: Ids, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     unknown = None
     if ids.labels and values.size and isinstance(values[0], str):
         known = {label: at for at, label in enumerate(ids.labels)}
-        found = np.array([known.get(label, -1) for label in values.tolist()])
+        found = np.array(
+            [known.get(x if x in known else _spelling(x), -1) for x in values.tolist()]
+        )
         unknown = np.asarray(found < 0)
         if ids.unknown is None:
             _refuse(unknown, ids.name, values, "is not one the model knows")
@@ -117,6 +120,11 @@ def _ids(ids: Ids, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     valid = (values >= 0) & (values < ids.count) & (values == np.floor(values))
     _refuse(~valid, ids.name, values, f"is out of range: the ids are 0 to {ids.count - 1}")
     return values.astype(np.int32, copy=False), unknown
+
+
+def _spelling(label: Any) -> Any:
+    """As a file's names are read: macOS, for one, writes each Korean syllable as its letters."""
+    return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
 
 
 def _features(features: Features, values: np.ndarray) -> np.ndarray:

@@ -111,7 +111,7 @@ def test_a_named_encoding_reads_korean_columns_and_types(read):
 @pytest.mark.parametrize(
     ("written", "ids", "labels"),
     [
-        (["7", "2.0"], [7, 2], None),
+        (["7", "2.0", "3E+00"], [7, 2, 3], None),
         (["-1", "1"], [0, 1], ("-1", "1")),
         (["007", "7"], [0, 1], ("007", "7")),
         (["1.10", "1.1"], [1, 0], ("1.1", "1.10")),

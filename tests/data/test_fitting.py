@@ -5,6 +5,7 @@ from edgessm.errors import DataError
 from edgessm.signature import Features, Ids, Signature, Timing
 
 NAMED = Signature(ids=Ids(name="type", count=4, labels=("stop", "404", "go"), unknown=3))
+WITH_UNKNOWN = Signature(ids=Ids(name="type", count=2, labels=("unknown",), unknown=1))
 NUMBERED = Signature(ids=Ids(name="type", count=4, unknown=3))
 TOKENS = Signature(ids=Ids(name="token", count=4))
 QUAKES = Signature(features=Features(count=2, labels=("mag", "depth")))
@@ -16,6 +17,7 @@ QUAKES = Signature(features=Features(count=2, labels=("mag", "depth")))
         (NAMED, "go stop new", [2, 0, 3]),
         (NAMED, "404 1", [1, 3]),
         (NAMED, "new", [3]),
+        (WITH_UNKNOWN, "unknown new", [0, 1]),
         (NUMBERED, "2 9", [2, 3]),
         (NUMBERED, "2 new", [2, 3]),
         (TOKENS, "3 0", [3, 0]),

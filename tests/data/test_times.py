@@ -1,8 +1,11 @@
+import re
 from datetime import datetime, timezone
 
 import pytest
 
+from edgessm.data import fit_to
 from edgessm.errors import DataError
+from edgessm.signature import Signature, Timing
 
 MOMENT = datetime(2024, 2, 1, 3, 4, 5, 250_000, timezone.utc).timestamp()
 
@@ -18,11 +21,65 @@ MOMENT = datetime(2024, 2, 1, 3, 4, 5, 250_000, timezone.utc).timestamp()
         "2024.02.01 03:04:05.25",
         "2024-02-01 03:04:05,250",
         "2024-02-01 03:04:05.25 UTC",
+        "2024-02-01t03:04:05.25z",
+        "20240201T030405.25Z",
+        "2024-02-01_03:04:05:250",
+        "2024-02-01 3:04:05.25 am",
+        "2024-02-01 12:04:05.25 KST",
+        "2024-02-01 12:04:05.25 +0900 KST",
+        "2024-02-01T12:04:05.25+09:00[Asia/Seoul]",
+        "2024-02-01 오전 3:04:05.25",
+        "2024. 2. 1. (목) 오후 12:04:05.25 GMT+0900",
+        "2024년 2월 1일 목요일 오전 3시 4분 5.25초",
+        "2024年2月1日 午前3時4分5.25秒",
+        "1 February 2024 03:04:05.25",
+        "Feb 1, 2024, 3:04:05.25 AM",
+        "Thu, 01 Feb 2024 03:04:05.25 GMT",
+        "31/Jan/2024:22:04:05.25 -0500",
     ],
 )
 def test_dates_become_unix_seconds(read, written):
     events = read(f"time;type\n{written};a\n")
     assert (events.columns["time"].tolist(), events.time_unit) == ([MOMENT], "s")
+
+
+@pytest.mark.parametrize(
+    ("layout", "day"), [(None, "1970-01-01"), ("%y/%m/%d %p %I:%M", "70/01/01")]
+)
+def test_the_twelve_hours_of_korean_excel_are_told_apart(read, layout, day):
+    clocks = ["오전 12:00", "오전 1:00", "오전 11:00", "오후 12:00", "오후 1:00", "오후 11:00"]
+    content = "날짜,시각\r\n" + "".join(f"{day},{clock}\r\n" for clock in clocks)
+    options = {"time": ["날짜", "시각"], "encoding": "cp949", "time_format": layout}
+    hours = read(content.encode("cp949"), **options).columns["time"] / 3600
+    assert hours.tolist() == [0, 1, 11, 12, 13, 23]
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["2024-02-01 오후 13:00", "2024-02-01 03:04 CST", "2024.2.1.1", "1 Feb 24", "2/1/2024"],
+)
+def test_a_spelling_with_no_one_meaning_is_refused(read, written):
+    with pytest.raises(DataError, match=r"row 2.*--time-format"):
+        read(f"time\n{written}\n")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "gap"),
+    [
+        ("20240229", "20240301", 86_400),
+        ("2024022923", "2024030100", 3600),
+        ("202402292359", "202403010000", 60),
+        ("20240229235959", "20240301000000", 1),
+        ("20240229235959500", "20240301000000000", 0.5),
+    ],
+)
+def test_dates_as_bare_digits_are_never_taken_for_numbers(read, before, after, gap):
+    content, signature = f"time\n{before}\n{after}\n", Signature(timing=Timing(unit="s"))
+    with pytest.raises(DataError, match=r"row 2.*dates or numbers") as refusal:
+        fit_to(read(content), signature)
+    advised = re.search(r"--time-format '(.*?)'", str(refusal.value))[1]
+    assert fit_to(read(content, time_format=advised), signature).gaps().tolist() == [gap]
+    assert fit_to(read(content, time_scale=1), signature).columns["time"][0] == float(before)
 
 
 def test_date_and_time_may_be_two_columns(read):
