@@ -1,10 +1,19 @@
 """The exceptions that edgessm raises. Each message names the cause, and any fix."""
 
+import re
 from typing import Any
+
+
+def printable(text: str) -> str:
+    """With the control characters spelled out, so that a name cannot command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 class EdgessmError(Exception):
     """Bad input or a missing requirement. The command line exits with 2."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class CheckpointError(EdgessmError):

@@ -1,27 +1,24 @@
-"""Opening a bundle with its checksums, and writing one whole or not at all."""
+"""A bundle's manifest, and the checksums that it keeps of the files."""
 
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from edgessm.bundle.consistency import first_fault
 from edgessm.bundle.manifest import FORMAT_VERSION, INITIAL_STATE, MANIFEST, Manifest
 from edgessm.errors import BundleError
-from edgessm.files import sibling
 
-_ELSEWHERE = "Choose another path with -o."
+MAX_MANIFEST_BYTES = 64 * 2**20
 _AGAIN = "Copy the bundle again, or delete it and export it anew."
 
 
 def is_bundle(path: Path) -> bool:
     """Whether `path` is a folder that an export wrote, whatever its condition."""
     try:
-        return {"format_version", "fingerprint", "sha256"} <= set(_fields(path))
+        return {"format_version", "fingerprint", "sha256"} <= set(read_fields(path))
     except BundleError:
         return False
 
@@ -31,11 +28,14 @@ def resembles_bundle(path: Path) -> bool:
     return is_bundle(path) or (path / INITIAL_STATE).is_file()
 
 
-def _fields(folder: Path) -> dict:
+def read_fields(folder: Path) -> dict:
+    """What the manifest says, unchecked."""
     if not folder.exists():
         raise BundleError(f"There is no bundle at {folder}. `edgessm export` makes one.")
     if not (folder / MANIFEST).is_file():
         raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Export a model first.")
+    if (folder / MANIFEST).stat().st_size > MAX_MANIFEST_BYTES:
+        raise BundleError(f"{folder / MANIFEST} is over {MAX_MANIFEST_BYTES >> 20} MiB. {_AGAIN}")
     try:
         return dict(json.loads((folder / MANIFEST).read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
@@ -44,28 +44,38 @@ def _fields(folder: Path) -> dict:
 
 def open_bundle(folder: Path) -> Manifest:
     """The manifest, once it and every file that it lists have matched their checksums."""
-    fields = _fields(folder)
+    fields = read_fields(folder)
     version = fields.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BundleError(f"{folder} has the newer bundle format {version}. Upgrade edgessm.")
     checksum = fields.pop("manifest_sha256", None)
     if checksum != _digest_of_fields(fields):
         raise BundleError(f"{folder / MANIFEST} is damaged or was edited. {_AGAIN}")
-    try:
-        manifest = Manifest.model_validate(fields)
-    except ValidationError as error:
-        raise BundleError(f"{folder / MANIFEST} is not valid: {error}") from None
+    manifest = _validated(fields, folder)
     for name, expected in manifest.sha256.items():
-        if not (folder / name).is_file():
+        if not os.path.isfile(folder / name):  # noqa: PTH113 (pathlib raises for a long name)
             raise BundleError(f"{folder} is damaged: {name} is missing. {_AGAIN}")
         if _digest(folder / name) != expected:
             raise BundleError(f"{folder} is damaged: {name} has changed. {_AGAIN}")
     return manifest
 
 
+def _validated(fields: dict, folder: Path) -> Manifest:
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault: str | None = f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg']}"
+    else:
+        fault = first_fault(manifest)
+    if fault:
+        raise BundleError(f"{folder / MANIFEST} is not valid: {fault}. {_AGAIN}")
+    return manifest
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Complete a bundle: record the checksum of each file that is in it."""
-    files = sorted(set(_files(folder)) - {MANIFEST})
+    files = sorted(set(files_in(folder)) - {MANIFEST})
     manifest = manifest.model_copy(update={"sha256": {n: _digest(folder / n) for n in files}})
     fields = manifest.model_dump()
     text = json.dumps(fields | {"manifest_sha256": _digest_of_fields(fields)}, indent=1)
@@ -73,67 +83,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     return manifest
 
 
-@contextmanager
-def drafting(destination: Path) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `destination` if the block succeeds."""
-    destination = Path(os.path.realpath(destination))  # `resolve` raises on a loop of links
-    with _writing(destination):
-        check_replaceable(destination)
-        new_parents = [folder for folder in destination.parents if not folder.exists()]
-        draft = sibling(destination)
-        draft.mkdir(parents=True)
-    try:
-        yield draft
-        with _writing(destination):
-            check_replaceable(destination)
-            _replace(destination, draft)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with suppress(OSError):  # they stay if anything is in them
-            for folder in new_parents:
-                folder.rmdir()
-
-
-@contextmanager
-def _writing(destination: Path) -> Iterator[None]:
-    """Name the path that the user chose, and not the hidden draft's."""
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or error
-        raise BundleError(f"{destination} cannot be written: {reason}. {_ELSEWHERE}") from None
-
-
-def check_replaceable(destination: Path) -> None:
-    empty = destination.is_dir() and not any(destination.iterdir())
-    if os.path.lexists(destination) and not empty and not is_bundle(destination):
-        raise BundleError(f"{destination} exists and is not a bundle. {_ELSEWHERE}")
-    if destination.exists() and not os.access(destination, os.W_OK):
-        raise BundleError(f"{destination} is read-only. {_ELSEWHERE}")
-    if destination.exists() and destination.samefile(os.curdir):  # the shell would lose its folder
-        raise BundleError(f"A bundle cannot replace the current folder. {_ELSEWHERE}")
-
-
-def _replace(destination: Path, draft: Path) -> None:
-    if not is_bundle(destination):
-        draft.replace(destination)
-        return
-    exported = {MANIFEST, *_fields(destination)["sha256"]}
-    for name in set(_files(destination)) - exported:  # what the user put there stays
-        if (draft / name).exists():
-            raise BundleError(f"{destination / name} is not the bundle's own file. Move it away.")
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(destination / name, draft / name, follow_symlinks=False)
-    earlier = destination.rename(sibling(destination))
-    try:
-        draft.rename(destination)
-    except BaseException:
-        earlier.rename(destination)
-        raise
-    shutil.rmtree(earlier)
-
-
-def _files(folder: Path) -> list[str]:
+def files_in(folder: Path) -> list[str]:
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return [path.relative_to(folder).as_posix() for path in found]
 

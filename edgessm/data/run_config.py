@@ -4,14 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from edgessm.data.config_file import read_config
 from edgessm.data.table import listed
 from edgessm.errors import DataError
 
 NAME = re.compile(r"(.*\.ya?ml)(?::(.+))?", re.IGNORECASE)
 SPLIT_KEYS = {"train": "train_dir", "dev": "valid_dir", "test": "test_dir"}
-MAX_BYTES = 2**20
 
 
 def is_run_config(path: Path) -> bool:
@@ -29,11 +27,9 @@ def configured_files(path: Path) -> dict[str, Path]:
 
 def _load(file: Path) -> Any:
     try:
-        if file.stat().st_size > MAX_BYTES:
-            raise DataError(f"{file} is over {MAX_BYTES >> 20} MiB, too large for a configuration.")
-        return yaml.safe_load(file.read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise DataError(f"{file} cannot be read as YAML: {' '.join(str(error).split())}") from None
+        return read_config(file)
+    except ValueError as error:
+        raise DataError(f"{file} cannot be read as YAML: {error}") from None
 
 
 def _sections(parent: Any) -> dict[str, dict[str, Any]]:

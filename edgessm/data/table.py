@@ -118,6 +118,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def roles_by_name(options: Columns) -> dict[str, str]:
+    """The plain names that may stand for a role in a file."""
+    return {plain(name): role for role in ROLES for name in options.sought(role)}
+
+
 def grouped_by(mark: str) -> str:
     """A pattern for the numbers in which `mark` could be grouping thousands."""
     return rf"^[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[^\d{mark}]\d*)?$"

@@ -1,14 +1,12 @@
 """Finding the settings that were saved with a checkpoint, under one set of names."""
 
 import argparse
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
+from edgessm.data.config_file import read_config
 from edgessm.errors import CheckpointError
 
 SYNONYMS = {
@@ -89,17 +87,8 @@ def file_beside(weights: Path) -> Path | None:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        text = path.read_bytes()
-        if path.suffix in (".yaml", ".yml"):
-            return flatten(yaml.safe_load(text))
-        return flatten(json.loads(text, object_hook=_decode_float))
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        reason = " ".join(str(error).split())
+        return flatten(read_config(path))
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(
-            f"{path.name} cannot be read ({reason}). Repair it, or pass --set config=none."
+            f"{path.name} cannot be read ({error}). Repair it, or pass --set config=none."
         ) from error
-
-
-def _decode_float(value: dict[str, Any]) -> object:
-    """transformers writes infinity as {"__float__": "Infinity"}."""
-    return float(str(value["__float__"])) if "__float__" in value else value

@@ -1,7 +1,6 @@
 """Reading a checkpoint as tensors and plain values. No code in it ever runs."""
 
 import argparse
-import json
 import pickle
 import re
 import warnings
@@ -14,7 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from edgessm.data.config_file import read_config
+from edgessm.data.formats.pickle_size import OversizedPickle
 from edgessm.errors import CheckpointError
+from edgessm.importers.bounds import check_keys, check_model_bytes, check_tensors, check_torch_file
 
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
 WRAPPER_MODULES = ("module", "_orig_mod")  # added by DataParallel and by torch.compile
@@ -34,7 +36,26 @@ PLAIN_TYPES: list[Any] = [
 
 def read_payload(path: Path) -> Mapping[Any, Any]:
     """Whatever dictionary the file holds, or the shards that it lists."""
-    payload = _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+    files = shards_of(path) if path.name.endswith(".index.json") else [path]
+    file_bytes = sum(file.stat().st_size for file in files)
+    check_model_bytes(file_bytes, file_bytes)
+    payload = {key: value for file in files for key, value in _read_dictionary(file).items()}
+    check_tensors(payload, file_bytes)
+    return payload
+
+
+def shards_of(index: Path) -> list[Path]:
+    try:
+        names = sorted({Path(name).name for name in read_config(index)["weight_map"].values()})
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index.name} is not an index of shards: {error!r}.") from error
+    if missing := [name for name in names if not (index.parent / name).is_file()]:
+        raise CheckpointError(f"{index.name} lists shards that are missing: {', '.join(missing)}.")
+    return [index.parent / name for name in names]
+
+
+def _read_dictionary(path: Path) -> Mapping[Any, Any]:
+    payload = _read_file(path)
     if not isinstance(payload, Mapping):
         raise CheckpointError(
             f"it holds a {type(payload).__name__}. Save the model's state_dict()."
@@ -47,12 +68,14 @@ def find_tensors(payload: Mapping[Any, Any]) -> dict[str, Tensor]:
     for key in WRAPPER_KEYS:
         if isinstance(payload.get(key), Mapping):
             return find_tensors(payload[key])
-    if tensors := _tensors_of(payload):
-        return tensors
-    inner = {
-        key: _tensors_of(value) for key, value in payload.items() if isinstance(value, Mapping)
+    tensors = _tensors_of(payload) or {
+        f"{key}.{name}": tensor
+        for key, value in payload.items()
+        if isinstance(value, Mapping)
+        for name, tensor in _tensors_of(value).items()
     }
-    return {f"{key}.{name}": tensor for key in inner for name, tensor in inner[key].items()}
+    check_keys(tensors)
+    return tensors
 
 
 def unwrapped(key: str) -> str:
@@ -63,20 +86,6 @@ def _tensors_of(mapping: Mapping[Any, Any]) -> dict[str, Tensor]:
     return {unwrapped(str(key)): value for key, value in mapping.items() if torch.is_tensor(value)}
 
 
-def _read_shards(index: Path) -> dict[str, Any]:
-    try:
-        names = sorted(
-            {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
-        )
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{index.name} is not an index of shards: {error!r}.") from error
-    if missing := [name for name in names if not (index.parent / name).is_file()]:
-        raise CheckpointError(f"{index.name} lists shards that are missing: {', '.join(missing)}.")
-    return {
-        key: value for name in names for key, value in read_payload(index.parent / name).items()
-    }
-
-
 def _read_file(path: Path) -> object:
     with path.open("rb") as file:
         start = file.read(32)
@@ -85,14 +94,19 @@ def _read_file(path: Path) -> object:
     try:
         if start[8:9] == b"{":
             return safetensors.torch.load_file(path)
+        check_torch_file(path)
         with torch.serialization.safe_globals(PLAIN_TYPES), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns about some files before it refuses them
             return torch.load(path, map_location="cpu", weights_only=True)
+    except CheckpointError:
+        raise
     except Exception as error:  # damaged bytes surface as almost any exception
         raise CheckpointError(_explain(path, error)) from error
 
 
 def _explain(path: Path, error: Exception) -> str:
+    if isinstance(error, OversizedPickle):
+        return f"{error}. Save the model's state_dict() alone."
     refused = re.search(r"GLOBAL ([\w.]+)", str(error))
     if isinstance(error, pickle.UnpicklingError) and refused:
         return (

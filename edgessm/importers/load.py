@@ -7,6 +7,7 @@ from typing import Any
 
 from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.importers import hawkes, mamba, s2p2, s5, tides
+from edgessm.importers.bounds import check_spec
 from edgessm.importers.configs import find_config
 from edgessm.importers.files import find_tensors, read_payload, unwrapped
 from edgessm.importers.layout import Importer
@@ -53,6 +54,7 @@ def _restore(source: Source, payload: Mapping[Any, Any], options: list[str]) -> 
         raise CheckpointError(
             f"{options[0]} does not apply: a model from `edgessm train` keeps its own settings."
         )
+    check_spec(payload)
     model = saved.restore(dict(payload))
     return LoadedModel(
         model.eval(), model.spec.family, "edgessm", model.spec.settings, {}, source.name
@@ -91,7 +93,7 @@ def _recognize(weights: Weights) -> tuple[Importer, Weights]:
     """Find the layout, looking through modules that only wrap another, as Lightning's does."""
     inner = weights
     while (importer := _importer_of(inner)) is None:
-        children = _children(inner)
+        children = inner.children()
         if len(children) != 1 or len(list(children[0])) < len(list(inner)):
             keys = summarize(weights.prefix + key for key in weights)
             raise CheckpointError(f"unknown layout, with keys {keys}. {_advice(weights)}")
@@ -103,15 +105,10 @@ def _importer_of(weights: Weights) -> Importer | None:
     return next((importer for importer in IMPORTERS if importer.matches(weights)), None)
 
 
-def _children(weights: Weights) -> list[Weights]:
-    names = dict.fromkeys(key.partition(".")[0] for key in weights if "." in key)
-    return [weights.under(f"{name}.") for name in names]
-
-
 def _known_parts(weights: Weights) -> list[str]:
     if weights.prefix and _importer_of(weights):
         return [weights.prefix.rstrip(".")]
-    return [part for child in _children(weights) for part in _known_parts(child)]
+    return [part for child in weights.children() for part in _known_parts(child)]
 
 
 def _advice(weights: Weights) -> str:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors. Each is checked as it is taken, and none may be left over."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -23,6 +24,14 @@ class Weights:
 
     def under(self, prefix: str) -> "Weights":
         return Weights(self._tensors, self.prefix + prefix, self._used)
+
+    def children(self) -> list["Weights"]:
+        """The modules directly below."""
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key in self:
+            if "." in key:
+                groups[key.partition(".")[0]][self.prefix + key] = self._get(key)
+        return [Weights(own, f"{self.prefix}{name}.", self._used) for name, own in groups.items()]
 
     def __iter__(self) -> Iterator[str]:
         return (key[len(self.prefix) :] for key in self._tensors if key.startswith(self.prefix))

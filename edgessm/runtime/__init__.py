@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from edgessm.bundle import Manifest, open_bundle
-from edgessm.errors import EdgessmError, PolicyError
+from edgessm.errors import BundleError, EdgessmError, PolicyError
 from edgessm.runtime.engine import Engine, Session
 from edgessm.targets.gpu import GpuError
 
@@ -25,12 +25,14 @@ def load(bundle: str | PathLike[str], backend: str = "native") -> Engine:
 
     An option follows a colon, as in `onnx:cuda` or `tensorrt:plugin`.
     """
+    if not isinstance(bundle, str | PathLike):
+        raise BundleError(f"Pass the path of a bundle's folder, not {type(bundle).__name__}.")
     return start(Path(bundle), open_bundle(Path(bundle)), backend)
 
 
 def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
     """An engine over files that are known to be whole."""
-    backend, *option = backend.split(":", 1)
+    backend, *option = str(backend).split(":", 1)
     if backend not in BACKENDS:
         raise EdgessmError(f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.")
     module, name = BACKENDS[backend].split(".")

@@ -8,6 +8,7 @@ from edgessm.data import Events, Splits
 from edgessm.data.events import distinct
 from edgessm.errors import DataError, EdgessmError
 from edgessm.models.base import BackboneConfig
+from edgessm.models.size import MAX_MODEL_BYTES, planned_bytes
 from edgessm.models.tasks import Spec, Task
 from edgessm.signature import Features, Ids, Signature, Timing
 
@@ -19,6 +20,7 @@ _NEEDS: dict[Task, tuple[set[str], str]] = {
     "tokens": ({"token", "type"}, "a column named token, or types (--type-column)"),
 }
 _MAX_IDS = {"type": 2**14, "label": 2**14, "token": 2**18}
+_MAX_TENSORS = 2000
 
 
 def describe(family: str, config: BackboneConfig, splits: Splits, task: str | None = None) -> Spec:
@@ -37,7 +39,7 @@ def describe(family: str, config: BackboneConfig, splits: Splits, task: str | No
         raise DataError(f"{train.source} has no inputs. Name them with --x-columns.")
     if train.table:
         signature = signature.model_copy(update={"file_options": train.table.options.to_remember()})
-    return Spec(
+    spec = Spec(
         family=family,
         task=chosen,
         settings=config.model_dump(mode="json"),
@@ -45,6 +47,12 @@ def describe(family: str, config: BackboneConfig, splits: Splits, task: str | No
         classes=_classes(splits) if chosen == "classifier" else None,
         targets=y.shape[1] if chosen == "forecaster" and y is not None else None,
     )
+    if (size_bytes := planned_bytes(spec, _MAX_TENSORS)) > MAX_MODEL_BYTES:
+        raise EdgessmError(
+            f"these settings make a model of {size_bytes >> 30:,} GiB, and the limit is "
+            f"{MAX_MODEL_BYTES >> 30} GiB. Choose smaller sizes with --set."
+        )
+    return spec
 
 
 def choose_task(events: Events, task: str | None) -> Task:

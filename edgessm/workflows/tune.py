@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from edgessm.bundle import drafting, open_bundle
-from edgessm.bundle.folder import check_replaceable
+from edgessm.bundle.draft import check_replaceable
 from edgessm.data import Columns
 from edgessm.errors import EdgessmError
 from edgessm.harness.quality import Quality

@@ -11,8 +11,7 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgessm.data import read_events, read_splits
-from edgessm.data.formats import source
+from edgessm.data import limits, read_events, read_splits
 from edgessm.errors import DataError
 
 TIME = np.array([[0.0, 0.5, 2.0], [0.0, 1.0, 1.5]])
@@ -43,6 +42,17 @@ def lines(records):
 WITH_FEATURES = {
     "lists.parquet": saved(FRAME.write_parquet),
     "parquet.data": saved(FRAME.write_parquet),
+    "pages.parquet": saved(
+        FRAME.with_columns(
+            pl.col("type").cast(pl.String).cast(pl.Categorical),
+            label=pl.lit("low", pl.Enum(["low"])),
+            raw=pl.lit(b"\xff"),
+            nested=pl.struct("time", "x"),
+        ).write_parquet,
+        compression="snappy",
+        row_group_size=4,
+        data_page_size=1,
+    ),
     "events.jsonl": lines(FRAME.to_dicts()),
     "events.log": lines(FRAME.to_dicts()),
     "events.json": json.dumps(FRAME.to_dicts(), indent=1).encode("utf-8-sig"),
@@ -186,13 +196,13 @@ def test_a_bad_file_is_refused_with_its_cause(read, name):
     ],
 )
 def test_a_file_that_expands_without_bound_is_refused(read, monkeypatch, name, make):
-    monkeypatch.setattr(source, "HARMLESS_BYTES", 2**20)
+    monkeypatch.setattr(limits, "HARMLESS_BYTES", 2**20)
     with pytest.raises(DataError, match="expands to more than 200 times"):
         read(make(), name)
 
 
 def test_an_oversized_file_is_refused_unread(tmp_path):
     with (tmp_path / "a.csv").open("wb") as sparse:
-        sparse.truncate(source.MAX_BYTES + 1)
+        sparse.truncate(limits.MAX_EVENT_FILE_BYTES + 1)
     with pytest.raises(DataError, match="more than 4 GiB"):
         read_events(tmp_path / "a.csv")

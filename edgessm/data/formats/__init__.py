@@ -7,8 +7,9 @@ from pathlib import Path
 import polars as pl
 
 from edgessm.data.columns import Columns
-from edgessm.data.formats.arrays import read_numpy, read_parquet, read_safetensors
+from edgessm.data.formats.arrays import read_numpy, read_safetensors
 from edgessm.data.formats.delimited import read_delimited
+from edgessm.data.formats.parquet import read_parquet
 from edgessm.data.formats.records import read_json, read_pickle
 from edgessm.data.formats.source import Source, read_source, source_name
 from edgessm.data.formats.uea import read_ts

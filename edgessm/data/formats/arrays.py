@@ -1,24 +1,21 @@
-"""Parquet, NumPy and safetensors: files whose values already have types."""
+"""NumPy and safetensors: arrays that lie along the events."""
 
 import io
 import math
+import zipfile
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import safetensors.numpy
 
-from edgessm.data.columns import ROLES, Columns
-from edgessm.data.formats.source import Source, check_size
-from edgessm.data.table import Table, listed, plain
+from edgessm.data.columns import Columns
+from edgessm.data.formats.source import Source
+from edgessm.data.limits import check_columns
+from edgessm.data.table import Table, listed, plain, roles_by_name
 from edgessm.errors import DataError
 
-
-def read_parquet(source: Source, options: Columns) -> Table:
-    scan = pl.scan_parquet(io.BytesIO(source.content))
-    cells = scan.select(pl.len()).collect().item() * len(scan.collect_schema())
-    check_size(cells, source.name, len(source.content))
-    return Table.numbered(scan.collect(), source.name)
+NUMPY_PACKINGS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}  # others unpack past their stated size
 
 
 def read_numpy(source: Source, options: Columns) -> Table:
@@ -26,9 +23,9 @@ def read_numpy(source: Source, options: Columns) -> Table:
     if isinstance(loaded, np.ndarray):
         fields = {name: loaded[name] for name in loaded.dtype.names or ()}
         return _table(fields or {"array": loaded}, source, options)
-    unpacked_bytes = sum(member.file_size for member in loaded.zip.infolist())
-    check_size(unpacked_bytes, source.name, len(source.content))
-    if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
+    members = loaded.zip.infolist()
+    source.check_unpacked(sum(member.file_size for member in members))
+    if not all(m.filename.endswith(".npy") and m.compress_type in NUMPY_PACKINGS for m in members):
         raise DataError(f"{source.name} is a workbook or an archive. Save the events as CSV.")
     return _table(dict(loaded), source, options)
 
@@ -41,10 +38,12 @@ def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> T
     """Arrays of one stream, [events, ...], or of a batch, [sequences, length, ...]."""
     if not any(array.size for array in arrays.values()):
         raise DataError(f"{source.name} has no events.")
-    roles = {plain(name): role for role in ROLES for name in options.sought(role)}
+    roles = roles_by_name(options)
     if len(arrays) == 1 and plain(*arrays) not in roles:
-        arrays, roles = _name_parts(*arrays.values()), {}
+        arrays, roles = _name_parts(*arrays.values(), name=source.name), {}
     shape = _event_axes(arrays, roles, source.name)
+    repeated = [array for array in arrays.values() if array.shape == shape[:1] or not array.nbytes]
+    source.check_unpacked(math.prod(shape) * (1 + sum(array.itemsize for array in repeated)))
     columns = {name: _column(array, shape) for name, array in arrays.items()}
     for name, column in columns.items():
         if column is None and plain(name) in roles:
@@ -61,10 +60,11 @@ def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> T
     return table
 
 
-def _name_parts(array: np.ndarray) -> dict[str, np.ndarray]:
+def _name_parts(array: np.ndarray, name: str) -> dict[str, np.ndarray]:
     """A lone array is a vector of ids, or features along its last axis."""
     if array.ndim < 2:
         return {"type" if array.dtype.kind in "iuU" else "x0": array}
+    check_columns(array.shape[-1], name)
     return {f"x{at}": array[..., at] for at in range(array.shape[-1])}
 
 
@@ -79,7 +79,6 @@ def _event_axes(arrays: dict[str, np.ndarray], roles: dict[str, str], name: str)
     shape = scalars[0] if scalars else shapes["x"][:-1] or shapes["x"]
     if len(shape) not in (1, 2):
         raise DataError(f"{name}: events must lie along [events] or [sequences, length].")
-    check_size(math.prod(shape), name, max(array.size for array in arrays.values()))
     return shape
 
 

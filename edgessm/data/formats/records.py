@@ -13,6 +13,7 @@ import polars as pl
 from edgessm.data.columns import Columns
 from edgessm.data.formats.safe_pickle import load_data
 from edgessm.data.formats.source import Source
+from edgessm.data.limits import check_columns
 from edgessm.data.table import Table
 from edgessm.errors import DataError
 
@@ -71,6 +72,7 @@ def _from_events(records: list[Any], source: Source) -> Table:
     _check_count(sum(map(len, records)), source)
     counts = Counter(key for record in records for key in record)
     keys = [key for key, count in counts.items() if count >= RAREST_KEY * len(records)]
+    check_columns(len(keys), source.name)
     columns = {str(key): _series([record.get(key) for record in records], source) for key in keys}
     return replace(Table.numbered(pl.DataFrame(columns), source.name), row_noun="record")
 

@@ -2,20 +2,17 @@
 
 import io
 import pickle
-import pickletools
 import re
 from typing import Any
 
 import numpy as np
 
+from edgessm.data.formats.pickle_size import check_pickle
 from edgessm.data.formats.source import Source
 
 
 def load_data(source: Source) -> Any:
-    # The unpickler allocates whatever lengths and memo positions a file claims, so look first.
-    for opcode, argument, _ in pickletools.genops(source.content):
-        if opcode.name.endswith("PUT") and int(argument or 0) > len(source.content):
-            raise pickle.UnpicklingError("it claims more objects than it has bytes")
+    check_pickle(io.BytesIO(source.content), len(source.content))
     return _DataUnpickler(io.BytesIO(source.content), encoding="latin-1").load()
 
 

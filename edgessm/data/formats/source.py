@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from edgessm.data.columns import Columns
+from edgessm.data.limits import check_size
 from edgessm.errors import DataError
 
-MAX_BYTES = 4 * 2**30
-# Event files shrink about 4 to 30 times. A small one may do better, and then does no harm.
-MAX_EXPANSION = 200
-HARMLESS_BYTES = 64 * 2**20
 STANDARD_STREAM = Path("-")
 
 
@@ -25,6 +22,9 @@ class Source(NamedTuple):
     suffix: str  # in lower case, without ".gz"
     content: bytes
     split: str  # the one to take, should the file hold several
+
+    def check_unpacked(self, size_bytes: int) -> None:
+        check_size(size_bytes, self.name, len(self.content))
 
     def text(self, options: Columns) -> str:
         """Unicode in any of its encodings, with or without a byte-order mark, unless told."""
@@ -58,8 +58,8 @@ def read_source(path: Path, split: str) -> Source:
         with path.open("rb") as stream:
             content = _read(stream, name)
     if content.startswith(b"\x1f\x8b"):
-        with gzip.open(io.BytesIO(content)) as unpacking:
-            content = _read(unpacking, name, packed_bytes=len(content))
+        with io.BytesIO(content) as packed, gzip.open(packed) as unpacking:
+            content = _read(unpacking, name, packed)
     if not content.removeprefix(codecs.BOM_UTF8).strip():
         raise DataError(f"{name} is empty.")
     return Source(name, Path(path.name.lower().removesuffix(".gz")).suffix, content, split)
@@ -69,20 +69,10 @@ def source_name(path: Path) -> str:
     return "standard input" if path == STANDARD_STREAM else str(path)
 
 
-def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
-    """Refuse content that is too large, in itself or for the file that it is packed in."""
-    if size_bytes > MAX_BYTES:
-        raise DataError(f"{name} holds more than {MAX_BYTES >> 30} GiB. Split it into parts.")
-    if packed_bytes is not None and size_bytes > max(HARMLESS_BYTES, MAX_EXPANSION * packed_bytes):
-        raise DataError(
-            f"{name} expands to more than {MAX_EXPANSION} times its size. "
-            "If that is as it should be, save it as a plain CSV file with every row complete."
-        )
-
-
-def _read(stream: IO[bytes] | gzip.GzipFile, name: str, packed_bytes: int | None = None) -> bytes:
+def _read(stream: IO[bytes] | gzip.GzipFile, name: str, packed: IO[bytes] | None = None) -> bytes:
+    """Expansion is judged by the bytes unpacked so far, so that a large bomb is refused early."""
     content = io.BytesIO()
     while piece := stream.read(2**24):
         content.write(piece)
-        check_size(content.tell(), name, packed_bytes)
+        check_size(content.tell(), name, packed.tell() if packed else None)
     return content.getvalue()

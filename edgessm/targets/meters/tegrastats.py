@@ -14,7 +14,7 @@ from edgessm.targets.meters.meter import Meter
 from edgessm.targets.meters.trace import MeterError, Trace
 
 # The present power comes first, then one or two averages. RAM 408/15823MB and GPU@28C do not match.
-_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]*) (\d+)(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
+_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]*) (\d{1,9})(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
 PATIENCE_S = 10
 
 Sample = tuple[float, dict[str, float]]  # Unix time, and watts by rail
@@ -67,7 +67,7 @@ class Tegrastats(Meter):
                 pass
             raise MeterError("It stopped printing. Check that `tegrastats` runs by itself.")
 
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, errors="replace") as process:
             listener = Thread(target=listen, daemon=True)
             listener.start()
             try:
