@@ -32,8 +32,9 @@ class HybridConfig(MHPConfig):
 
 
 class Recall(nn.Module):
-    """Attention to the SSM's own outputs. A key is the output before an event and the one after.
+    """Finds a recent event, and reads it and the one after it.
 
+    The window holds the events' own vectors: the SSM's outputs drop what it has no use for.
     The projections of keys and values are folded into those of the query and the result, so an
     event that does not attend only stores its vector.
     """
@@ -41,14 +42,16 @@ class Recall(nn.Module):
     def __init__(self, config: HybridConfig) -> None:
         super().__init__()
         self.heads, self.size, width = config.n_heads, config.max_span, config.d_model
+        self.norm = config.build_norm()
         self.window, self.filled = Delay(config.max_span), Filled(config.max_span)
-        self.in_proj = nn.Linear(width, self.heads * (2 * width + 1))
-        self.out_proj = nn.Linear(self.heads * (width + 1), width, bias=False)
+        self.in_proj = nn.Linear(2 * width, self.heads * (width + 1))
+        self.out_proj = nn.Linear(self.heads * (2 * width + 1), width, bias=False)
 
-    def forward(self, hidden: Tensor, span: Tensor) -> Tensor:
-        window = self.window.joined(hidden)[:, :, None]
-        keys, values = torch.cat([window[:, :-1], window[:, 1:]], dim=-1), window[:, 1:]
-        asked = self.in_proj(hidden).unflatten(-1, (self.heads, -1))
+    def forward(self, x: Tensor, hidden: Tensor, span: Tensor) -> Tensor:
+        x = self.norm(x)
+        window = self.window.joined(x)[:, :, None]
+        keys, values = window[:, :-1], torch.cat([window[:, :-1], window[:, 1:]], dim=-1)
+        asked = self.in_proj(torch.cat([x, hidden], dim=-1)).unflatten(-1, (self.heads, -1))
         distances = events_ago(self.size, hidden).clamp(min=0) * (2 / self.size)
         span = torch.minimum(span, self.filled(span))
         mixed, distance = attend(asked[..., :-1], asked[..., -1], keys, values, distances, span)
@@ -77,13 +80,13 @@ class Hybrid(MHP):
         if self.gate is None or self.training:
             weight = ones if self.gate is None else self.gate.explore(hidden)
             self._report(weight, self.max_span * ones, ones)
-            return hidden + weight[..., None] * self.recall(hidden, self.max_span * ones)
+            return hidden + weight[..., None] * self.recall(x, hidden, self.max_span * ones)
         demand = self.gate(hidden, summed - x)
         risk = self.risk(demand)
         span = self.min_span + (self.max_span - self.min_span) * risk
         self._report((demand > 0).to(x.dtype), span, risk)
         demand = demand[..., None]
-        recalled = (demand / _RAMP).clamp(max=1) * self.recall(hidden, span)
+        recalled = (demand / _RAMP).clamp(max=1) * self.recall(x, hidden, span)
         return torch.where(demand > 0, hidden + recalled, hidden)  # the C engine runs one arm
 
     @property
