@@ -126,3 +126,15 @@ def test_what_a_policy_resets_is_restored_and_still_reported(echo_with, signal, 
         served = session.run(**cut(signal, 1000))
         assert (served["action"][0], served["reason"][0]) == (Action.RESET, Reason.CHECKSUM)
     assert served["y"].tobytes() == engine.session().run(**signal)["y"][1000:].tobytes()
+
+
+def test_a_live_run_goes_on_past_a_harmful_line(echo, live, path):
+    live.bundle = echo.folder
+    values = [1, 2, 1e30, 3, 4, 1.8e19, 5, 1.8e19]
+    live.append({"sequence": at % 2, "time": 0, "x": [x, 0]} for at, x in enumerate(values))
+    rows = live.run(evidence=path)
+    assert [row["y"] for row in rows] == pytest.approx([1, 4, 13, 17, 3.24e38, 42, 3.24e38])
+    assert [(x.kind, x.line, x.key) for x in live.notices] == [
+        ("rebuilt", None, "1"),
+        ("refused", 3, None),
+    ]
