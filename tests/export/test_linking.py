@@ -75,7 +75,7 @@ def configure(folder, build, *bundles):
 def test_one_call_of_the_compiler_links_both(folder, tmp_path):
     headers = [f"-I{project}" for project in folder.glob("*.edgessm/c")]
     sources = [folder / "main.c", *folder.glob("*.edgessm/c/src/*.c")]
-    options = ["-ffp-contract=off", *headers, *sources, "-lm", "-o", tmp_path / "both"]
+    options = ["-O2", *headers, *sources, "-lm", "-o", tmp_path / "both"]
     subprocess.run([*find_compiler(), *options], check=True)
     assert_both_run(tmp_path / "both", folder)
 
