@@ -11,6 +11,8 @@ from edgessm.signature import Record, Signature
 class BackboneConfig(Record):
     """The settings of a family, which `--set` changes. The defaults follow its paper."""
 
+    adjustable: ClassVar[tuple[str, ...]] = ()  # the settings that a trained model may change
+
     d_model: PositiveInt = 64
 
     def build(self) -> "Backbone":

@@ -8,7 +8,7 @@ from edgessm.nn import Slot
 
 MONITOR_SHARE = 0.05  # of the attended events, on data like dev
 _PROBE_WIDTH = 16
-_NARROWEST_RAMP = 1e-4
+_SMALLEST_SPREAD = 1e-4
 _SILENT = 1e6  # a threshold that no signal reaches
 
 
@@ -32,7 +32,7 @@ class Gate(nn.Module):
         self.register_buffer("spreads", torch.ones(2))
 
     def forward(self, hidden: Tensor, added: Tensor) -> Tensor:
-        """[batch, length]: how far the louder signal is above its threshold, in deviations."""
+        """[batch, length]: the louder signal's excess over its threshold, where 1 is usual."""
         swell = added.square().mean(dim=-1, keepdim=True).log1p()
         signals = torch.cat([self.probe(hidden), swell], dim=-1)
         report(SIGNALS, signals)
@@ -52,11 +52,11 @@ class Gate(nn.Module):
         """Set the thresholds so that the gate opens for `share` of these events, [events, 2]."""
         saving, swell = signals.unbind(dim=-1)
         swell_limit = _exceeded_by(swell, self.share * MONITOR_SHARE)
-        saving_limit = _exceeded_by(
-            torch.where(swell > swell_limit, saving.max(), saving), self.share
-        )
-        self.thresholds.copy_(torch.stack([saving_limit, swell_limit]))
-        self.spreads.copy_(signals.std(dim=0, correction=0).clamp(min=_NARROWEST_RAMP))
+        saving = torch.where(swell > swell_limit, saving.max(), saving)  # those attend anyway
+        self.thresholds.copy_(torch.stack([_exceeded_by(saving, self.share), swell_limit]))
+        excess = (signals - self.thresholds).relu()
+        usual = excess.sum(dim=0) / excess.count_nonzero(dim=0).clamp(min=1)
+        self.spreads.copy_(usual.clamp(min=_SMALLEST_SPREAD))
 
 
 def _exceeded_by(values: Tensor, share: float) -> Tensor:

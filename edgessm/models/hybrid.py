@@ -14,12 +14,14 @@ from edgessm.models.thp import Span
 from edgessm.nn import Delay
 from edgessm.nn.attention import Filled, attend, events_ago
 
-# Attention fades in over this many deviations above the threshold, so that a rounding error which
-# tips the gate hardly moves the outputs.
+# Attention has its full weight from this demand on. It fades in from zero, so that a rounding error
+# which tips the gate hardly moves the outputs.
 _RAMP = 0.5
 
 
 class HybridConfig(MHPConfig):
+    adjustable = ("share", "min_span", "calm_events")
+
     attention: Literal["gated", "always", "never"] = "gated"
     share: Annotated[float, Field(gt=0, lt=1)] = 0.15  # of dev events that the gate opens for
     n_heads: PositiveInt = 2

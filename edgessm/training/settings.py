@@ -61,8 +61,9 @@ def tuning_recipe(
     family: str, settings: Mapping[str, Any], train_events: int, stepwise: bool
 ) -> Recipe:
     """A shorter and gentler run, for a model that is trained already."""
-    if fixed := [name for name in settings if name in FAMILIES[family].model_fields]:
-        free = ", ".join(Recipe.model_fields)
+    config = FAMILIES[family]
+    if fixed := [x for x in settings if x in config.model_fields and x not in config.adjustable]:
+        free = ", ".join([*config.adjustable, *Recipe.model_fields])
         raise EdgessmError(f"the model from --init keeps its {fixed[0]}. Set only {free}.")
     defaults = {
         "epochs": _epochs(_TUNING_BUDGET_EVENTS, train_events),

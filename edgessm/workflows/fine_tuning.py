@@ -1,12 +1,16 @@
 """What `edgessm train --init` starts from: a trained model, and data in that model's terms."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from edgessm.data import Events, fit_to
 from edgessm.errors import CheckpointError, DataError, EdgessmError
 from edgessm.importers import load_model
-from edgessm.models.tasks import Spec, TaskModel
+from edgessm.models.families import FAMILIES
+from edgessm.models.tasks import Spec, TaskModel, build
+from edgessm.training import split_settings
 from edgessm.training.describe import choose_task
 from edgessm.workflows.evaluate import number_classes
 
@@ -23,6 +27,18 @@ def load_initial(init: str | PathLike[str], family: str | None, task: str | None
         if given not in (None, own):
             raise EdgessmError(f"the {what} of {init} is {own}, not {given}. Leave the {what} out.")
     return loaded.model
+
+
+def adjusted(model: TaskModel, settings: Mapping[str, Any]) -> TaskModel:
+    """The same weights, under those of `settings` that its family lets a trained model change."""
+    spec = model.spec
+    changes = {x: settings[x] for x in FAMILIES[spec.family].adjustable if x in settings}
+    if not changes:
+        return model
+    config, _ = split_settings(spec.family, spec.settings | changes, train_events=1)
+    changed = build(spec.model_copy(update={"settings": config.model_dump(mode="json")}))
+    changed.load_state_dict(model.state_dict())
+    return changed
 
 
 def fit_to_task(events: Events, spec: Spec) -> Events:

@@ -26,7 +26,7 @@ from edgessm.training import (
     split_settings,
     tuning_recipe,
 )
-from edgessm.workflows.fine_tuning import fit_to_task, load_initial
+from edgessm.workflows.fine_tuning import adjusted, fit_to_task, load_initial
 
 Data = str | PathLike[str] | Events | Splits
 
@@ -96,7 +96,7 @@ def train(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         if init:
-            initial = load_initial(init, family, task).to(place)
+            initial = adjusted(load_initial(init, family, task), settings).to(place)
             run = _tuning_run(initial, data, columns, settings, asked)
         else:
             run = _fresh_run(family, _splits(data, columns), task, settings)
