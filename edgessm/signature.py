@@ -62,3 +62,11 @@ class Signature(Record):
     timing: Timing | None = None
     classes: tuple[str, ...] | None = None  # a classifier's, in the order of its logits
     file_options: FileOptions = FileOptions()
+
+
+class Origin(Record):
+    """How a model was trained. Models with equal `recipe` differ only in their seeds."""
+
+    format_version: Literal[1] = 1
+    recipe: str  # a digest of the settings and the events
+    seeds: tuple[int, ...]  # of the training, and of each fine-tuning

@@ -22,13 +22,15 @@ _TITLES = {
 
 @with_column_options
 def evaluate(
-    model: Annotated[str, Argument(help="A checkpoint, or a bundle.")],
+    model: Annotated[str, Argument(help="A bundle, or any model that `export` takes.")],
     events: Annotated[Path, Argument(help="An event file, or a folder with a test file.")],
     split: Annotated[
         str | None, Option(help="Score only train, dev or test, split as in training.")
     ] = None,
     backend: options.Backend = "native",
+    weights: options.Weights = None,
     settings: options.Settings = None,
+    prefix: options.Prefix = None,
     integral: Annotated[
         str, Option(help="How to integrate an imported intensity: gauss, mean or trapezoid.")
     ] = "gauss",
@@ -46,6 +48,8 @@ def evaluate(
         split=split,
         backend=backend,
         settings=options.parse_settings(settings),
+        prefix=prefix,
+        weights=weights,
         columns=columns,
         integral=integral,
         points=points,

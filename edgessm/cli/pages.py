@@ -12,15 +12,21 @@ from edgessm.errors import EdgessmError
 Report = Annotated[Path | None, Option("--output", "-o", help="Write an HTML report.")]
 
 
-def report_writer(function: str, path: Path | None, option: str = "-o") -> Callable[[Any], None]:
-    """Calls `edgessm.<function>`. What could stop it is found now, before a run of hours."""
+def report_writer(
+    function: str, path: Path | None, option: str = "-o", tables: bool = False
+) -> Callable[[Any], None]:
+    """Calls `edgessm.<function>`. What could stop it is found now, before a run of hours.
+
+    With `tables`, the function writes CSV and LaTeX too.
+    """
     from edgessm.report.console import progress
 
     if path is None:
         return lambda result: None
-    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm", *(".csv", ".tex") * tables):
+        others = ", or a table like table.csv or table.tex" * tables
         raise EdgessmError(
-            f"{option} {path}: the report is one HTML file. Name it like report.html."
+            f"{option} {path}: the report is one HTML file. Name it like report.html{others}."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

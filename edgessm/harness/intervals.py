@@ -1,6 +1,7 @@
 """Estimates over seeds, with 95% intervals."""
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +19,31 @@ class Estimate(Record):
 
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(value=self.value * factor, low=self.low * factor, high=self.high * factor)
+
+
+class Mean(Record):
+    """Over a few seeds. The interval is `value` ± `margin`, and one seed has none."""
+
+    value: float
+    margin: float | None
+
+    @staticmethod
+    def over(samples: ArrayLike) -> "Mean":
+        """By Student's t, since a bootstrap of three values is far too narrow."""
+        values = np.asarray(samples, np.float64)
+        if len(values) == 1:
+            return Mean(value=values[0], margin=None)
+        with np.errstate(invalid="ignore"):  # what is not finite stays so
+            error = values.std(ddof=1) / math.sqrt(len(values))
+        return Mean(value=values.mean(), margin=_t_95(len(values) - 1) * error)
+
+
+@cache
+def _t_95(freedom: int) -> float:
+    """As t = √n·tan θ, the density of θ is proportional to cos θ to the power n − 1."""
+    edges = np.linspace(0, math.pi / 2, 10_001)
+    mass = np.append(0, np.cumsum(np.cos(edges[:-1] + edges[1] / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges))
 
 
 def mean_of(samples: ArrayLike) -> Estimate:

@@ -1,13 +1,12 @@
 """The task quality of an engine and of its twin, on a stream that is its own target."""
 
-import math
 from collections import Counter, defaultdict
 
 import numpy as np
 
 from edgessm.bundle import Manifest
 from edgessm.harness.lockstep import Side, Stride
-from edgessm.harness.quality import Rows, Window, window_scores
+from edgessm.harness.quality import Rows, Window, figure, window_scores
 from edgessm.signature import Record
 
 CHOICES = ("type_logits", "logits")
@@ -33,10 +32,7 @@ class PairedQuality:
 
     def scores(self) -> dict[str, Score]:
         means = {name: (self._totals[name] / n).tolist() for name, n in self._counts.items() if n}
-        return {
-            name: _score(*(map(math.sqrt, pair) if name.endswith("rmse") else pair))
-            for name, pair in means.items()
-        }
+        return {name: _score(*(figure(name, x) for x in pair)) for name, pair in means.items()}
 
 
 def _score(engine: float, twin: float) -> Score:

@@ -13,6 +13,7 @@ from edgessm.signature import Record, Signature
 
 Rows = dict[str, np.ndarray]
 _WINDOW_VALUES = 2**22  # outputs held at once
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 class Session(Protocol):
@@ -71,6 +72,13 @@ class Window(NamedTuple):
         return self.outputs[name][: len(next(iter(self.following.values())))].astype(np.float64)
 
 
+class Ahead(NamedTuple):
+    """The two terms of an event's log-likelihood."""
+
+    log_intensity: float  # of its type, at its time
+    expected_events: float  # of all types, over its gap
+
+
 def measure(
     new_session: Callable[[], Session],
     signature: Signature,
@@ -81,30 +89,49 @@ def measure(
 
     Nothing predicts the first event of a sequence, so only a target `y` is scored there.
     """
-    session = new_session()
-    sample = session.run(**{name: x[:1] for name, x in events.inputs(signature).items()})
-    if "logits" in sample:
-        _check_classes(sample["logits"].shape[-1], signature, events)
+    sample = first_outputs(new_session(), signature, events)
     integrates = "intensity" in sample and "surprise" not in sample
-    length = 1 if integrates else max(1, _WINDOW_VALUES // sum(x.size for x in sample.values()))
+    length = 1 if integrates else window_length(sample)
     quadrature = quadrature or Quadrature.named()
     totals: defaultdict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
-    for window in _windows(new_session, signature, events, length):
-        scores = window_scores(window, signature)
+    for window in windows(new_session, signature, events, length):
+        scores, after = window_scores(window, signature), window.following
         if integrates and not window.closes:
-            scores["log_likelihood"] = _peeked_log_likelihood(window, quadrature)
+            ahead = look_ahead(window.session, after["gap"].item(), after["type"][0], quadrature)
+            scores["log_likelihood"] = np.array(ahead.log_intensity - ahead.expected_events)
         for name, values in scores.items():
             totals[name] += float(values.sum(dtype=np.float64))
             counts[name] += values.size
     means = {name: totals[name] / count for name, count in counts.items() if count}
     if not means:
-        raise DataError(
-            f"{events.source} has nothing to score the outputs {', '.join(sample)} against. "
-            "Give sequences of two or more events, with a label or y column if the model has one."
-        )
-    figures = {name: math.sqrt(x) if name.endswith("rmse") else x for name, x in means.items()}
+        raise nothing_to_score(events, sample)
+    figures = {name: figure(name, mean) for name, mean in means.items()}
     return Quality(sequences=len(events.bounds) - 1, events=len(events), **figures)
+
+
+def figure(name: str, mean: float) -> float:
+    """From the mean of the values that `window_scores` gives under that name."""
+    return math.sqrt(mean) if name.endswith("rmse") else mean
+
+
+def first_outputs(session: Session, signature: Signature, events: Events) -> Rows:
+    """Those of one event, which show what a model predicts."""
+    sample = session.run(**{name: x[:1] for name, x in events.inputs(signature).items()})
+    if "logits" in sample:
+        _check_classes(sample["logits"].shape[-1], signature, events)
+    return sample
+
+
+def window_length(sample: Rows) -> int:
+    return max(1, _WINDOW_VALUES // sum(x.size for x in sample.values()))
+
+
+def nothing_to_score(events: Events, sample: Rows) -> DataError:
+    return DataError(
+        f"{events.source} has nothing to score the outputs {', '.join(sample)} against. "
+        "Give sequences of two or more events, with a label or y column if the model has one."
+    )
 
 
 def _check_classes(logits: int, signature: Signature, events: Events) -> None:
@@ -120,7 +147,7 @@ def _check_classes(logits: int, signature: Signature, events: Events) -> None:
         )
 
 
-def _windows(
+def windows(
     new_session: Callable[[], Session], signature: Signature, events: Events, length: int
 ) -> Iterator[Window]:
     inputs = list(events.inputs(signature))
@@ -173,15 +200,17 @@ def _squared_errors(forecast: np.ndarray, target: np.ndarray, column: str) -> np
     return (forecast.astype(np.float64) - target) ** 2
 
 
-def _peeked_log_likelihood(window: Window, quadrature: Quadrature) -> np.ndarray:
-    """Of the event after a window of one."""
-    session, gap = window.session, window.following["gap"].item()
+def look_ahead(session: Session, gap: float, kind: int, quadrature: Quadrature) -> Ahead:
+    """At the event that comes next, by peeking."""
     gaps = np.append(quadrature.nodes, 1) * gap
     if hasattr(session, "peek_many"):
         intensities = session.peek_many(gaps)["intensity"]
     else:
         intensities = np.array([session.peek(gap=at)["intensity"] for at in gaps.tolist()])
-    intensities = intensities.astype(np.float64)
-    # A float32 intensity that underflowed is a very unlikely event, not an impossible one.
-    at_event = intensities[-1, window.following["type"]].clip(min=np.finfo(np.float32).tiny)
-    return np.log(at_event) - gap * quadrature.weights @ intensities[:-1].sum(axis=-1)
+    totals = intensities[:-1].sum(axis=-1, dtype=np.float64)
+    return Ahead(log_intensity(intensities[-1], kind), gap * float(quadrature.weights @ totals))
+
+
+def log_intensity(intensities: np.ndarray, kind: int) -> float:
+    """A float32 intensity that underflowed is a very unlikely event, not an impossible one."""
+    return math.log(max(intensities[kind], _TINY))

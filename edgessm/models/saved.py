@@ -10,14 +10,22 @@ from edgessm.errors import CheckpointError
 from edgessm.files import replacing
 from edgessm.models.families import FAMILIES
 from edgessm.models.tasks import Spec, TaskModel, build
+from edgessm.signature import Origin
 
 FORMAT = 1
 
 
-def save(model: TaskModel, path: Path) -> None:
+def save(model: TaskModel, path: Path, origin: Origin | None = None) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     spec = model.spec.model_dump(mode="json")
-    write({"edgessm_format": FORMAT, "spec": spec, "weights": weights}, path)
+    payload = {"edgessm_format": FORMAT, "spec": spec, "weights": weights}
+    write(payload | ({"origin": origin.model_dump(mode="json")} if origin else {}), path)
+
+
+def origin_of(model: torch.nn.Module | None) -> Origin | None:
+    """What the file of a restored model said of its training, if anything."""
+    origin = getattr(model, "origin", None)
+    return origin if isinstance(origin, Origin) else None
 
 
 def write(payload: dict[str, Any], path: Path) -> None:
@@ -40,6 +48,8 @@ def restore(payload: Mapping[str, Any]) -> TaskModel:
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = build(spec)
         model.load_state_dict(payload["weights"])
+        if "origin" in payload:
+            vars(model)["origin"] = Origin.model_validate(payload["origin"])
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
         raise CheckpointError(f"the saved model is damaged ({cause}). Train it again.") from error

@@ -1,17 +1,16 @@
 """A few points each, as SVG. Names are left to the page, where they are text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.ticker import LogLocator
+from matplotlib.transforms import offset_copy
 
 from edgessm.report.drift import short_count
-from edgessm.report.plots import svg_data_uri
+from edgessm.report.plots import Tick, mark_logarithmic, svg_data_uri
 
-Tick = Callable[[float], str]
+BAR_SPACING_INCHES = 0.04
 
 
 class Series(NamedTuple):
@@ -20,6 +19,7 @@ class Series(NamedTuple):
     x: Sequence[float] | Sequence[str]
     y: Sequence[float]
     style: str = "o-"  # as matplotlib writes it
+    margins: Sequence[float] = ()  # of an interval around each y
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,20 @@ class Chart:
         return svg_data_uri(self._draw)
 
     def _draw(self, axes: Axes) -> None:
-        for series in self.series:
-            look: dict[str, Any] = {"markersize": 15, "zorder": 3} if series.style == "*" else {}
-            axes.plot(series.x, series.y, series.style, color=series.colour, linewidth=1.2, **look)
+        barred = any(series.margins for series in self.series)
+        for at, series in enumerate(self.series):
+            # Bars at the same x would hide one another.
+            _draw_series(
+                axes, series, barred * BAR_SPACING_INCHES * (at - (len(self.series) - 1) / 2)
+            )
         if self.limit:
             axes.axvline(self.limit, color="#cf222e", linestyle=":")
         if self.x_tick:
             axes.set_xscale("log")
-            _mark(axes.xaxis, self.x_tick)
+            mark_logarithmic(axes.xaxis, self.x_tick)
         if self.y_tick:
             axes.set_yscale("log")
-            _mark(axes.yaxis, self.y_tick)
+            mark_logarithmic(axes.yaxis, self.y_tick)
         else:
             axes.yaxis.set_major_formatter("{x:.5g}")
         axes.set_position((0.15, 0.16, 0.82, 0.81))  # room for the long labels of a score
@@ -61,8 +64,14 @@ class Chart:
         axes.minorticks_off()
 
 
-def _mark(axis: Axis, tick: Tick) -> None:
-    lowest, highest = axis.get_view_interval()
-    if highest < 200 * lowest:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axis.set_major_formatter(lambda value, _: tick(value))
+def _draw_series(axes: Axes, series: Series, shift_inches: float) -> None:
+    look: dict[str, Any] = {"color": series.colour, "linewidth": 1.2}
+    if series.style == "*":
+        look |= {"markersize": 15, "zorder": 3}
+    drawn: list[Any] = axes.plot(series.x, series.y, series.style, **look)
+    if series.margins:
+        drawn += axes.errorbar(
+            series.x, series.y, series.margins, fmt="none", **look
+        ).get_children()
+    for artist in drawn:  # only now, since the axes scale themselves to unshifted data alone
+        artist.set_transform(offset_copy(axes.transData, axes.get_figure(), shift_inches))

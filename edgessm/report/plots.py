@@ -10,6 +10,7 @@ from typing import NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
@@ -33,6 +34,8 @@ STYLE = {
     "ytick.color": "#57606a",
 }
 
+Tick = Callable[[float], str]
+
 
 class Curve(NamedTuple):
     colour: str
@@ -46,7 +49,7 @@ class Plot:
     title: str
     caption: str
     curves: Sequence[Curve]
-    tick: Callable[[float], str] = "{:.4g}".format
+    tick: Tick = "{:.4g}".format
     log_x: bool = True
     log_y: bool = True
     legend: Sequence[tuple[str, str]] = ()  # name, colour
@@ -61,17 +64,24 @@ class Plot:
             axes.axvline(max(position, 1), color=colour, linestyle=":", linewidth=1.2)
         if self.log_x:
             axes.set_xscale("log")
+        axes.yaxis.set_major_formatter(lambda value, _: self.tick(value))
         if self.log_y and (positive := shown[shown > 0]).size:
             axes.set_yscale("log", nonpositive="mask")
             axes.set_ylim(positive.min() / 1.6, positive.max() * 1.6)
-            if positive.max() < 200 * positive.min():
-                axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            mark_logarithmic(axes.yaxis, self.tick)
         elif self.log_y:
             axes.set_ylim(0, 1)
         axes.set_xlabel("events into the session")
         axes.xaxis.set_major_formatter(lambda value, _: short_count(value))
-        axes.yaxis.set_major_formatter(lambda value, _: self.tick(value))
         axes.minorticks_off()
+
+
+def mark_logarithmic(axis: Axis, tick: Tick) -> None:
+    """A short range gets marks between the powers of ten."""
+    lowest, highest = axis.get_view_interval()
+    if highest < 500 * lowest:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(lambda value, _: tick(value))
 
 
 def svg_data_uri(draw: Callable[[Axes], None]) -> str:

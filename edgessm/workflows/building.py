@@ -14,10 +14,12 @@ from edgessm.graph import Graph
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner
 from edgessm.models.base import StreamModel
+from edgessm.models.saved import origin_of
 from edgessm.quant import Plan, Precision, Quantizer
 from edgessm.runtime.native import NativeEngine
 from edgessm.workflows import checking
 from edgessm.workflows.narrowing import first_plan, write_within_budget
+from edgessm.workflows.notes import ORIGIN, write_note
 from edgessm.workflows.outlook import foresee
 
 
@@ -71,6 +73,8 @@ class Build:
             )
             checking.enforce(check, self.budget, outlook)
             manifest = manifest.model_copy(update={"check": check, "outlook": outlook})
+        if origin := origin_of(self.module):
+            write_note(self.folder / ORIGIN, origin)
         return Built(manifest, quantizer, plan)
 
     def _write_float32(self) -> NativeEngine:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from edgessm.harness.quality import Quadrature, Quality, Session, measure
 from edgessm.signature import Signature
 from edgessm.targets.packages import naming_missing_packages
 
+if TYPE_CHECKING:
+    from edgessm.workflows.sources import Model
+
 
 class _Subject(NamedTuple):
     new_session: Callable[[], Session]
@@ -26,40 +29,44 @@ class _Subject(NamedTuple):
 
 @naming_missing_packages()
 def evaluate(
-    model: str | PathLike[str],
+    model: "Model",
     events: str | PathLike[str] | Events,
     *,
     split: str | None = None,
     backend: str = "native",
     settings: Mapping[str, Any] | None = None,
+    prefix: str | None = None,
+    weights: str | PathLike[str] | None = None,
     columns: Columns | None = None,
     integral: str = "gauss",
     points: int = 24,
 ) -> Quality:
-    """Score a checkpoint in torch, or a bundle on `backend`.
+    """Score whatever `convert` takes in torch, or a bundle on `backend`.
 
     `split` picks the part of `events` that training would use under that name. `integral` and
     `points` apply to a point process with no `surprise`, whose intensity is integrated by peeking.
     """
     quadrature = Quadrature.named(integral, points)
-    if resembles_bundle(Path(model)):
-        if settings:
-            raise EdgessmError("a bundle's settings are fixed. Pass --set when you export it.")
+    if isinstance(model, str | PathLike) and resembles_bundle(Path(model)):
+        if settings or prefix or weights:
+            raise EdgessmError(
+                "a bundle's settings and weights are fixed. Pass them when you export it."
+            )
         engine = edgessm.load(model, backend=backend)
         subject = _Subject(engine.session, engine.signature)
     else:
-        subject = _load_checkpoint(model, settings or {})
+        subject = _load_model(model, settings=settings, prefix=prefix, weights=weights)
     if not isinstance(events, Events):
         events = _read(events, (columns or Columns()).defaulting_to(subject.signature), split)
     events = number_classes(fit_to(events, subject.signature), subject.signature.classes)
     return measure(subject.new_session, subject.signature, events, quadrature)
 
 
-def _load_checkpoint(source: str | PathLike[str], settings: Mapping[str, Any]) -> _Subject:
-    from edgessm.importers import load_model  # these load torch, which a bundle does not need
-    from edgessm.models.streaming import ModelSession
+def _load_model(source: "Model", **options: Any) -> _Subject:
+    from edgessm.models.streaming import ModelSession  # torch, which a bundle does not need
+    from edgessm.workflows.sources import load_source
 
-    model = load_model(str(source), settings).model
+    model = load_source(source, data=None, columns=None, **options)[0].model
     return _Subject(lambda: ModelSession(model), model.signature)
 
 

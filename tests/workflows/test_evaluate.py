@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import edgessm
 from edgessm.data import Events, read_splits, simulate_hawkes, write_events
@@ -47,3 +48,14 @@ def test_a_brief_training_on_taxi_beats_a_poisson_process(public_data, tmp_path)
     counts = counts[counts > 0]
     best_poisson = counts @ np.log(counts / test.gaps().sum()) / counts.sum() - 1
     assert edgessm.evaluate(model, folder).log_likelihood > best_poisson + 0.5
+
+
+def test_a_module_in_the_users_file_is_scored_with_its_weights(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\nbuild = lambda: torch.nn.Linear(2, 2, False)\n"
+    )
+    torch.save({"weight": torch.eye(2)}, tmp_path / "weights.pt")
+    x = np.arange(20, dtype=np.float32).reshape(10, 2)
+    events = Events({"x": x}, np.array([0, 10]), "a ramp")
+    model = f"{tmp_path / 'mine.py'}:build"
+    assert edgessm.evaluate(model, events, weights=tmp_path / "weights.pt").rmse == pytest.approx(2)

@@ -20,6 +20,7 @@ from edgessm.targets.messages import Progress
 from edgessm.targets.packages import installed_version
 from edgessm.workflows.convert import convert
 from edgessm.workflows.evaluate import evaluate
+from edgessm.workflows.notes import digest_of
 from edgessm.workflows.sources import Model, load_source
 from edgessm.workflows.sweep import Job, Returned, Sent
 from edgessm.workflows.tuning.choice import variant_name
@@ -73,9 +74,9 @@ class Subject:
         reading = replace(columns, time_scale=None) if "time_scale" in loaded.settings else columns
         splits = read_splits(data, reading.defaulting_to(signature))
         train, dev = (replace(fit_to(x, signature), table=None) for x in (splits.train, splits.dev))
-        files, version = _model_files(model, source), installed_version("edgessm")
+        files, version = model_files(model, source), installed_version("edgessm")
         facts = (loaded.model, loaded.settings, signature, sorted(options.items()), version)
-        digest = _digest(facts, loaded.model, files["model"], train, dev)
+        digest = digest_of((facts, model_digest(loaded.model, files["model"])), train, dev)
         arguments = {**source, **options, **files, "data": train, "columns": columns}
         return Subject(loaded.name, digest, dev, arguments)
 
@@ -91,7 +92,7 @@ def export_and_score(dev: Events, on_progress: Progress, **arguments: Any) -> Qu
     return evaluate(exported.path, dev)
 
 
-def _model_files(model: Model, source: Mapping[str, Any]) -> dict[str, Any]:
+def model_files(model: Model, source: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `convert` that name files, so that a cluster is sent them."""
     files: dict[str, Any] = {"model": model, "settings": dict(source["settings"] or {})}
     if source["weights"] is not None:
@@ -117,13 +118,11 @@ def _checkpoint(source: str | PathLike[str]) -> Sent:
     return Sent(weights, tuple(beside))
 
 
-def _digest(facts: object, module: torch.nn.Module, model: object, *parts: Events) -> str:
-    digest = hashlib.sha256(repr(facts).encode())
+def model_digest(module: torch.nn.Module, model: object) -> str:
+    """Of the weights. `model` is as `model_files` gives it."""
+    digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
     if isinstance(model, Sent) and model.suffix:  # the user's own code
         digest.update(model.path.read_bytes())
-    for events in parts:
-        for array in (events.bounds, *events.columns.values()):
-            digest.update(array.tobytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()

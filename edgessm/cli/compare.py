@@ -1,0 +1,88 @@
+"""`edgessm compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from edgessm.cli import device, options, pages
+from edgessm.cli.columns import with_column_options
+from edgessm.errors import EdgessmError
+
+if TYPE_CHECKING:
+    from edgessm.data import Columns
+
+
+@with_column_options
+def compare(
+    models: Annotated[
+        list[str], Argument(help="Models or bundles. NAME=PATH names a row, or joins its seeds.")
+    ],
+    data: Annotated[Path, Option(help="Events: train calibrates the exports, and test is scored.")],
+    precisions: Annotated[
+        str | None,
+        Option(metavar="LIST", help="Of float32,int8,int4; by default the bundles', or float32."),
+    ] = None,
+    events: Annotated[
+        int, Option(parser=options.count, metavar="N", help="The session's length for drift.")
+    ] = 100_000,
+    outputs: Annotated[
+        list[Path] | None,
+        Option("--output", "-o", help="Write the page as .html, or the table as .csv or .tex."),
+    ] = None,
+    split: Annotated[str, Option(help="Score train, dev or test, or all of one file.")] = "test",
+    backend: options.Backend = "native",
+    budget: options.Budget = None,
+    check_events: options.CheckEvents = None,
+    seconds: device.Seconds = 1.0,
+    meter: device.Meter = "auto",
+    meter_log: device.MeterLog = None,
+    keep: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Keep engines and scores there, and reuse them.")
+    ] = None,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+    columns: "Columns | None" = None,
+) -> None:
+    """Compare models on the same events, precisions and device, with intervals over seeds."""
+    from edgessm.report.compare import print_comparison
+    from edgessm.workflows.compare import compare
+
+    writers = [pages.report_writer("compare_report", x, tables=True) for x in outputs or []]
+    _check_apart(outputs or [], data)
+    result = compare(
+        models,
+        data,
+        precisions=None if precisions is None else [x.strip() for x in precisions.split(",")],
+        events=events,
+        split=split,
+        backend=backend,
+        budget=options.parse_budget(budget),
+        check_events=check_events,
+        columns=columns,
+        seconds=seconds,
+        meter=meter,
+        meter_log=meter_log,
+        keep=keep,
+        scheduler=scheduler,
+        workers=workers,
+        on_progress=device.show_stage,
+    )
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        print_comparison(result)
+    for write in writers:
+        write(result)
+    if result.left_out:
+        raise Exit(1)
+
+
+def _check_apart(outputs: list[Path], data: Path) -> None:
+    """The table and the events may both be CSV."""
+    from edgessm.data.reading import data_files
+
+    for output in filter(Path.exists, outputs):
+        if any(file.exists() and file.samefile(output) for file in data_files(data)):
+            raise EdgessmError(f"-o {output} would replace the events. Choose another name.")

@@ -1,0 +1,124 @@
+"""One engine of a comparison: how it is exported and scored, and what its events cost."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgessm.data import Events
+from edgessm.errors import CheckError, EventError, StateError
+from edgessm.harness.assessment import Assessment, assess
+from edgessm.harness.rig import Rig
+from edgessm.harness.stopwatch import PythonStopwatch
+from edgessm.runtime import load
+from edgessm.signature import Record
+from edgessm.targets.messages import Progress
+from edgessm.targets.meters import Meter
+from edgessm.targets.packages import installed_version
+from edgessm.workflows.comparing.entrants import Entrant
+from edgessm.workflows.drift import drift
+from edgessm.workflows.notes import digest_of
+from edgessm.workflows.replay import replayed
+from edgessm.workflows.sweep import Job, Returned
+
+_FORMAT = 1  # of the kept scores
+
+
+class Scores(Record):
+    """All of a trial that does not depend on the machine's speed."""
+
+    assessment: Assessment
+    drift: float | None  # None: a float32 engine on the native back end is the reference
+    formats: tuple[str, ...]  # those really used
+    widened: int  # parts that got more bits to meet the budget
+
+
+class Costs(Record):
+    figures: dict[str, float]
+    not_measured: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # of its row
+    entrant: Entrant
+    precision: str
+    folder: Path  # for its work
+    export_options: dict[str, Any]
+    score_options: dict[str, Any]
+
+    @staticmethod
+    def within(root: Path, name: str, entrant: Entrant, precision: str, **options: Any) -> "Trial":
+        """Its folder is named by all that its scores depend on."""
+        facts = _FORMAT, installed_version("edgessm"), entrant.digest, entrant.signature, options
+        folder = root / f"{digest_of(facts, *entrant.parts)}-{precision}"
+        return Trial(name, entrant, precision, folder, options["export"], options["score"])
+
+    @property
+    def title(self) -> str:
+        return f"{self.entrant.path} at {self.precision}"
+
+    @property
+    def bundle(self) -> Path:
+        return Path(self.entrant.path) if self.entrant.manifest else self.folder / "model.edgessm"
+
+    @property
+    def scores_file(self) -> Path:
+        return self.folder / "scores.json"
+
+    def job(self) -> Job:
+        calibration, scored = self.entrant.parts
+        arguments = self.score_options | {"scored": scored}
+        if self.entrant.manifest:
+            return Job(self.title, f"{__name__}:score", arguments | self.entrant.files)
+        export = self.entrant.files | self.export_options
+        export |= {"precision": self.precision, "data": calibration}
+        arguments |= {"bundle": Returned(self.bundle), "export": export}
+        return Job(self.title, f"{__name__}:export_and_score", arguments)
+
+
+def export_and_score(
+    bundle: str, export: dict[str, Any], on_progress: Progress, **options: Any
+) -> Scores:
+    from edgessm.workflows.convert import convert  # which loads torch
+
+    convert(bundle=bundle, on_progress=on_progress, **export)
+    return score(bundle, on_progress=on_progress, **options)
+
+
+def score(bundle: str, scored: Events, backend: str, events: int, on_progress: Progress) -> Scores:
+    engine, error = load(bundle, backend), None
+    manifest = engine.manifest
+    on_progress("scoring")
+    try:
+        assessment = assess(engine, scored)
+    except EventError as refusal:
+        raise CheckError(f"It did not get through the events. {refusal}") from None
+    if manifest.precision != "float32" or backend != "native":
+        on_progress(f"measuring drift over {events:,} events")
+        error = drift(bundle, scored, events=events, backend=backend).error_last_tenth
+    formats = tuple(dict.fromkeys(manifest.formats.values()))
+    return Scores(
+        assessment=assessment, drift=error, formats=formats, widened=len(manifest.widened)
+    )
+
+
+def costs(trial: Trial, backend: str, seconds: float, meter: Meter | None) -> Costs:
+    """As `edgessm bench` measures them."""
+    engine = load(trial.bundle, backend)
+    stream = replayed(trial.entrant.parts.scored, engine.manifest, sys.maxsize)
+    rig = Rig(engine, stream, seconds, None, lambda stage: None)
+    figures: dict[str, float] = {"state_bytes": engine.state_bytes}
+    try:
+        timed = rig.timed(PythonStopwatch, "from Python", seconds)
+        energy = rig.energy(meter, None) if meter else None
+    except StateError:  # refusals are quick, so timing them would flatter the engine
+        why = "Its state stopped being finite when the sequences were joined."
+        return Costs(
+            figures=figures, not_measured=dict.fromkeys(("p50_us", "p95_us", "energy_j"), why)
+        )
+    figures |= {"p50_us": timed.p50_us, "p95_us": timed.p95_us}
+    if energy:
+        figures["energy_j"] = energy.per_event_j.median
+    failure = rig.not_measured.get("energy")
+    return Costs(figures=figures, not_measured={"energy_j": failure} if failure else {})
