@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from edgessm.models.mamba2 import fitting_headdim
 from edgessm.models.stack import StackConfig
-from edgessm.nn.mamba3 import Activation, Mamba3
+from edgessm.nn.mamba3 import Activation, Damping, Mamba3
 
 
 class Mamba3Config(StackConfig):
@@ -18,6 +18,7 @@ class Mamba3Config(StackConfig):
     is_outproj_norm: bool = False
     is_mimo: bool = False
     mimo_rank: PositiveInt = 4
+    damping: Damping = "underdamped"
 
     def build_mixer(self) -> Mamba3:
         headdim = self.headdim or fitting_headdim(round(self.expand * self.d_model), self.ngroups)
