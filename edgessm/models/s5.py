@@ -44,6 +44,7 @@ class S5Config(BackboneConfig):
     # The papers use batch statistics, through which a training loss sees later events.
     norm: Literal["layer", "batch"] = "layer"
     final_norm: bool = True
+    gap_input: bool = True  # without it, as in the papers, the gap is the step and nothing else
 
     # TIDES replaces these four parts with ones that depend on the input.
     def build_re(self, initial: Tensor) -> nn.Module:

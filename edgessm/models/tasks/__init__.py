@@ -18,6 +18,8 @@ TASKS: dict[Task, type[TaskModel]] = {
 
 def build(spec: Spec) -> TaskModel:
     """An untrained model."""
-    if spec.task == "forecaster" and spec.signature.timing:
-        return TimedForecaster(spec)
-    return TASKS[spec.task](spec)
+    peeks = spec.task == "forecaster" and spec.signature.timing
+    model = TimedForecaster(spec) if peeks else TASKS[spec.task](spec)
+    if not spec.settings.get("gap_input", True):
+        model.encoder.drop_gap_input()
+    return model

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from edgessm.data import Events
+from edgessm.errors import DataError
 from edgessm.models.tasks.gap_basis import BASIS_SIZE, GapBasis
 from edgessm.signature import Signature
 
@@ -51,7 +52,13 @@ class Encoder(nn.Module):
             self.feature_proj = nn.Linear(signature.features.count, d_model)
         if signature.timing:
             self.basis = GapBasis()
-            self.gap_proj = nn.Linear(BASIS_SIZE - 1, d_model)
+        self.gap_proj = nn.Linear(BASIS_SIZE - 1, d_model) if signature.timing else None
+
+    def drop_gap_input(self) -> None:
+        """Leave time to the backbone's step, which also holds for gaps that training never saw."""
+        if not (self.signature.ids or self.signature.features):
+            raise DataError("gap_input=false leaves no input: these events have only their times.")
+        self.gap_proj = None
 
     def fit_scales(self, train: Events) -> None:
         if self.signature.features:
@@ -69,7 +76,7 @@ class Encoder(nn.Module):
             parts.append(self.embedding(given))
         if self.signature.features:
             parts.append(self.feature_proj(self.standardizer(inputs["x"])))
-        if self.signature.timing:
+        if self.gap_proj is not None:
             # Each decay is a soft threshold on the logarithm of the gap, and bounded for any gap.
             parts.append(self.gap_proj(4 * self.basis.decays(inputs["gap"]) - 2))
         return sum(parts[1:], parts[0])
