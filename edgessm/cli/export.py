@@ -60,7 +60,7 @@ def export(
 ) -> None:
     """Turn a model into a step engine, and check that it tracks the original."""
     from edgessm.report.bundle import print_export
-    from edgessm.report.console import say, stages
+    from edgessm.report.console import progress, say, stages
     from edgessm.workflows.convert import convert
 
     with stages() as show:
@@ -89,6 +89,10 @@ def export(
             on_progress=show,
         )
     manifest = result.manifest
+    has_angles = any("angle" in format for format in manifest.formats.values())
+    if (angle_bits or angle_form != "accumulated") and not has_angles:
+        unused = "--angle-bits and --angle-form change nothing: this engine has no angle to round."
+        (progress.print if as_json else say)(unused)
     if as_json:
         fields = manifest.model_dump(mode="json", exclude={"sha256", "state"})
         print(

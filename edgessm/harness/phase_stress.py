@@ -1,17 +1,19 @@
 """Interventions on a rotating model's phase, with its decay left alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from edgessm.bundle.policy import Policy, Reason
+from edgessm.errors import EdgessmError
 from edgessm.harness.recovery import EventErrors
-from edgessm.harness.rotors import Framed, Rotor, floats
+from edgessm.harness.rotors import Framed, Preview, Rotor, find_rotors, floats
 from edgessm.harness.stress import NEVER, WARM_UP_EVENTS
 from edgessm.harness.trial import Trial, copy_of, part_of
-from edgessm.runtime.engine import Outputs
+from edgessm.runtime.engine import Engine, Outputs
 from edgessm.signature import Record
 
 BIN_EVENTS = 16
@@ -44,6 +46,7 @@ def _noisy(turns: np.ndarray, at: int, rng: np.random.Generator) -> np.ndarray:
     return turns + rng.normal(size=turns.shape) * BUDGETS_TURNS[at // STEP_EVENTS]
 
 
+UNTOUCHED = Intervention(lambda turns, at, rng: turns)
 RISING_NOISE = "rising noise"
 INTERVENTIONS = {
     "removal": Intervention(lambda turns, at, rng: 0 * turns),
@@ -57,6 +60,57 @@ INTERVENTIONS = {
 }
 
 
+class Bender:
+    """One intervention on one stream."""
+
+    def __init__(self, rotors: Sequence[Rotor], intervention: Intervention, seed: int) -> None:
+        self.rotors, self.intervention = rotors, intervention
+        self._rng = np.random.default_rng(seed)
+        self._totals = [np.zeros(()) for _ in rotors]
+
+    @contextmanager
+    def event(self, at: int, state: np.ndarray, preview: Preview) -> Iterator[None]:
+        """Step `state` inside this, by the event that `preview` takes."""
+        additions = []
+        for layer, rotor in enumerate(self.rotors):  # each changes what the next one sees
+            turns = rotor.turns(state, preview)
+            self._totals[layer] = self._totals[layer] + turns
+            rotor.bend(state, self.intervention.turns(turns, at, self._rng) - turns)
+            if self.intervention.write_turns and isinstance(rotor, Framed):
+                extra = self.intervention.write_turns * self._totals[layer]
+                additions.append((rotor, rotor.rewriting(state, preview, extra)))
+        yield
+        for rotor, addition in additions:
+            floats(state, rotor.tensor)[:] += addition
+
+    def norm(self, state: np.ndarray) -> float:
+        values = np.concatenate([floats(state, rotor.tensor).ravel() for rotor in self.rotors])
+        return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
+
+
+def intervene(
+    engine: Engine, intervention: Intervention, events: Outputs, seed: int = 0
+) -> tuple[Outputs, np.ndarray]:
+    """Each event's outputs and state norm, in a new session of a float32 engine."""
+    rotors = find_rotors(engine.manifest, engine.manifest)
+    if not rotors or engine.manifest.precision != "float32":
+        raise EdgessmError("Phase interventions need the float32 engine of a model that rotates.")
+    session, scratch = engine.session(), engine.session()
+
+    def preview(event: Outputs, state: np.ndarray) -> np.ndarray:
+        scratch.state[:] = state
+        scratch.run(**event)
+        return scratch.state.copy()
+
+    bender, rows, norms = Bender(rotors, intervention, seed), [], []
+    for at in range(len(next(iter(events.values())))):
+        event = part_of(events, np.s_[at : at + 1])
+        with bender.event(at, session.state, partial(preview, event)):
+            rows.append(session.run(**event))
+        norms.append(bender.norm(session.state))
+    return _joined(rows), np.array(norms)
+
+
 class PhaseTest:
     """`trial` has a float32 engine, under `NEVER` and under the `monitored` policy."""
 
@@ -67,8 +121,7 @@ class PhaseTest:
         self.events = part_of(clean, np.s_[WARM_UP_EVENTS : WARM_UP_EVENTS + PHASE_EVENTS])
         self._warm = trial.start(monitored)
         trial.run(monitored, self._warm, part_of(clean, np.s_[:WARM_UP_EVENTS]))
-        untouched = Intervention(lambda turns, at, rng: turns)
-        self._right, self._norms, reasons = self.follow(untouched, seed=0)
+        self._right, self._norms, reasons = self.follow(UNTOUCHED, seed=0)
         # An alarm that the untouched session raises too is no detection.
         self._quiet = np.convolve(reasons, np.ones(2 * BIN_EVENTS + 1), "same") == 0
 
@@ -85,27 +138,16 @@ class PhaseTest:
         self, intervention: Intervention, seed: int
     ) -> tuple[Outputs, np.ndarray, np.ndarray]:
         """Each event's outputs, state norm, and the reason of any monitor that fired at it."""
-        rng, size = np.random.default_rng(seed), self.trial.anatomy.model_bytes
+        bender, size = Bender(self.rotors, intervention, seed), self.trial.anatomy.model_bytes
         state, watched = copy_of(self._warm[:size]), copy_of(self._warm)
-        totals = [np.zeros(()) for _ in self.rotors]
         rows, norms, reasons = [], [], []
         for at in range(PHASE_EVENTS):
-            event, additions = part_of(self.events, np.s_[at : at + 1]), []
-            preview = partial(self._preview, event)
-            for layer, rotor in enumerate(self.rotors):  # each changes what the next one sees
-                turns = rotor.turns(state, preview)
-                totals[layer] = totals[layer] + turns
-                rotor.bend(state, intervention.turns(turns, at, rng) - turns)
-                if intervention.write_turns and isinstance(rotor, Framed):
-                    extra = intervention.write_turns * totals[layer]
-                    additions.append((rotor, rotor.rewriting(state, preview, extra)))
-            reasons.append(self._alarm(watched, state, event))
-            rows.append(self.trial.run(NEVER, state, event).outputs)
-            for rotor, addition in additions:
-                floats(state, rotor.tensor)[:] += addition
-            norms.append(self._norm(state))
-        outputs = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
-        return outputs, np.array(norms), np.array(reasons)
+            event = part_of(self.events, np.s_[at : at + 1])
+            with bender.event(at, state, partial(self._preview, event)):
+                reasons.append(self._alarm(watched, state, event))
+                rows.append(self.trial.run(NEVER, state, event).outputs)
+            norms.append(bender.norm(state))
+        return _joined(rows), np.array(norms), np.array(reasons)
 
     def _preview(self, event: Outputs, state: np.ndarray) -> np.ndarray:
         self.trial.run(NEVER, after := copy_of(state), event)
@@ -116,10 +158,6 @@ class PhaseTest:
         watched[: len(state)] = state
         self.trial.seal(self.monitored, watched)
         return int(self.trial.run(self.monitored, watched, event).reason[0])
-
-    def _norm(self, state: np.ndarray) -> float:
-        values = np.concatenate([floats(state, rotor.tensor).ravel() for rotor in self.rotors])
-        return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
 
     def _run(self, name: str, errors: EventErrors, tolerance: float, seed: int) -> PhaseRun:
         outputs, norms, reasons = self.follow(INTERVENTIONS[name], seed)
@@ -139,6 +177,10 @@ class PhaseTest:
             errors=binned.tolist(),
             norms=(_binned(norms) / _binned(self._norms).clip(min=1e-30)).tolist(),
         )
+
+
+def _joined(rows: list[Outputs]) -> Outputs:
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 
 def _binned(values: np.ndarray) -> np.ndarray:
