@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from edgessm.errors import DataError
 
 POINT = re.compile(r"\(([^(),]*),([^(),]*)\)")  # (time,value)
 AFTER_POINTS = re.compile(r"(?<=\))\s*:")  # a time of day has colons too
-PADDING = {"?", "nan"}
+MISSING = {"?", "nan"}
 
 
 class Series(NamedTuple):
@@ -35,6 +36,8 @@ def read_ts(source: Source, options: Columns) -> Table:
         elif line and "@data" in header and not line.startswith(("#", "%")):
             found.append(_series(line, number, header))
             _check_shape(found[-1], found[0], source.name)
+            if _is_set(header, "@missing"):
+                found[-1] = _observed(found[-1], source.name)
     if not found:
         raise DataError(f"{source.name} has no series after a line with @data.")
     lines = np.repeat([one.line for one in found], [len(one.times) for one in found])
@@ -58,7 +61,7 @@ def _series(line: str, number: int, header: dict[str, list[str]]) -> Series:
         whole = sum(map(len, points)) == max(line.count("("), line.count(")"))
         return Series(number, times if aligned and whole else [], channels, target)
     channels = [channel.split(",") for channel in line.split(":")]
-    while all(channel and channel[-1].strip().lower() in PADDING for channel in channels):
+    while all(channel and channel[-1].strip().lower() in MISSING for channel in channels):
         for channel in channels:
             channel.pop()
     return Series(number, [str(step) for step in range(len(channels[0]))], channels, target)
@@ -73,6 +76,19 @@ def _check_shape(series: Series, first: Series, name: str) -> None:
         )
     if not series.times or any(len(channel) != len(series.times) for channel in series.channels):
         raise DataError(f"{place}: each channel needs one value at each of the series' times.")
+
+
+def _observed(series: Series, name: str) -> Series:
+    """Without the steps at which no channel has a value. The others keep their times."""
+    missing = np.array([[x.strip().lower() in MISSING for x in row] for row in series.channels])
+    kept = ~missing.all(axis=0)
+    if not kept.any() or missing[:, kept].any():
+        raise DataError(
+            f"{name}, line {series.line}: a channel is missing where the series needs a value. "
+            "Only a step that all channels miss can be left out. Fill in the other gaps."
+        )
+    times, *channels = (list(compress(row, kept)) for row in (series.times, *series.channels))
+    return series._replace(times=times, channels=channels)
 
 
 def _frame(found: list[Series], header: dict[str, list[str]]) -> pl.DataFrame:
