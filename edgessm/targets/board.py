@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgessm.targets.conditions import read_fact
 from edgessm.targets.profiles import TARGETS
 
 # By the release of Jetson Linux (L4T). A key stands for its later revisions too.
@@ -71,13 +72,13 @@ def find_gpu() -> Gpu | None:
 
 def _device_tree(root: Path, name: str) -> list[str]:
     """A property's strings. Containers often hide /proc's link to the tree, but not /sys."""
-    text = _read(root / "proc/device-tree" / name)
-    text = text or _read(root / "sys/firmware/devicetree/base" / name)
+    text = read_fact(root / "proc/device-tree" / name)
+    text = text or read_fact(root / "sys/firmware/devicetree/base" / name)
     return [part.strip() for part in text.split("\0") if part.strip()]
 
 
 def _l4t(root: Path) -> tuple[int, ...]:
-    release = _read(root / "etc/nv_tegra_release")
+    release = read_fact(root / "etc/nv_tegra_release")
     found = re.search(r"R(\d+) \(release\), REVISION: (\d+(?:\.\d+)*)", release)
     return tuple(map(int, [found[1], *found[2].split(".")])) if found else ()
 
@@ -85,10 +86,3 @@ def _l4t(root: Path) -> tuple[int, ...]:
 def _jetpack(l4t: tuple[int, ...]) -> str | None:
     earlier = [release for release in _JETPACKS if release <= l4t]
     return _JETPACKS[max(earlier)] if earlier and l4t[0] <= _LAST_KNOWN_L4T else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -11,9 +11,9 @@ COLDEST_C = -100  # a Jetson's zone that is switched off reads -256
 def power_mode(root: Path = Path("/")) -> str | None:
     """A Jetson's mode and whether its clocks are pinned; elsewhere, the CPU's governor."""
     policy = root / "sys/devices/system/cpu/cpu0/cpufreq"
-    lowest, highest = (_text(policy / f"scaling_{end}_freq") for end in ("min", "max"))
+    lowest, highest = (read_fact(policy / f"scaling_{end}_freq") for end in ("min", "max"))
     mode = re.search(r"Power Mode: *(\S.*)", _output_of("nvpmodel", "-q"))
-    governor = _text(policy / "scaling_governor")
+    governor = read_fact(policy / "scaling_governor")
     facts = [
         mode and mode[1].strip(),
         governor and f"governor {governor}",
@@ -25,17 +25,18 @@ def power_mode(root: Path = Path("/")) -> str | None:
 
 def temperature_c(root: Path = Path("/")) -> float | None:
     """Of the hottest thermal zone."""
-    readings = map(_text, root.glob("sys/class/thermal/thermal_zone*/temp"))
+    readings = map(read_fact, root.glob("sys/class/thermal/thermal_zone*/temp"))
     degrees = [int(text) / 1e3 for text in readings if text.lstrip("-").isdigit()]
     return max((value for value in degrees if value > COLDEST_C), default=None)
 
 
 def largest_cache_bytes(root: Path = Path("/")) -> int | None:
-    sizes = map(_text, root.glob("sys/devices/system/cpu/cpu0/cache/index*/size"))
+    sizes = map(read_fact, root.glob("sys/devices/system/cpu/cpu0/cache/index*/size"))
     return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=None)
 
 
-def _text(path: Path) -> str:
+def read_fact(path: Path) -> str:
+    """The text of one of the system's files, or nothing if it cannot be read."""
     # In bytes: a zone that is asleep answers EAGAIN, which the text layer takes badly.
     with suppress(OSError):
         return (path.read_bytes() or b"").decode(errors="replace").strip()
