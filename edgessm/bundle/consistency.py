@@ -26,6 +26,7 @@ def _rules(manifest: Manifest) -> Iterator[tuple[bool, str]]:
     decoded = sum(math.prod(slot.shape) for slot in manifest.slots)
     yield max(end, decoded) <= MAX_STATE_BYTES, f"its state is over {MAX_STATE_BYTES >> 30} GiB"
 
+    yield (manifest.window is None) == (manifest.hop is None), "a window needs a hop"
     yield bool(manifest.outputs.get("step")), "it has no outputs"
     ids, features = manifest.signature.ids, manifest.signature.features
     counts = [sum(map(math.prod, shapes.values())) for shapes in manifest.outputs.values()]

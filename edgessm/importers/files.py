@@ -4,6 +4,7 @@ import argparse
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PosixPath
 from typing import Any
@@ -20,6 +21,7 @@ from edgessm.importers.bounds import check_keys, check_model_bytes, check_tensor
 
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
 WRAPPER_MODULES = ("module", "_orig_mod")  # added by DataParallel and by torch.compile
+FOLDER_FLAG = 0x10  # on a member of an archive; torch then leaves its tensor unfilled
 
 _numpy_scalar = np.float64().__reduce__()[0]
 # What training scripts save beside the weights: their arguments, paths and the last loss.
@@ -61,6 +63,22 @@ def _read_dictionary(path: Path) -> Mapping[Any, Any]:
             f"it holds a {type(payload).__name__}. Save the model's state_dict()."
         )
     return payload
+
+
+def check_checksums(path: Path) -> None:
+    """`torch.load` ignores them, and would take a changed bit for a weight."""
+    if not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            recorded = any(member.CRC for member in members)  # torch can leave them out
+            skipped = any(member.external_attr & FOLDER_FLAG for member in members)
+            whole = not skipped and not (recorded and archive.testzip())
+    except Exception:  # a damaged archive raises nearly anything
+        whole = False
+    if not whole:
+        raise CheckpointError(f"{path.name} has changed since it was saved. Copy it again.")
 
 
 def find_tensors(payload: Mapping[Any, Any]) -> dict[str, Tensor]:

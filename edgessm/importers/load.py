@@ -9,7 +9,7 @@ from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.importers import hawkes, mamba, s2p2, s5, tides
 from edgessm.importers.bounds import check_spec
 from edgessm.importers.configs import find_config
-from edgessm.importers.files import find_tensors, read_payload, unwrapped
+from edgessm.importers.files import check_checksums, find_tensors, read_payload, unwrapped
 from edgessm.importers.layout import Importer
 from edgessm.importers.settings import Settings
 from edgessm.importers.sources import Source, locate
@@ -54,6 +54,7 @@ def _restore(source: Source, payload: Mapping[Any, Any], options: list[str]) -> 
         raise CheckpointError(
             f"{options[0]} does not apply: a model from `edgessm train` keeps its own settings."
         )
+    check_checksums(source.path)
     check_spec(payload)
     model = saved.restore(dict(payload))
     return LoadedModel(

@@ -40,7 +40,7 @@ def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> T
         raise DataError(f"{source.name} has no events.")
     roles = roles_by_name(options)
     if len(arrays) == 1 and plain(*arrays) not in roles:
-        arrays, roles = _name_parts(*arrays.values(), name=source.name), {}
+        arrays, roles = _name_parts(source.name, *arrays.values()), {}
     shape = _event_axes(arrays, roles, source.name)
     repeated = [array for array in arrays.values() if array.shape == shape[:1] or not array.nbytes]
     source.check_unpacked(math.prod(shape) * (1 + sum(array.itemsize for array in repeated)))
@@ -60,7 +60,7 @@ def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> T
     return table
 
 
-def _name_parts(array: np.ndarray, name: str) -> dict[str, np.ndarray]:
+def _name_parts(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
     """A lone array is a vector of ids, or features along its last axis."""
     if array.ndim < 2:
         return {"type" if array.dtype.kind in "iuU" else "x0": array}

@@ -33,7 +33,7 @@ def _spelled_bytes(column: pl.Series) -> int:
     return int(lengths.filter(lengths > SHORT_NAME_BYTES).cast(pl.Int64).sum())
 
 
-def _cells(dtype: pl.DataType | type[pl.DataType]) -> int:
+def _cells(dtype: pl.DataType | pl.datatypes.DataTypeClass) -> int:
     """In one row. An array takes its full width even where it is missing."""
     if isinstance(dtype, pl.Struct):
         return sum(_cells(field.dtype) for field in dtype.fields)
