@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import edgessm
 from edgessm.data import Columns, read_events, read_splits
 
 
@@ -26,18 +27,29 @@ def test_data_sets_read_whole(public_data, folder, sequences, count):
     assert sum(map(len, splits)) == count
 
 
-@pytest.mark.parametrize(
-    ("name", "columns"),
-    [
-        ("comcat_sample.csv", Columns(time="time_string", x=("M", "depth"))),
-        ("loghub_HPC_2k.csv", Columns(type="EventId", key="Node")),
-        ("ncss_1966.ehpcsv", Columns()),
-        ("swiss_catalog_pandas.csv", Columns(x="magnitude")),
-    ],
-)
-def test_published_tables_give_an_event_for_each_line(public_data, name, columns):
+RAW = {
+    "comcat_sample.csv": Columns(time="time_string", x=("M", "depth")),
+    "loghub_HPC_2k.csv": Columns(type="EventId", key="Node"),
+    "ncss_1966.ehpcsv": Columns(),
+    "swiss_catalog_pandas.csv": Columns(),
+    "easytpp_synthetic.json": Columns(),
+    "easytpp_taxi_dev.pkl": Columns(),
+    "nhp_hawkes_test.pkl": Columns(),
+}
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_published_files_train_and_are_scored_as_they_are(public_data, tmp_path, name):
+    path, model, tiny = public_data / "raw" / name, tmp_path / "a.pt", {"d_model": 8, "n_layers": 1}
+    edgessm.train("mhp", path, model, settings=tiny, epochs=1, columns=RAW[name])
+    quality = edgessm.evaluate(model, path, split="test")
+    assert np.isfinite(quality.log_likelihood or quality.rmse)
+
+
+@pytest.mark.parametrize("name", [name for name in RAW if name.endswith("csv")])
+def test_published_tables_give_an_event_for_each_line(public_data, name):
     path = public_data / "raw" / name
-    events = read_events(path, columns)
+    events = read_events(path, RAW[name])
     assert len(events) == len(path.read_bytes().splitlines()) - 1
     assert events.gaps().min() >= 0
 
