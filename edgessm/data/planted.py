@@ -48,7 +48,8 @@ def simulate_planted(count: int = 20_000, seed: int = 0, reach: int = REACH_EVEN
     """`count` events. A cause is at most `reach` events before its effect, and has no other."""
     random = np.random.default_rng(seed)
     types, mean_gaps, causes = map(np.array, zip(*islice(_log(random, reach), count), strict=True))
-    columns = {"type": types.astype(np.int32), "time": np.cumsum(random.exponential(mean_gaps))}
+    times = np.cumsum(random.exponential(mean_gaps))
+    columns: dict[str, np.ndarray] = {"type": types.astype(np.int32), "time": times}
     events = Events(columns, np.array([0, count]), "a simulated cache log", type_labels=LABELS)
     return Planted(events, causes)
 
