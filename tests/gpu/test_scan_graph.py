@@ -24,7 +24,7 @@ def test_a_quantized_state_is_in_a_scan_and_the_matrices_are_not(family, precisi
     outside = [graph.slots[node.arg] for node in rest.nodes() if node.op == "slot"]
     left = [x.name for x in outside if x.role == "recurrent" and x.storage == "uint8"]
     assert all(".gru." in name for name in left)  # it feeds back through a matrix
-    assert bool(scans) == (precision != "float32")
+    assert bool(scans) == (precision != "float32" and family != "thp")  # which has only windows
     assert not [x for scan in scans.values() for x in scan.entry.nodes() if "linear" in x.op]
 
 

@@ -37,7 +37,8 @@ def test_every_family_and_format_matches_the_interpreter(family, precision, tmp_
     errors = []
     for at in range(3):
         expected = interpret(graph, type=types[at], gap=gaps[at])
-        errors.append(max(abs(actual[n][at] - x).max() / abs(x).max() for n, x in expected.items()))
+        peaks = {n: abs(x).max() or 1 for n, x in expected.items()}  # a gate may never open
+        errors.append(max(abs(actual[n][at] - x).max() / peaks[n] for n, x in expected.items()))
     # The interpreter's sums differ in their last bits, so now and then it picks the next code.
     assert np.median(errors) < 2e-4
     assert max(errors) < (2e-4 if precision == "float32" else 0.03)
