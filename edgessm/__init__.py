@@ -9,10 +9,13 @@ from edgessm.targets.packages import naming_missing_packages
 # Imported on first use, so that running a bundle never loads torch.
 # `__init__.pyi` has the same names for type checkers.
 _HOMES = {
+    "EvidenceStore": "edgessm.live.evidence.session",
     "Remote": "edgessm.targets.remote",
     "bench": "edgessm.workflows.bench",
     "bench_report": "edgessm.report.bench_page",
     "check_forgetting": "edgessm.workflows.forgetting",
+    "compare": "edgessm.workflows.compare",
+    "compare_report": "edgessm.report.compare_page",
     "convert": "edgessm.workflows.convert",
     "demo": "edgessm.workflows.demo",
     "deploy": "edgessm.workflows.deploy",
@@ -21,6 +24,7 @@ _HOMES = {
     "drift_report": "edgessm.report.drift_page",
     "drift_sweep": "edgessm.workflows.drift_sweep",
     "evaluate": "edgessm.workflows.evaluate",
+    "explain": "edgessm.workflows.explain",
     "inspect": "edgessm.workflows.inspect",
     "load": "edgessm.runtime",
     "run": "edgessm.workflows.run",

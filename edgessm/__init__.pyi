@@ -1,11 +1,14 @@
 from edgessm.errors import EdgessmError as EdgessmError
+from edgessm.live.evidence.session import EvidenceStore as EvidenceStore
 from edgessm.report.bench_page import bench_report as bench_report
+from edgessm.report.compare_page import compare_report as compare_report
 from edgessm.report.drift_page import drift_report as drift_report
 from edgessm.report.stress_page import stress_report as stress_report
 from edgessm.report.tune_page import tune_report as tune_report
 from edgessm.runtime import load as load
 from edgessm.targets.remote import Remote as Remote
 from edgessm.workflows.bench import bench as bench
+from edgessm.workflows.compare import compare as compare
 from edgessm.workflows.convert import convert as convert
 from edgessm.workflows.demo import demo as demo
 from edgessm.workflows.deploy import deploy as deploy
@@ -13,6 +16,7 @@ from edgessm.workflows.doctor import doctor as doctor
 from edgessm.workflows.drift import drift as drift
 from edgessm.workflows.drift_sweep import drift_sweep as drift_sweep
 from edgessm.workflows.evaluate import evaluate as evaluate
+from edgessm.workflows.explain import explain as explain
 from edgessm.workflows.forgetting import check_forgetting as check_forgetting
 from edgessm.workflows.inspect import inspect as inspect
 from edgessm.workflows.run import run as run

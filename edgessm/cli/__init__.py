@@ -11,11 +11,13 @@ import typer
 
 from edgessm.cli import (
     bench,
+    compare,
     demo,
     deploy,
     doctor,
     drift,
     evaluate,
+    explain,
     export,
     inspect,
     run,
@@ -45,6 +47,8 @@ app.command()(bench.bench)
 app.command()(drift.drift)
 app.command()(stress.stress)
 app.command()(tune.tune)
+app.command()(compare.compare)
+app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(deploy.deploy)
 app.command()(doctor.doctor)

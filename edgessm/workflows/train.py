@@ -16,7 +16,7 @@ from edgessm.errors import EdgessmError
 from edgessm.models import saved
 from edgessm.models.tasks import Spec, TaskModel, build
 from edgessm.quant import Precision
-from edgessm.signature import Record
+from edgessm.signature import Origin, Record
 from edgessm.training import (
     Pass,
     Progress,
@@ -27,6 +27,7 @@ from edgessm.training import (
     tuning_recipe,
 )
 from edgessm.workflows.fine_tuning import adjusted, fit_to_task, load_initial
+from edgessm.workflows.notes import digest_of
 
 Data = str | PathLike[str] | Events | Splits
 
@@ -102,9 +103,10 @@ def train(
             run = _fresh_run(family, _splits(data, columns), task, settings)
         model = run.forward.model.to(place)
         checkpoint = path.with_name(f"{path.name}.{_fingerprint(run, asked, seed)}.resume")
+        origin = _origin(run, asked, seed, tuning=bool(init))
         trainer = Trainer(run.forward, run.train, run.dev, run.recipe, checkpoint)
         outcome = trainer.fit(seed, on_progress, tuning=bool(init))
-    saved.save(model, path)
+    saved.save(model, path, origin)
     checkpoint.unlink(missing_ok=True)
     assert outcome.dev_loss is not None
     return Trained(
@@ -182,6 +184,15 @@ def _splits(data: Data, columns: Columns | None) -> Splits:
     if isinstance(data, Splits):
         return data
     return complete(data) if isinstance(data, Events) else read_splits(data, columns)
+
+
+def _origin(run: _Run, asked: Precision, seed: int, tuning: bool) -> Origin:
+    """An initial model that does not say how it was trained is known only by its weights."""
+    model = run.forward.model
+    earlier = saved.origin_of(model)
+    start = earlier.recipe if earlier else tuning and _fingerprint(run, asked, seed=0)
+    recipe = digest_of((model.spec, run.recipe, asked, start), run.train, run.dev)
+    return Origin(recipe=recipe, seeds=(*(earlier.seeds if earlier else ()), seed))
 
 
 def _fingerprint(run: _Run, asked: Precision, seed: int) -> str:

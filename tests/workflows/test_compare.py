@@ -269,3 +269,18 @@ def test_names_stay_text_in_every_file(result, tmp_path):
         assert next(csv.DictReader(file))["model"] == f"'{name}"
     escaped = r"=1+\textless{}b\textgreater{}\$x\_1\$\&\textbackslash{}input\{y\}\% {[}z]"
     assert f"\n{escaped} & float32 & 2 & $-$" in (tmp_path / "t.tex").read_text()
+
+
+def test_training_records_what_tells_seeds_from_other_runs(folder, tmp_path):
+    def origin(family="mhp", seed=0, init=None, **settings):
+        sizes = {} if init else {"d_model": 8, "n_layers": 1}
+        path = tmp_path / f"{seed}-{bool(init)}-{len(settings)}.pt"
+        options = {"settings": sizes | settings, "epochs": 1, "seed": seed, "init": init}
+        edgessm.train(family, folder / "log.csv", path, **options)
+        return saved.origin_of(edgessm.importers.load_model(path).model)
+
+    first, second, faster = origin(), origin(seed=1), origin(learning_rate=0.01)
+    assert first.recipe == second.recipe != faster.recipe
+    tuned = [origin(seed=5, init=tmp_path / f"{seed}-False-0.pt") for seed in (0, 1)]
+    assert tuned[0].recipe == tuned[1].recipe != first.recipe
+    assert [x.seeds for x in (first, *tuned)] == [(0,), (0, 5), (1, 5)]
