@@ -18,6 +18,7 @@ from edgessm.data import simulate
 from edgessm.models import tasks
 from edgessm.models.families import FAMILIES
 from edgessm.models.imported import ReleasedHawkes
+from edgessm.models.readings import SIGNALS, listening
 from edgessm.models.streaming import ModelSession
 from edgessm.signature import Ids, Signature, Timing
 from edgessm.targets.host import processor_name
@@ -44,7 +45,13 @@ def random_model(family, d_model):
         model = tasks.build(spec)
     for parameter in model.parameters():  # as after training: no two layers share a constant
         parameter.add_(0.1 / d_model**0.5 * torch.randn_like(parameter))
-    return model.eval()
+    model.eval()
+    if family == "hybrid":  # its gate opens for the default share of events
+        stream = simulate(SIGNATURE, 4097)
+        with listening() as readings:
+            ModelSession(model).run(type=stream.columns["type"][1:], gap=stream.gaps())
+        model.backbone.calibrate(readings[SIGNALS][0])
+    return model
 
 
 def engine_step(engine):
