@@ -1,8 +1,9 @@
-"""Times, sizes and energies, as people write them."""
+"""Counts, times, sizes and energies, as people write them."""
 
 import math
 import re
 import unicodedata
+from numbers import Integral
 from typing import NamedTuple
 
 from edgessm.errors import EdgessmError
@@ -27,6 +28,11 @@ class Units(NamedTuple):
                 f"{option} {given}: pass a positive number and one of {', '.join(self.shown)}."
             )
         return value
+
+
+def check_count(option: str, value: object, least: int, most: float = 1e18) -> None:
+    if not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise EdgessmError(f"{option} {value}: pass a whole number, {least} or more.")
 
 
 def _plain(text: str) -> str:

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
@@ -27,7 +28,7 @@ from edgessm.cli import (
     verify,
 )
 from edgessm.errors import CheckError, EdgessmError
-from edgessm.targets.packages import naming_missing_packages
+from edgessm.targets.packages import installed_version, naming_missing_packages
 
 CLOSED_PIPE = 141  # 128 + SIGPIPE
 
@@ -52,6 +53,21 @@ app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(deploy.deploy)
 app.command()(doctor.doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"edgessm {installed_version('edgessm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,19 +1,17 @@
 """Two sessions through the same stream, each in its own thread, with their states along the way."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from edgessm.harness.stream import Chunk, Stream
-from edgessm.harness.tracking import CHUNK_VALUES, CHUNKS_AHEAD, run_chunk
+from edgessm.harness.tracking import chunk_events, run_chunk, side_by_side
 from edgessm.runtime import Session
 from edgessm.runtime.engine import Outputs, width
 
 MOST_CHUNK_EVENTS = 4096
-FEWEST_CHUNK_EVENTS = 16
 
 
 class Side(NamedTuple):
@@ -33,24 +31,13 @@ class Stride(NamedTuple):
 def strides(
     engine: Session, twin: Session, stream: Stream, cuts: Sequence[int]
 ) -> Iterator[Stride]:
-    """Only a few chunks are in memory at once, however long the stream is."""
-    size = CHUNK_VALUES // width(engine.engine.outputs)
-    size = min(max(size, FEWEST_CHUNK_EVENTS), MOST_CHUNK_EVENTS)
-    pending: deque[tuple[Chunk, Future[Side], Future[Side]]] = deque()
-
-    def oldest() -> Stride:
-        chunk, ours, theirs = pending.popleft()
-        following = pending[0][0] if pending and not pending[0][0].afresh else None
-        return Stride(chunk, following, ours.result(), theirs.result())
-
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        for chunk in stream.chunks(size, cuts):
-            jobs = first.submit(_take, engine, chunk), second.submit(_take, twin, chunk)
-            pending.append((chunk, *jobs))
-            if len(pending) > CHUNKS_AHEAD:
-                yield oldest()
-        while pending:
-            yield oldest()
+    chunks = stream.chunks(chunk_events(width(engine.engine.outputs), MOST_CHUNK_EVENTS), cuts)
+    taken = side_by_side([partial(_take, engine), partial(_take, twin)], chunks)
+    chunk, sides = next(taken)
+    for following, following_sides in taken:
+        yield Stride(chunk, None if following.afresh else following, *sides)
+        chunk, sides = following, following_sides
+    yield Stride(chunk, None, *sides)
 
 
 def _take(session: Session, chunk: Chunk) -> Side:

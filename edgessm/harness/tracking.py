@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,12 +15,15 @@ from edgessm.harness.stream import Chunk, Stream
 from edgessm.runtime.finite import run_through
 
 CHUNK_VALUES = 1 << 18  # of output
+FEWEST_CHUNK_EVENTS = 16
 CHUNKS_AHEAD = 8
 FLAGS = {"restarted", "ready"}  # outputs that are not predictions
 # Nor are these together. A gate may tip either way at a near-tie; the predictions show what it did.
 GATE_READINGS = {"attended", "span", "risk"}
 # An output that hardly varies is judged against this share of its size instead.
 SMALLEST_SPREAD = 1e-3
+
+Result = TypeVar("Result")
 
 
 class Runner(Protocol):
@@ -79,26 +83,38 @@ class Errors:
 
 
 def track(reference: Runner, runners: Sequence[Runner], stream: Stream, width: int) -> list[Errors]:
-    """Run all through the stream, each in its own thread. Outputs have `width` values in all."""
-    everyone, results = [reference, *runners], [Errors() for _ in runners]
+    """Run all through the stream. Their outputs have `width` values in all."""
+    results = [Errors() for _ in runners]
     last_tenth = stream.length - math.ceil(stream.length / 10)
-    pending: deque[tuple[int, list[Future]]] = deque()
-
-    def collect() -> None:
-        start, (expected, *actual) = pending.popleft()
+    takers = [partial(run_chunk, runner) for runner in (reference, *runners)]
+    chunks = stream.chunks(chunk_events(width, most=8192))
+    for chunk, (expected, *actual) in side_by_side(takers, chunks):
         for errors, outputs in zip(results, actual, strict=True):
-            errors.add(outputs.result(), expected.result(), max(last_tenth - start, 0))
+            errors.add(outputs, expected, max(last_tenth - chunk.start, 0))
+    return results
+
+
+def chunk_events(width: int, most: int) -> int:
+    return min(max(CHUNK_VALUES // width, FEWEST_CHUNK_EVENTS), most)
+
+
+def side_by_side(
+    takers: Sequence[Callable[[Chunk], Result]], chunks: Iterable[Chunk]
+) -> Iterator[tuple[Chunk, list[Result]]]:
+    """Each taker has its own thread. Only a few chunks are in memory at once."""
+    pending: deque[tuple[Chunk, list[Future[Result]]]] = deque()
+
+    def until(left: int) -> Iterator[tuple[Chunk, list[Result]]]:
+        while len(pending) > left:
+            chunk, jobs = pending.popleft()
+            yield chunk, [job.result() for job in jobs]
 
     with ExitStack() as stack:
-        threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in everyone]
-        for chunk in stream.chunks(min(max(CHUNK_VALUES // width, 16), 8192)):
-            jobs = [t.submit(run_chunk, r, chunk) for t, r in zip(threads, everyone, strict=True)]
-            pending.append((chunk.start, jobs))
-            if len(pending) > CHUNKS_AHEAD:
-                collect()
-        while pending:
-            collect()
-    return results
+        threads = [(stack.enter_context(ThreadPoolExecutor(1)), take) for take in takers]
+        for chunk in chunks:
+            pending.append((chunk, [thread.submit(take, chunk) for thread, take in threads]))
+            yield from until(CHUNKS_AHEAD)
+        yield from until(0)
 
 
 def run_chunk(runner: Runner, chunk: Chunk) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """The back end that calls a bundle's generated C."""
 
+import hashlib
 import os
 from functools import partial
 from operator import index
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 from cffi import FFI
 
-from edgessm.bundle.manifest import C_PROJECT, WEIGHTS, Manifest
+from edgessm.bundle import open_bundle
+from edgessm.bundle.manifest import C_PROJECT, TWIN, WEIGHTS, Manifest
 from edgessm.errors import BundleError, StateError
 from edgessm.runtime.engine import Engine, Outputs, Session, aligned_bytes, split, width
 from edgessm.runtime.inputs import Checked
@@ -52,6 +54,14 @@ class NativeEngine(Engine):
         self.model = self.ffi.new("model *")
         if self.function("init")(self.model, self.pointer(self._weights), self._weights.size):
             raise BundleError(f"{folder / WEIGHTS} does not match the bundle's library.")
+
+    @staticmethod
+    def open(folder: Path) -> "NativeEngine":
+        return NativeEngine(folder, open_bundle(folder))
+
+    def twin(self) -> "NativeEngine":
+        """The same model in float32, which may be this very engine."""
+        return NativeEngine.open(self.folder / TWIN) if (self.folder / TWIN).is_dir() else self
 
     @property
     def path(self) -> str:
@@ -221,7 +231,10 @@ def _library_path(folder: Path, manifest: Manifest) -> Path:
     if (folder / name).exists():
         return folder / name
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "edgessm")
-    built = cache / manifest.sha256[f"{C_PROJECT}/src/step.inc"][:16] / name
+    project = [
+        digest for file, digest in manifest.sha256.items() if file.startswith(f"{C_PROJECT}/")
+    ]
+    built = cache / hashlib.sha256("".join(project).encode()).hexdigest()[:16] / name
     if not built.exists():
         build_library(folder / C_PROJECT, built)
     return built

@@ -29,9 +29,8 @@ def calibrate(
         if name in probe.statistics.states:
             probe.statistics.states[name].effect = effect
     if probe.graph.entries["step"].outputs:
-        engine = start(
-            scratch, write_onnx_engine(probe.graph, scratch), "onnx"
-        )  # no compiler needed
+        manifest = write_onnx_engine(probe.graph, scratch)  # which needs no compiler
+        engine = start(scratch, manifest, "onnx")
         session, first = engine.session(), replace(stream, length=min(stream.length, MOST_EVENTS))
         for chunk in first.chunks(max(CHUNK_VALUES // width(engine.outputs), 1)):
             probe.record(run_chunk(session, chunk))

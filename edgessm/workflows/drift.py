@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Literal
 
 from edgessm.bundle import open_bundle
-from edgessm.bundle.manifest import TWIN, Manifest, Outlook
+from edgessm.bundle.manifest import Manifest, Outlook
 from edgessm.data import Columns, Events
 from edgessm.errors import EdgessmError
 from edgessm.harness.drift import DriftMeter, Span
 from edgessm.harness.stream import Stream
 from edgessm.harness.verdict import first_break, is_rising
-from edgessm.runtime import Engine, load
+from edgessm.runtime import load
 from edgessm.runtime.native import NativeEngine
 from edgessm.signature import Record
 from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress
 from edgessm.targets.remote import Remote
+from edgessm.units import check_count
 from edgessm.workflows.remote_call import call_on
 from edgessm.workflows.replay import read_fitted, replayed, simulated
 
-SESSION_EVENTS = 1_000_000
+FEWEST_EVENTS, SESSION_EVENTS = 100, 1_000_000
 SIMULATED_EVENTS = 100_000
 
 BudgetSource = Literal["option", "bundle", "default"]
@@ -96,8 +97,9 @@ def drift(
         source = simulated(manifest, SIMULATED_EVENTS, seed)
     else:
         source = read_fitted(data, manifest, columns)
-    stream = _stream(source, manifest, events, resample, seed)
-    decoder, twin = _native_pair(engine)
+    stream = _stream(source, manifest, int(events), resample, seed)
+    decoder = engine if isinstance(engine, NativeEngine) else NativeEngine.open(engine.folder)
+    twin = decoder.twin()
 
     meter = DriftMeter(decoder, twin, stream, budget)
     meter.run(engine, lambda done: on_progress(f"{done:,} of {events:,} events"))
@@ -138,14 +140,12 @@ def drift(
 
 
 def _check_numbers(events: int, budget: float | None, resample: int | None, seed: int) -> None:
-    if not (isinstance(events, int) and 100 <= events <= 10**18):
-        raise EdgessmError(f"--events {events}: pass a whole number of events, 100 or more.")
+    check_count("--events", events, FEWEST_EVENTS)
+    check_count("--seed", seed, 0, math.inf)
+    if resample is not None:
+        check_count("--resample", resample, 1)
     if budget is not None and not 0 < budget < 1:
         raise EdgessmError(f"--budget {budget}: pass a fraction such as 0.03.")
-    if resample is not None and not 1 <= resample <= 10**18:
-        raise EdgessmError(f"--resample {resample}: pass the events in a block, such as 1000.")
-    if seed < 0:
-        raise EdgessmError(f"--seed {seed}: pass 0 or more.")
 
 
 def _choose_budget(manifest: Manifest, asked: float | None) -> tuple[float, BudgetSource]:
@@ -156,14 +156,6 @@ def _choose_budget(manifest: Manifest, asked: float | None) -> tuple[float, Budg
     if manifest.default_budget is not None:
         return manifest.default_budget, "default"
     raise EdgessmError("This bundle records no error budget. Pass one, such as --budget 0.03.")
-
-
-def _native_pair(engine: Engine) -> tuple[NativeEngine, NativeEngine]:
-    """The bundle's native engine, and the reference: its twin, or else that engine itself."""
-    own = engine if isinstance(engine, NativeEngine) else load(engine.folder)
-    twin = load(engine.folder / TWIN) if (engine.folder / TWIN).is_dir() else own
-    assert isinstance(own, NativeEngine) and isinstance(twin, NativeEngine)
-    return own, twin
 
 
 def _stream(

@@ -103,7 +103,7 @@ class _Run:
         for chunk in self.stream.chunks(math.ceil(self.stream.length / SAMPLES)):
             for session in self.sessions:
                 run_chunk(session, chunk)
-            if chunk.start + len(next(iter(chunk.columns.values()))) > self.stream.length / 2:
+            if chunk.stop > self.stream.length / 2:
                 meter.add(*(session.state for session in self.sessions))
         return meter
 

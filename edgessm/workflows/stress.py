@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from edgessm.bundle import Manifest
-from edgessm.bundle.manifest import TWIN
 from edgessm.bundle.policy import Forgetting, Limits, Policy
 from edgessm.data import Columns, Events, simulate
 from edgessm.errors import EdgessmError
@@ -23,12 +22,12 @@ from edgessm.harness.rotors import find_rotors
 from edgessm.harness.stream import Stream
 from edgessm.harness.stress import NEVER, WARM_UP_EVENTS, Cost, Outcome, Settings, StressTest
 from edgessm.harness.trial import Trial, part_of
-from edgessm.runtime import load
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
 from edgessm.signature import Record
 from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress
+from edgessm.units import check_count
 from edgessm.workflows.replay import read_fitted, replayed
 from edgessm.workflows.stress_sweep import inject_all
 from edgessm.workflows.sweep import Sweep
@@ -93,7 +92,7 @@ def stress(
     """
     settings = Settings(seeds, seed, horizon, tolerance)
     _check_numbers(settings, events_per_fault)
-    sweep, engine = Sweep(scheduler, workers), _native(Path(bundle))
+    sweep, engine = Sweep(scheduler, workers), NativeEngine.open(Path(bundle))
     manifest = engine.manifest
     asked = parse_lineup(policies, manifest)
     if data is None:
@@ -143,22 +142,12 @@ def stress(
 
 
 def _check_numbers(settings: Settings, events_per_fault: int) -> None:
-    for option, value, least in (
-        ("--seeds", settings.seeds, 2),
-        ("--seed", settings.seed, 0),
-        ("--horizon", settings.horizon, SHORTEST_HORIZON),
-        ("--events-per-fault", events_per_fault, 1),
-    ):
-        if not isinstance(value, int) or value < least:
-            raise EdgessmError(f"{option} {value}: pass a whole number, {least} or more.")
+    check_count("--seeds", settings.seeds, 2)
+    check_count("--seed", settings.seed, 0, np.inf)
+    check_count("--horizon", settings.horizon, SHORTEST_HORIZON)
+    check_count("--events-per-fault", events_per_fault, 1)
     if not 0 < settings.tolerance < 1:
         raise EdgessmError(f"--tolerance {settings.tolerance}: pass a fraction such as 0.1.")
-
-
-def _native(folder: Path) -> NativeEngine:
-    engine = load(folder)
-    assert isinstance(engine, NativeEngine)
-    return engine
 
 
 def _split(source: Events, manifest: Manifest, settings: Settings) -> tuple[Stream, Outputs]:
@@ -186,7 +175,7 @@ def _split(source: Events, manifest: Manifest, settings: Settings) -> tuple[Stre
 
 def _phase_runs(engine: NativeEngine, monitored: Policy, test: StressTest) -> dict[str, PhaseRun]:
     """On the float twin, whose state can be turned exactly."""
-    twin = _native(engine.folder / TWIN) if (engine.folder / TWIN).is_dir() else engine
+    twin = engine.twin()
     rotors = find_rotors(engine.manifest, twin.manifest)
     if not rotors:
         return {}

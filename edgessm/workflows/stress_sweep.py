@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgessm.bundle import open_bundle
 from edgessm.bundle.policy import Policy
 from edgessm.harness.faults import faults_for
 from edgessm.harness.stress import Outcome, Settings, StressTest
@@ -40,7 +39,7 @@ def inject_afresh(
     names: Sequence[str],
     on_progress: Progress,
 ) -> Outcomes:
-    engine = NativeEngine(Path(bundle), open_bundle(Path(bundle)))
+    engine = NativeEngine.open(Path(bundle))
     test = StressTest(Trial(engine, policies), clean, settings)
     test.costs()  # which leaves each policy's state at each onset
     return _inject(test, names, on_progress)

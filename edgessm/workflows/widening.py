@@ -56,9 +56,8 @@ class _Search:
         }
         self.groups: dict[str, list[str]] = defaultdict(list)
         for part in plan:
-            self.groups[re.sub(r"\.\d+\.", ".*.", part) if len(plan) > MOST_PARTS else part].append(
-                part
-            )
+            group = re.sub(r"\.\d+\.", ".*.", part) if len(plan) > MOST_PARTS else part
+            self.groups[group].append(part)
         self.top = {g: max(len(self.ladders[p]) for p in ps) - 1 for g, ps in self.groups.items()}
         manifest = write_native(quantizer.switchable(self.options), "search", scratch)
         self.engine = start(scratch, manifest, "native")

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 
 def inspect(bundle, **options):
@@ -20,3 +21,8 @@ def test_a_closed_pipe_is_not_a_failed_check(int8_bundle):
 def test_a_locale_may_lack_the_tables_symbols(int8_bundle):
     done = inspect(int8_bundle, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
     assert done.returncode == 0 and b"latency" in done.stdout
+
+
+def test_the_version_is_the_packages():
+    done = subprocess.run([sys.executable, "-m", "edgessm", "--version"], capture_output=True)
+    assert done.stdout.decode().split() == ["edgessm", metadata.version("edgessm")]
