@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -81,13 +80,13 @@ def _check_shape(series: Series, first: Series, name: str) -> None:
 def _observed(series: Series, name: str) -> Series:
     """Without the steps at which no channel has a value. The others keep their times."""
     missing = np.array([[x.strip().lower() in MISSING for x in row] for row in series.channels])
-    kept = ~missing.all(axis=0)
-    if not kept.any() or missing[:, kept].any():
+    kept = np.flatnonzero(~missing.all(axis=0))
+    if not kept.size or missing[:, kept].any():
         raise DataError(
             f"{name}, line {series.line}: a channel is missing where the series needs a value. "
             "Only a step that all channels miss can be left out. Fill in the other gaps."
         )
-    times, *channels = (list(compress(row, kept)) for row in (series.times, *series.channels))
+    times, *channels = ([row[at] for at in kept] for row in (series.times, *series.channels))
     return series._replace(times=times, channels=channels)
 
 
