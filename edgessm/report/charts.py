@@ -74,4 +74,4 @@ def _draw_series(axes: Axes, series: Series, shift_inches: float) -> None:
             series.x, series.y, series.margins, fmt="none", **look
         ).get_children()
     for artist in drawn:  # only now, since the axes scale themselves to unshifted data alone
-        artist.set_transform(offset_copy(axes.transData, axes.get_figure(), shift_inches))
+        artist.set_transform(offset_copy(axes.transData, artist.figure, shift_inches))

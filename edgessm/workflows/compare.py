@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import combinations
 from os import PathLike, fspath
@@ -22,7 +22,7 @@ from edgessm.workflows.comparing.entrants import Data, Entrant, enter, reader
 from edgessm.workflows.comparing.fairness import check_fair
 from edgessm.workflows.comparing.grouping import group
 from edgessm.workflows.comparing.rows import Row, Run
-from edgessm.workflows.comparing.trials import Scores, Trial, costs
+from edgessm.workflows.comparing.trials import Costs, Scores, Trial, costs
 from edgessm.workflows.notes import read_note, write_note
 from edgessm.workflows.sweep import Sweep
 
@@ -90,13 +90,7 @@ def compare(
     with tempfile.TemporaryDirectory() as scratch:
         trials = list(_trials(entrants, precisions, Path(keep or scratch), options))
         scores, left_out = _score(trials, sweep, on_progress)
-        runs = defaultdict(list)
-        for trial in trials:  # one at a time, and only once the exports have left the processors
-            if found := scores.get(trial.title):
-                on_progress(f"{trial.title}: timing")
-                spent = costs(trial, backend, seconds, sensor)
-                run = Run(**dict(found), source=trial.entrant.path, costs=spent)
-                runs[trial.name, trial.precision].append(run)
+        rows = _timed(trials, scores, lambda x: costs(x, backend, seconds, sensor), on_progress)
     scored = entrants[0].parts.scored
     return Comparison(
         task=entrants[0].task,
@@ -109,7 +103,7 @@ def compare(
         drift_events=events,
         backend=backend,
         device=processor_name(),
-        rows=tuple(Row.of(*key, seeds) for key, seeds in runs.items()),
+        rows=rows,
         not_measured=not_measured,
         left_out=left_out,
     )
@@ -142,7 +136,7 @@ def _named(models: Paths | Mapping[str, Paths]) -> Iterator[tuple[str | None, st
 
 
 def _listed(paths: Paths | str | PathLike[str]) -> list[str]:
-    return list(map(fspath, [paths] if isinstance(paths, str | PathLike) else paths))
+    return [fspath(x) for x in ([paths] if isinstance(paths, str | PathLike) else paths)]
 
 
 def _trials(
@@ -194,3 +188,19 @@ def _score(
     if not scores:
         raise CheckError("\n".join(f"{title}: {why}" for title, why in left_out.items()))
     return scores, left_out
+
+
+def _timed(
+    trials: Sequence[Trial],
+    scores: Mapping[str, Scores],
+    measure: Callable[[Trial], Costs],
+    on_progress: Progress,
+) -> tuple[Row, ...]:
+    """One engine at a time, and only once the exports have left the processors."""
+    runs = defaultdict(list)
+    for trial in trials:
+        if found := scores.get(trial.title):
+            on_progress(f"{trial.title}: timing")
+            run = Run(**dict(found), source=trial.entrant.path, costs=measure(trial))
+            runs[trial.name, trial.precision].append(run)
+    return tuple(Row.of(*key, seeds) for key, seeds in runs.items())

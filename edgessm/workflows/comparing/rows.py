@@ -57,6 +57,6 @@ def _means(seeds: Sequence[Mapping[str, float]]) -> dict[str, Mean]:
 
 def _mean_slices(seeds: Sequence[Sequence[Slice]]) -> tuple[MeanSlice, ...]:
     return tuple(
-        MeanSlice(**dict(same[0]) | {"figures": _means([x.figures for x in same])})
+        MeanSlice.model_validate(dict(same[0]) | {"figures": _means([x.figures for x in same])})
         for same in zip(*seeds, strict=False)
     )
