@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from edgessm.data import Columns
 
 _TITLES = {
+    "unknown_events": "events of unseen types",
     "log_likelihood": "log-likelihood per event",
     "type_accuracy": "type accuracy",
     "gap_rmse": "gap RMSE",

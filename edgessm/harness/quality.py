@@ -26,6 +26,7 @@ class Quality(Record):
 
     sequences: int
     events: int
+    unknown_events: int | None = None  # any with a type that training did not see
     log_likelihood: float | None = None  # nats per event, in the user's unit of time
     type_accuracy: float | None = None
     gap_rmse: float | None = None
@@ -107,7 +108,14 @@ def measure(
     if not means:
         raise nothing_to_score(events, sample)
     figures = {name: figure(name, mean) for name, mean in means.items()}
-    return Quality(sequences=len(events.bounds) - 1, events=len(events), **figures)
+    ids = signature.ids
+    unknown = int((events.columns[ids.name] == ids.unknown).sum()) if ids else 0
+    return Quality(
+        sequences=len(events.bounds) - 1,
+        events=len(events),
+        unknown_events=unknown or None,
+        **figures,
+    )
 
 
 def figure(name: str, mean: float) -> float:

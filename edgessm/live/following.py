@@ -22,7 +22,7 @@ class Position(Splitter):
 
     def is_in(self, file: FileIO) -> bool:
         start = self.offset_bytes - len(self.mark)
-        return os.pread(file.fileno(), len(self.mark), start) == self.mark
+        return 0 <= start < 2**62 and os.pread(file.fileno(), len(self.mark), start) == self.mark
 
 
 class FollowedFile(LineSource):

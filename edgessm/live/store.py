@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from edgessm.errors import BundleError
 from edgessm.live.evidence.recorder import Mark
@@ -36,7 +36,7 @@ class Checkpoint(Record):
     """Where a run stood when its sessions were saved."""
 
     fingerprint: str
-    events: int = 0  # in all runs so far
+    events: int = Field(0, ge=0, lt=2**62)  # in all runs so far
     header: Header | None = None
     dated: bool | None = None
     judged: bool = False  # whether the unit of time has been checked
@@ -65,7 +65,7 @@ class Store:
         self._database.commit()
 
     def session(self, key: str) -> tuple[float | None, bytes] | None:
-        query = "SELECT due, saved FROM sessions WHERE key = ?"
+        query = "SELECT CAST(due AS REAL), saved FROM sessions WHERE key = ?"
         return self._database.execute(query, [key]).fetchone()
 
     def save(self, sessions: Iterable[tuple[str, float | None, bytes]]) -> None:

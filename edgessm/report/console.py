@@ -5,6 +5,9 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from edgessm.errors import printable
 
 # Without markup, brackets in users' names stay text.
 output = Console(markup=False, highlight=False, emoji=False)
@@ -13,15 +16,15 @@ progress = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 def say(line: str) -> None:
     """Print a line of a result, unbroken, so that paths in it can be copied."""
-    output.print(line, soft_wrap=True)
+    output.print(printable(line), soft_wrap=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*header, box=None, pad_edge=False, show_header=any(header))
+    table = Table(*map(printable, header), box=None, pad_edge=False, show_header=any(header))
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     output.print(table)
 
 
@@ -29,7 +32,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def stages() -> Iterator[Callable[[str], None]]:
     """Yield a function that names the work in hand, beside a spinner on a terminal."""
     with progress.status("starting") as status:
-        yield status.update
+        yield lambda stage: status.update(Text(printable(stage)))  # a string is read as markup
 
 
 def percent(fraction: float) -> str:

@@ -22,6 +22,7 @@ POINTS_PER_DECADE = 12
 LARGEST_PLOTTED = 1e30
 STYLE = {
     "svg.fonttype": "none",
+    "text.parse_math": False,  # a name may have dollar signs
     "svg.hashsalt": "edgessm",
     "font.size": 9,
     "axes.spines.top": False,

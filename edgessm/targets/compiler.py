@@ -49,12 +49,14 @@ def find_compiler(target: Target | None = None) -> list[str]:
 
 def build_library(project: Path, library: Path, target: Target | None = None) -> None:
     compiler = [*find_compiler(target), "-std=c11", "-fPIC", *C_FLAGS]
-    sources = [*sorted(project.glob("src/*.c")), *project.glob("bench/*.c")]
     with tempfile.TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:
+        # gcc writes a source's path into its assembly unquoted, so it must not see the user's.
+        copy = shutil.copytree(project, Path(objects, "c"), ignore=shutil.ignore_patterns("*.bin"))
+        sources = [*sorted(copy.glob("src/*.c")), *copy.glob("bench/*.c")]
 
         def compile_one(source: Path) -> Path:
             output = Path(objects, f"{source.stem}.o")
-            _run([*compiler, "-c", source.absolute(), "-o", output])
+            _run([*compiler, "-c", source, "-o", output])
             return output
 
         compiled = list(pool.map(compile_one, sources))

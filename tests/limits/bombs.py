@@ -119,6 +119,7 @@ def checkpoints():
         "width.pt": (saved_model(d_model=10**6), "far more than its weights"),
         "overflow.pt": (saved_model(d_model=10**30), "far more than its weights"),
         "layers.pt": (saved_model(n_layers=10**9), "too many layers"),
+        "span.pt": (saved_model("thp", max_span=10**9), "damaged"),
         "deep.index.json": ("[" * MIB, "not an index of shards"),
     }
 

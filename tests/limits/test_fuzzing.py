@@ -21,7 +21,7 @@ from edgessm.targets.compiler import C_FLAGS
 from edgessm.targets.meters.tegrastats import parse_rails
 from tests.engines import point_process
 from tests.golden_cases import GOLDEN
-from tests.limits.damage import with_a_value_changed, with_bytes_changed
+from tests.limits.damage import with_a_value_changed, with_bytes_changed, with_cells_changed
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_a_damaged_live_state(int8_bundle, tmp_path):
     with log.open("a") as file:
         file.writelines(f"{n % 9},{n},read\n" for n in range(50, 59))
     whole, rows, resumed = state.read_bytes(), output.read_bytes(), 0
-    for content in [*with_bytes_changed(whole, 15), whole]:
+    for content in [*with_bytes_changed(whole, 15), *with_cells_changed(whole, state, 60), whole]:
         state.write_bytes(content)
         output.write_bytes(rows)
         with suppress(EdgessmError):

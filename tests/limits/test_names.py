@@ -12,11 +12,12 @@ import torch
 import edgessm
 from edgessm.errors import CheckpointError
 from edgessm.importers import load_model
+from edgessm.report import console
 from edgessm.signature import Ids, Signature, Timing
 from tests.engines import point_process
 
 NAMES = ("=MARK()", "＝MARK()", '*/\n#error MARK "\\', "<i>MARK", "[/b]MARK", "\x1b[2JMARK", "과열")
-FILE_NAME = "<i>MARK */ ${x} $(x)"
+FILE_NAME = '<i>MARK */ ${x} $(x) "\\'
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +66,18 @@ def test_a_session_reads_a_name_as_a_file_does(bundle):
     names = ["과열", unicodedata.normalize("NFD", "과열"), " 과열", "과"]
     outputs = edgessm.load(bundle).session().run(type=names, time=[0, 1, 2, 3])
     assert outputs["unknown"].tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_names_do_not_command_the_terminal(name, capsys):
+    console.say(name)
+    console.print_table([name], [[name]])
+    with console.stages() as on_stage:
+        on_stage(name)
+    printed = capsys.readouterr().out
+    assert printed.count(name.replace("\x1b", r"\x1b").split("\n")[0]) == 3
+
+
+def test_eval_counts_the_events_of_unseen_types(bundle, tmp_path):
+    (tmp_path / "new.csv").write_text("time,type\n1,new\n2,과열\n3,newer\n", encoding="utf-8")
+    assert edgessm.evaluate(bundle, tmp_path / "new.csv").unknown_events == 2
