@@ -36,7 +36,7 @@ class Checkpoint(Record):
     """Where a run stood when its sessions were saved."""
 
     fingerprint: str
-    events: int = Field(0, ge=0, lt=2**62)  # in all runs so far
+    events: int = Field(default=0, ge=0, lt=2**62)  # in all runs so far
     header: Header | None = None
     dated: bool | None = None
     judged: bool = False  # whether the unit of time has been checked

@@ -1,9 +1,10 @@
 """What an event costs, as tables. The terminal and the page show the same ones."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from edgessm.report.console import print_table, say
+from edgessm.report.tables import Section
 from edgessm.units import BYTES, JOULES, MICROSECONDS, WATTS, Units
 
 if TYPE_CHECKING:
@@ -13,13 +14,6 @@ if TYPE_CHECKING:
     from edgessm.workflows.bench import Benchmark
 
 PERCENTILES = ["p50", "p95", "p99", "p99.9", "max"]
-
-
-class Section(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str]
 
 
 def print_benchmark(result: "Benchmark", in_full: bool = True) -> None:

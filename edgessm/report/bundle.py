@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from edgessm.bundle.manifest import Check, Manifest, Shape
 from edgessm.bundle.policy import Policy
-from edgessm.report.console import percent, print_table, say
-from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_cells
+from edgessm.report.console import print_table, say
+from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_table
 from edgessm.report.outlook import print_outlook
+from edgessm.report.tables import percent
 from edgessm.signature import Signature
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:
         say(f"Its monitors were calibrated on {policy.limits.events:,} events, for {rate}.")
         if in_full and policy.limits.forgetting:
             say(FORGETTING_NOTE)
-            print_table(*forgetting_cells(policy.limits.forgetting))
+            print_table(*forgetting_table(policy.limits.forgetting))
     elif policy.limits:
         say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.transforms import offset_copy
 
-from edgessm.report.drift import short_count
 from edgessm.report.plots import Tick, mark_logarithmic, svg_data_uri
+from edgessm.report.tables import short_count
 
 BAR_SPACING_INCHES = 0.04
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from edgessm.harness.intervals import Mean
-from edgessm.report.bench import Section
 from edgessm.report.console import print_table, say
-from edgessm.report.drift import short_count
+from edgessm.report.tables import Section, short_count
 from edgessm.workflows.compare import Comparison
 from edgessm.workflows.comparing.rows import Row
 

@@ -8,7 +8,7 @@ import polars as pl
 from edgessm.data.writing import write_table
 from edgessm.files import replacing
 from edgessm.report import compare as text
-from edgessm.report.bench import Section
+from edgessm.report.tables import Section
 from edgessm.workflows.compare import Comparison
 from edgessm.workflows.comparing.rows import Row
 

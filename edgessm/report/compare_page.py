@@ -10,11 +10,11 @@ import numpy as np
 from edgessm.errors import EdgessmError
 from edgessm.harness.calibration import LEVELS
 from edgessm.report import compare as text
-from edgessm.report.bench import Section
 from edgessm.report.charts import Chart, Series
 from edgessm.report.compare_files import write_csv, write_latex
 from edgessm.report.page import write_page
 from edgessm.report.plots import colours
+from edgessm.report.tables import Section
 from edgessm.workflows.compare import Comparison
 from edgessm.workflows.comparing.rows import MeanSlice, Row
 

@@ -33,7 +33,3 @@ def stages() -> Iterator[Callable[[str], None]]:
     """Yield a function that names the work in hand, beside a spinner on a terminal."""
     with progress.status("starting") as status:
         yield lambda stage: status.update(Text(printable(stage)))  # a string is read as markup
-
-
-def percent(fraction: float) -> str:
-    return f"{fraction * 100:.3g}%" if not 0 <= fraction < 1e-5 else "<0.001%"

@@ -1,10 +1,11 @@
 """A drift run in words and tables, for the terminal and for the HTML report."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from edgessm.harness.drift import SLIP_EVENTS
-from edgessm.report.console import percent, print_table, say
+from edgessm.report.console import print_table, say
+from edgessm.report.tables import Table, percent, short_count
 
 if TYPE_CHECKING:
     from edgessm.workflows.drift import Drift
@@ -25,11 +26,6 @@ PHASE_NOTE = (
     "to 104° RMS when the two are unrelated. Only differences of phase reach the outputs: what "
     f"counts is the slip over {SLIP_EVENTS} events. States are compared in the twin's frame."
 )
-
-
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
 
 
 def print_drift(result: "Drift", in_full: bool = True) -> None:
@@ -135,13 +131,6 @@ def predictions(result: "Drift", unit: str) -> dict[str, float]:
 
 def _prediction_heading(result: "Drift") -> str:
     return f"predicted at {short_count(result.outlook.horizon)}" if result.outlook else "predicted"
-
-
-def short_count(events: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if events >= size:
-            return f"{events / size:.3g}{suffix}"
-    return f"{events:.0f}"
 
 
 def share(fraction: float | None) -> str:

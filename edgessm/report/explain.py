@@ -1,7 +1,8 @@
 """An explanation as text."""
 
 from edgessm.live.evidence.lookup import StoredEvent
-from edgessm.report.console import percent, print_table, say
+from edgessm.report.console import print_table, say
+from edgessm.report.tables import percent
 from edgessm.workflows.explain import Cause, Explanation
 
 SHOWN_VALUES = 8

@@ -1,7 +1,8 @@
 """The long-run checks of an export, and its predictions beside what was measured."""
 
 from edgessm.bundle.manifest import Forecast, Outlook
-from edgessm.report.console import percent, print_table, say
+from edgessm.report.console import print_table, say
+from edgessm.report.tables import percent
 
 MOST_ROWS = 8  # unless asked for in full
 

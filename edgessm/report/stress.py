@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from edgessm.harness.intervals import Estimate
 from edgessm.report.console import print_table, say
-from edgessm.report.drift import Table
-from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_cells
+from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_table
+from edgessm.report.tables import Table
 
 if TYPE_CHECKING:
     from edgessm.workflows.stress import FaultResult, Stress
@@ -24,7 +24,7 @@ def print_stress(result: "Stress") -> None:
     for note, table in (
         ("With no fault:", cost_table(result)),
         (CONTAMINATION_NOTE, contamination_table(result)),
-        (FORGETTING_NOTE, forgetting_table(result)),
+        (FORGETTING_NOTE, forgetting_table(result.forgetting)),
         (PHASE_NOTE, phase_table(result)),
     ):
         if table.rows:
@@ -93,10 +93,6 @@ def fault_table(fault: "FaultResult") -> Table:
         for name, outcome in fault.policies.items()
     ]
     return Table([*header, "first reason"], rows)
-
-
-def forgetting_table(result: "Stress") -> Table:
-    return Table(*forgetting_cells(result.forgetting))
 
 
 def phase_table(result: "Stress") -> Table:

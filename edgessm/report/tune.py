@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from edgessm.report.bench import Section
 from edgessm.report.console import print_table, say
+from edgessm.report.tables import Section
 from edgessm.workflows.tuning.choice import COSTS, Candidate
 
 if TYPE_CHECKING:

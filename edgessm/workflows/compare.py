@@ -17,12 +17,14 @@ from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress
 from edgessm.targets.meters import Meter, NoMeterError, find_meter
 from edgessm.targets.packages import naming_missing_packages
+from edgessm.units import check_count
 from edgessm.workflows.bench import check_seconds, processor_of
 from edgessm.workflows.comparing.entrants import Data, Entrant, enter, reader
 from edgessm.workflows.comparing.fairness import check_fair
 from edgessm.workflows.comparing.grouping import group
 from edgessm.workflows.comparing.rows import Row, Run
 from edgessm.workflows.comparing.trials import Costs, Scores, Trial, costs
+from edgessm.workflows.drift import FEWEST_EVENTS
 from edgessm.workflows.notes import read_note, write_note
 from edgessm.workflows.sweep import Sweep
 
@@ -113,8 +115,7 @@ def _check_options(precisions: Sequence[str] | None, events: int, seconds: float
     if precisions is not None and not (precisions and set(precisions) <= set(PRECISIONS)):
         given = precisions if isinstance(precisions, str) else ",".join(precisions)
         raise EdgessmError(f"--precisions {given}: list some of {', '.join(PRECISIONS)}.")
-    if not (isinstance(events, int) and 100 <= events <= 10**18):
-        raise EdgessmError(f"--events {events}: pass a whole number of events, 100 or more.")
+    check_count("--events", events, FEWEST_EVENTS)
     check_seconds(seconds)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import edgessm
-from edgessm.report.console import percent
+from edgessm.report.tables import percent
 from tests.drifting import drift_with_fault
 
 AWKWARD_NAME = '<img src=x> <b>$a_{$ & "ü".edgessm'

@@ -1,7 +1,6 @@
 """The bundles that a tuning tries, each exported and scored by a job of its own."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -13,6 +12,7 @@ import torch
 from edgessm.data import Columns, Events, fit_to, read_splits
 from edgessm.harness.quality import Quality
 from edgessm.importers.configs import file_beside
+from edgessm.importers.files import shards_of
 from edgessm.importers.sources import locate
 from edgessm.importers.user_file import split_reference
 from edgessm.signature import Record
@@ -113,8 +113,7 @@ def _checkpoint(source: str | PathLike[str]) -> Sent:
     weights = locate(source if isinstance(source, str) else Path(source)).path
     beside = [config] if (config := file_beside(weights)) else []
     if weights.name.endswith(".index.json"):
-        shards = set(json.loads(weights.read_bytes())["weight_map"].values())
-        beside += [weights.parent / shard for shard in sorted(shards)]
+        beside += shards_of(weights)
     return Sent(weights, tuple(beside))
 
 

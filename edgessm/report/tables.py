@@ -1,0 +1,26 @@
+"""Tables and figures as text, which the terminal and the pages both show."""
+
+from typing import NamedTuple
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Section(NamedTuple):
+    title: str
+    header: list[str]  # of all columns but the first
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction * 100:.3g}%" if not 0 <= fraction < 1e-5 else "<0.001%"
+
+
+def short_count(events: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if events >= size:
+            return f"{events / size:.3g}{suffix}"
+    return f"{events:.0f}"
