@@ -76,8 +76,12 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     functions = program.functions | ({"view": program.view} if program.view else {})
     calls = {entry: list(map(printer.guarded_call, f.kernels)) for entry, f in functions.items()}
     block = [
-        (s.shared, list(map(printer.guarded_call, s.kernels)))
-        for s in _block_stages(manifest, program)
+        {
+            "shared": stage.shared,
+            "lines": list(map(printer.guarded_call, stage.kernels)),
+            "floats": float_runs((f for f in manifest.state if f.name in stage.slots), "before"),
+        }
+        for stage in _block_stages(manifest, program)
     ]
     scratch_bytes = max(f.scratch_bytes for f in functions.values()) * (
         BLOCK_EVENTS if block else 1
@@ -103,8 +107,8 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         "results": _RESULTS,
         "failures": FAILURES,
         "codes": {"action": Action, "reason": Reason},
-        "floats_before": float_runs(manifest, "before"),
-        "floats_after": float_runs(manifest, "before", "after"),
+        "floats_before": float_runs(manifest.state, "before"),
+        "floats_after": float_runs(manifest.state, "before", "after"),
         "output_floats": {
             entry: width(body.output_shapes) for entry, body in graph.entries.items()
         },

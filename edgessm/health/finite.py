@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgessm.bundle.manifest import FiniteCheck, Manifest
+from edgessm.bundle.manifest import FiniteCheck, StateField
 from edgessm.graph import Entry, Graph, Node
 
 # If any element of an input is not finite, neither is some element of the result.
@@ -58,9 +58,9 @@ def _passing_into(step: Entry, results: Iterable[Node]) -> set[str]:
     return {node.arg for node in reaching if node.op == "slot"}
 
 
-def float_runs(manifest: Manifest, *checks: FiniteCheck) -> list[FloatRun]:
+def float_runs(fields: Iterable[StateField], *checks: FiniteCheck) -> list[FloatRun]:
     runs: list[FloatRun] = []
-    for field in (field for field in manifest.state if field.finite_check in checks):
+    for field in (field for field in fields if field.finite_check in checks):
         start, size = field.offset_bytes, field.size_bytes
         if runs and runs[-1].storage == field.storage and sum(runs[-1][1:]) == start:
             _, start, earlier_size = runs.pop()

@@ -19,6 +19,11 @@ class Stage:
     kernels: list[Kernel]
     shared: bool
 
+    @property
+    def slots(self) -> set[str]:
+        buffers = (x.buffer for kernel in self.kernels for x in kernel.accesses())
+        return {buffer.name for buffer in buffers if buffer.space == "state"}
+
 
 def stages(kernels: list[Kernel]) -> list[Stage]:
     """An event must be done with a slot before the next touches it, so no stage ends in between."""

@@ -5,6 +5,7 @@ import pytest
 
 import edgessm
 from edgessm.errors import StateError
+from edgessm.export import c_project
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from tests.engines import engines_of, graph_of, paths_of
@@ -68,3 +69,30 @@ def test_a_clamp_hides_nothing_and_an_overflow_names_its_event(tmp_path):
             spoil(session, fields[name], 18)
             with pytest.raises(StateError):
                 session.step(x=np.ones(19))
+
+
+@pytest.mark.parametrize("hidden", [True, False], ids=["a clamp hides it", "it shows"])
+def test_blocks_fail_at_the_same_event_as_single_steps(hidden, tmp_path, monkeypatch):
+    monkeypatch.setattr(c_project, "FEWEST_WEIGHT_BYTES", 0)
+    slot = Slot("a", "recurrent", np.ones(19, np.float32))
+
+    def step(x):
+        earlier = ops.apply("min", slot.read(), 1e30) if hidden else slot.read()
+        return {"a": earlier * x, "y": ops.linear(earlier, np.eye(19, dtype=np.float32))}
+
+    (engine,) = engines_of(graph_of(step, 19, [slot]), tmp_path, ["native"])
+    for overflow in range(1, 19):
+        x = np.ones((21, 19))
+        x[overflow - 1 : overflow + 1], x[overflow + 1] = 1e20, 1e-20
+        single, together = engine.session(), engine.session()
+        served = [single.step(x=row)["y"] for row in x[: overflow + 1]]
+        with pytest.raises(StateError):
+            single.step(x=x[overflow + 1])
+        with pytest.raises(StateError) as caught:
+            together.run(x=x)
+        assert caught.value.index == overflow + 1
+        np.testing.assert_array_equal(caught.value.served["y"], served)
+        with pytest.raises(StateError):
+            together.step(x=x[0])
+        fed = engine.streams(2).feed(np.tile([0, 1], 21), x=np.stack([x, x**0], 1).reshape(-1, 19))
+        assert list(fed.refused) == list(range(2 * overflow + 2, 42, 2))
