@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from edgessm.graph import Entry, Node
 from edgessm.graph import node as ops
+from edgessm.graph.graph import in_order
 
 FEWEST_OPERATIONS = 4096  # a branch parts loops that could have fused, so it must save this many
 
@@ -32,11 +33,19 @@ def branches(entry: Entry) -> dict[Node, Branch]:
     saved: Counter[Branch | None] = Counter()
     for node, branch in needed_in.items():
         saved[branch] += _operations(node)
-    return {
-        node: branch
-        for node, branch in needed_in.items()
-        if branch and node.inputs and saved[branch] >= FEWEST_OPERATIONS
+    worthwhile = {
+        branch
+        for branch, operations in saved.items()
+        if branch and operations >= FEWEST_OPERATIONS and not _tells_the_first_event(branch, entry)
     }
+    return {node: x for node, x in needed_in.items() if x and x in worthwhile and node.inputs}
+
+
+def _tells_the_first_event(branch: Branch, entry: Entry) -> bool:
+    """A test of slots that are set to a constant goes the same way at every later event."""
+    latches = {name for name, value in entry.writes.items() if value.op == "const"}
+    leaves = (x for x in in_order([branch.left, branch.right]) if x.op in ("input", "slot"))
+    return all(leaf.op == "slot" and leaf.arg in latches for leaf in leaves)
 
 
 def _arm(user: Node, position: int) -> Branch | None:

@@ -5,6 +5,8 @@ import pytest
 
 from edgessm.data import simulate
 from edgessm.export import c_project
+from edgessm.kernels.blocks import stages
+from edgessm.kernels.program import schedule
 from edgessm.quant import Precision, Quantizer
 from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, paths_of, point_process
@@ -55,3 +57,11 @@ def test_interleaved_streams_and_a_refused_event(engine):
         rows = [at for at in np.flatnonzero(owners == stream) if at != 13]
         actual = {name: x[rows] for name, x in fed.outputs.items()}
         assert_same_bits(actual, stepped(engine.session(), rows))
+
+
+@pytest.mark.parametrize("family", ["mhp", "mamba3"])
+def test_a_block_shares_every_product(family):
+    quantizer = Quantizer(trace(point_process(family, d_model=128)))
+    kernels = schedule(quantizer.apply(quantizer.plan("int8"))).functions["step"].kernels
+    products = [x for x in kernels if getattr(x, "op", "").startswith("linear")]
+    assert [stage.kernels[0] for stage in stages(kernels) if stage.shared] == products

@@ -119,7 +119,9 @@ def test_a_run_that_only_harms_keeps_the_initial_model(initial, tmp_path, bits):
     result = tune(initial, tmp_path / "tuned.pt", settings=QUICK | {"learning_rate": 10}, **bits)
     assert result.best_epoch == 0
     assert result.dev_loss == result.initial_dev_loss
-    assert result.path.read_bytes() == initial.path.read_bytes()
+    kept, original = (torch.load(x.path) for x in (result, initial))
+    assert kept["spec"] == original["spec"]
+    torch.testing.assert_close(kept["weights"], original["weights"], rtol=0, atol=0)
 
 
 def test_other_data_is_read_in_the_terms_of_the_initial_model(initial, tmp_path):
