@@ -10,27 +10,23 @@ import numpy as np
 
 import edgessm
 from edgessm.data import simulate
-from edgessm.runtime.engine import width
-from edgessm.runtime.native import event_records
+from edgessm.harness.stopwatch import NativeStopwatch
+from edgessm.harness.stream import Chunk
 
 EVENTS, ROUNDS = 512, 150
 
 
 def runners(engine, columns):
     """The same events through `_step` in a C loop, and through `session.step` from Python."""
-    session, rows = engine.session(), np.empty((EVENTS, width(engine.outputs)), np.float32)
-    states = np.full(EVENTS, session.state.ctypes.data, np.uintp)
-    arrays = states, event_records(engine.signature, columns, EVENTS), rows, np.empty(EVENTS, "i4")
+    session, stopwatch = engine.session(), NativeStopwatch(engine)
+    stopwatch.load(Chunk(0, columns, afresh=False))
     events = [{name: x[at].tolist() for name, x in columns.items()} for at in range(EVENTS)]
-
-    def from_c():
-        engine.function("feed")(engine.model, *map(engine.pointer, arrays), EVENTS)
 
     def from_python():
         for event in events:
             session.step(**event)
 
-    return from_c, from_python
+    return stopwatch.time_ns, from_python
 
 
 def main(bundles):
