@@ -12,6 +12,7 @@ from edgessm.harness import quality
 from edgessm.harness.calibration import Reliability, Rescaling, confidence
 from edgessm.harness.quality import Quadrature, Rows
 from edgessm.runtime import Engine, Session
+from edgessm.runtime.rows import length_of
 from edgessm.signature import Record
 
 HISTORY_EDGES = 4 ** np.arange(1, 20)
@@ -68,7 +69,7 @@ def assess(engine: Engine, events: Events) -> Assessment:
     for name, values in confidences.items():
         reliability = Reliability.of(values, scores[name])
         figures["ece"] = reliability.ece
-    count = len(next(iter(scores.values())))
+    count = length_of(scores)
     history, gaps = _circumstances(events, count)
     scores = {name: x for name, x in scores.items() if len(x) == count}  # of the same predictions
     return Assessment(

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.random import Generator
 
 from edgessm.bundle.manifest import StateField
-from edgessm.harness.trial import part_of
 from edgessm.health.anatomy import Anatomy
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import length_of, part_of
 
 FAULT_EVENTS = 64  # how long a fault in the events lasts
 BLOCK_BYTES, PAGE_BYTES = 64, 4096
@@ -81,7 +81,7 @@ def _upper_halves(state: np.ndarray, fields: list[StateField], rng: Generator) -
 
 
 def _positions(clean: Outputs) -> np.ndarray:
-    return np.arange(len(next(iter(clean.values()))))
+    return np.arange(length_of(clean))
 
 
 def _picked(clean: Outputs, rows: np.ndarray) -> Spoiled:

@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 
 from edgessm.bundle.policy import Forgetting
 from edgessm.harness.states import StateMeter
-from edgessm.harness.trial import copy_of, part_of
+from edgessm.harness.trial import copy_of
 from edgessm.health.anatomy import Anatomy
 from edgessm.runtime.engine import Outputs, width
 from edgessm.runtime.native import NativeEngine, event_records
+from edgessm.runtime.rows import length_of, part_of
 
 AGES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 PROBE_EVENTS = AGES[-1] + 1
@@ -65,7 +66,7 @@ def _trace(
 
 def _after(engine: NativeEngine, state: np.ndarray, events: Outputs) -> np.ndarray:
     """A copy that has taken the events. No policy runs: a reset is not the model's forgetting."""
-    copy, count = copy_of(state), len(next(iter(events.values())))
+    copy, count = copy_of(state), length_of(events)
     records = event_records(engine.signature, events, count)
     row = np.empty(width(engine.outputs), np.float32)
     step = engine.function("step_without_policy" if engine.manifest.policy else "step")

@@ -9,12 +9,13 @@ from edgessm.bundle.policy import ChangeLimits, Limits, Policy, TensorLimits
 from edgessm.errors import EdgessmError
 from edgessm.harness.forgetting import PROBE_EVENTS, probe_forgetting
 from edgessm.harness.stream import Stream
-from edgessm.harness.trial import Trial, part_of
+from edgessm.harness.trial import Trial
 from edgessm.health.anatomy import READINGS, Anatomy
 from edgessm.health.tails import BLOCK_EVENTS, FEWEST_BLOCKS, rare_level
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.finite import run_through
 from edgessm.runtime.native import NativeEngine
+from edgessm.runtime.rows import length_of, part_of
 
 FEWEST_EVENTS, MOST_EVENTS = BLOCK_EVENTS * FEWEST_BLOCKS, 200_000
 CEILING_QUANTILE = 0.99
@@ -53,7 +54,7 @@ def _silence(policy: Policy, engine: NativeEngine, events: Outputs | None) -> fl
 
 
 def _limits(engine: NativeEngine, anatomy: Anatomy, events: Outputs, false_rate: float) -> Limits:
-    count = len(next(iter(events.values())))
+    count = length_of(events)
     if count < FEWEST_EVENTS:
         raise EdgessmError(
             f"The monitors need {FEWEST_EVENTS:,} events to calibrate on, and there are {count:,}. "

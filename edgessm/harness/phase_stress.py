@@ -12,8 +12,9 @@ from edgessm.errors import EdgessmError
 from edgessm.harness.recovery import EventErrors
 from edgessm.harness.rotors import Framed, Preview, Rotor, find_rotors, floats
 from edgessm.harness.stress import NEVER, WARM_UP_EVENTS
-from edgessm.harness.trial import Trial, copy_of, part_of
+from edgessm.harness.trial import Trial, copy_of
 from edgessm.runtime.engine import Engine, Outputs
+from edgessm.runtime.rows import joined, length_of, part_of
 from edgessm.signature import Record
 
 BIN_EVENTS = 16
@@ -103,7 +104,7 @@ def intervene(
         return scratch.state.copy()
 
     bender, rows, norms = Bender(rotors, intervention, seed), [], []
-    for at in range(len(next(iter(events.values())))):
+    for at in range(length_of(events)):
         event = part_of(events, np.s_[at : at + 1])
         with bender.event(at, session.state, partial(preview, event)):
             rows.append(session.run(**event))
@@ -180,7 +181,7 @@ class PhaseTest:
 
 
 def _joined(rows: list[Outputs]) -> Outputs:
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    return joined(rows)
 
 
 def _binned(values: np.ndarray) -> np.ndarray:

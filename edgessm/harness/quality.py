@@ -9,6 +9,7 @@ import numpy as np
 
 from edgessm.data import Events
 from edgessm.errors import DataError, EdgessmError
+from edgessm.runtime.rows import length_of
 from edgessm.signature import Record, Signature
 
 Rows = dict[str, np.ndarray]
@@ -70,7 +71,7 @@ class Window(NamedTuple):
 
     def predictions(self, name: str) -> np.ndarray:
         """An output, at the events that have another after them."""
-        return self.outputs[name][: len(next(iter(self.following.values())))].astype(np.float64)
+        return self.outputs[name][: length_of(self.following)].astype(np.float64)
 
 
 class Ahead(NamedTuple):

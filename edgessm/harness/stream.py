@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgessm.data import Events
+from edgessm.runtime.rows import length_of
 from edgessm.signature import Signature
 
 
@@ -18,7 +19,7 @@ class Chunk(NamedTuple):
 
     @property
     def stop(self) -> int:
-        return self.start + len(next(iter(self.columns.values())))
+        return self.start + length_of(self.columns)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Stream:
 
     @property
     def lap_events(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return length_of(self.columns)
 
     def chunks(self, most_events: int, cuts: Sequence[int] = ()) -> Iterator[Chunk]:
         """A chunk also ends at each reset, and at each position in the sorted `cuts`."""

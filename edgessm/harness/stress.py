@@ -17,8 +17,9 @@ from edgessm.bundle.policy import Action, Policy, Reason
 from edgessm.harness.faults import Fault, Spoiled
 from edgessm.harness.intervals import Estimate, mean_of, share_of
 from edgessm.harness.recovery import CALM_EVENTS, EventErrors, recovery_point
-from edgessm.harness.trial import Trial, copy_of, part_of
+from edgessm.harness.trial import Trial, copy_of
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import joined, length_of, part_of
 from edgessm.signature import Record
 
 NEVER = Policy(kind="never")
@@ -80,7 +81,7 @@ class StressTest:
 
     def __init__(self, trial: Trial, clean: Outputs, settings: Settings) -> None:
         self.trial, self.clean, self.settings = trial, clean, settings
-        self.length = len(next(iter(clean.values())))
+        self.length = length_of(clean)
         room = self.length - WARM_UP_EVENTS - settings.horizon
         draws = np.random.default_rng(settings.seed).choice(room, settings.seeds, replace=False)
         self.onsets: list[int] = sorted((WARM_UP_EVENTS + draws).tolist())
@@ -118,7 +119,7 @@ class StressTest:
             parts.append(self.trial.run(policy, state, part_of(self.clean, np.s_[start:stop])))
             kept.append(copy_of(state))
         self.states[str(policy)] = kept[:-1]
-        outputs = {n: np.concatenate([p.outputs[n] for p in parts]) for n in parts[0].outputs}
+        outputs = joined([part.outputs for part in parts])
         reasons = [_name(reason) for p in parts for reason in p.reason[p.action > Action.ALERT]]
         return outputs, reasons, sum(int((p.action == Action.ALERT).sum()) for p in parts)
 

@@ -14,6 +14,7 @@ from edgessm.export.guard import SOURCES, write_guard
 from edgessm.health.anatomy import READINGS, Anatomy
 from edgessm.runtime.engine import Outputs, aligned_bytes, split, width
 from edgessm.runtime.native import NativeEngine, event_records
+from edgessm.runtime.rows import length_of
 from edgessm.targets.compiler import build_library
 
 _DECLARATIONS = """
@@ -80,7 +81,7 @@ class Trial:
         self, policy: Policy, state: np.ndarray, columns: Outputs, readings: bool = False
     ) -> Answers:
         """Advance `state`. An event that the engine refuses is passed over."""
-        count, shapes = len(next(iter(columns.values()))), self.anatomy.outputs
+        count, shapes = length_of(columns), self.anatomy.outputs
         records = event_records(self.engine.signature, columns, count)
         rows = np.zeros((count, width(shapes) + len(REPORT)), np.float32)
         statuses = np.empty(count, np.int32)
@@ -103,7 +104,3 @@ def copy_of(state: np.ndarray) -> np.ndarray:
     copy = aligned_bytes(len(state))
     copy[:] = state
     return copy
-
-
-def part_of(columns: Outputs, rows: Any) -> Outputs:
-    return {name: values[rows] for name, values in columns.items()}

@@ -12,6 +12,7 @@ from edgessm.live.jumps import Jumps, Undone
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import joined
 from edgessm.runtime.streams import Fed, Refusals
 
 Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue
@@ -52,7 +53,7 @@ class KeyedSessions:
             pieces.append(fed.outputs)
             refused |= {part.start + at: reason for at, reason in fed.refused.items()}
             undone |= {part.start + at: time for at, time in given_up.items()}
-        outputs = {name: np.concatenate([x[name] for x in pieces]) for name in pieces[0]}
+        outputs = joined(pieces)
         return Fed(outputs, refused), undone
 
     def pop_overdue(self, now: float) -> list[tuple[str, float]]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from edgessm.bundle.manifest import FiniteCheck, Manifest
 from edgessm.errors import StateError
+from edgessm.runtime.rows import length_of
 
 _EXPONENT = 0x7F80  # of a bfloat16, which is also the upper half of a float32
 
@@ -44,7 +45,7 @@ def run_through(session: Any, columns: Mapping[str, np.ndarray]) -> dict[str, np
     try:
         return dict(session.run(**columns))
     except StateError as error:
-        count = len(next(iter(columns.values())))
+        count = length_of(columns)
         return {
             name: np.concatenate([x, np.full((count - len(x), *x.shape[1:]), np.nan, x.dtype)])
             for name, x in error.served.items()

@@ -10,6 +10,7 @@ from edgessm.bundle.manifest import VECTORS
 from edgessm.errors import BundleError, CheckError
 from edgessm.runtime.engine import Engine, Outputs
 from edgessm.runtime.finite import run_through
+from edgessm.runtime.rows import length_of
 
 MOST_COLUMNS = 256  # kept of each output; the digest covers them all
 # Another order of addition moves a float32 output by far less than this; TF32 does not always.
@@ -56,7 +57,7 @@ def verify(engine: Engine) -> Verified:
             f"{failure}: {worst} is {errors[worst]:.2%} off, and {tolerance:.2%} is allowed. "
             "Use the native back end."
         )
-    return Verified(laps * len(next(iter(events.values()))), errors[worst], same_bits)
+    return Verified(laps * length_of(events), errors[worst], same_bits)
 
 
 def stored_events(engine: Engine) -> Outputs:

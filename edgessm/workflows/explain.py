@@ -15,13 +15,14 @@ from edgessm.data.table import listed
 from edgessm.errors import CheckError, DataError, EdgessmError
 from edgessm.harness.tracking import FLAGS, ErrorMeter
 from edgessm.live.evidence.ablation import without_each
-from edgessm.live.evidence.history import digests, replay, rows_of
+from edgessm.live.evidence.history import digests, replay
 from edgessm.live.evidence.lineage import Lineage, lineage
 from edgessm.live.evidence.lookup import StoredEvent, Time, describe, find
 from edgessm.live.evidence.store import Store
 from edgessm.live.evidence.trouble import resets
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import part_of
 from edgessm.signature import Record
 
 DEPTH = 256
@@ -117,7 +118,7 @@ def _confirmed_past(store: Store, target: StoredEvent, depth: int) -> tuple[Line
         )
     engine = store.engine
     outputs = replay(engine, past.state, past.history.inputs).outputs
-    if digests(rows_of(outputs, slice(-1, None)))[0] != past.history.digests[-1]:
+    if digests(part_of(outputs, slice(-1, None)))[0] != past.history.digests[-1]:
         cause = "Something other than its events had changed the state."
         if (recorded_on := store.about["backend"]) != engine.backend:
             cause = f"It was recorded on another back end: pass --backend {recorded_on}."

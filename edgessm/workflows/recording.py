@@ -11,7 +11,6 @@ from edgessm.bundle.policy import Reason
 from edgessm.data import Columns, Events
 from edgessm.data.values import one_spelling, text
 from edgessm.errors import DataError
-from edgessm.live.evidence.history import rows_of
 from edgessm.live.evidence.originals import Originals
 from edgessm.live.evidence.rebuilding import Rebuilt
 from edgessm.live.evidence.recorder import Recorder
@@ -19,6 +18,7 @@ from edgessm.live.settings import Live, Notice, Notify
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.inputs import check_values
+from edgessm.runtime.rows import part_of
 
 OptionalPath = str | PathLike[str] | None
 
@@ -77,7 +77,7 @@ class RecordedSequences:
         if is_start:
             self._streams.reset()
             self._recorder.keep(key, self._streams.states()[0])
-        events = check_values(self._signature, rows_of(self._inputs, part))
+        events = check_values(self._signature, part_of(self._inputs, part))
         table = self._table.take(np.arange(part.start, part.stop))
         given = Originals.of_table([key] * events.length, table)
         return self._recorder.run(self._streams, events.columns, given)

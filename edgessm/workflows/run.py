@@ -15,10 +15,10 @@ from edgessm.data.reading import data_files
 from edgessm.data.results import ResultLayout
 from edgessm.data.writing import is_csv, write_table, writer_for
 from edgessm.errors import DataError, EventError
-from edgessm.live.evidence.history import joined, rows_of
 from edgessm.live.settings import Live, Notify, print_notice
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import joined, part_of
 from edgessm.workflows.recording import RecordedSequences, check_own_file, recording
 
 CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
@@ -94,7 +94,7 @@ class _Sequences:
     def run(self, part: slice, is_start: bool) -> Outputs:
         if is_start:
             self._session.reset()
-        return self._session.run(**rows_of(self._inputs, part))
+        return self._session.run(**part_of(self._inputs, part))
 
 
 def _parts(

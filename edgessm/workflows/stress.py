@@ -21,9 +21,10 @@ from edgessm.harness.phase_stress import PhaseRun, PhaseTest
 from edgessm.harness.rotors import find_rotors
 from edgessm.harness.stream import Stream
 from edgessm.harness.stress import NEVER, WARM_UP_EVENTS, Cost, Outcome, Settings, StressTest
-from edgessm.harness.trial import Trial, part_of
+from edgessm.harness.trial import Trial
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
+from edgessm.runtime.rows import part_of
 from edgessm.signature import Record
 from edgessm.targets.host import processor_name
 from edgessm.targets.messages import Progress

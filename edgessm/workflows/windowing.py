@@ -6,6 +6,7 @@ import torch
 from edgessm.graph import Graph
 from edgessm.graph.windows import READY, Windows
 from edgessm.models.base import StreamModel
+from edgessm.runtime.rows import length_of
 from edgessm.tracing.adapter import as_batch, as_written
 
 
@@ -23,9 +24,9 @@ class WindowSession:
         self._until_end = self.windows.length  # events, to the end of the next window
 
     def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
-        count, length = len(next(iter(columns.values()))), self.windows.length
+        count, length = length_of(columns), self.windows.length
         known = {n: np.concatenate([self._recent.get(n, x[:0]), x]) for n, x in columns.items()}
-        earlier, rows = len(next(iter(known.values()))) - count, []
+        earlier, rows = length_of(known) - count, []
         for stop in range(earlier + 1, earlier + count + 1):
             self._until_end -= 1
             if ready := self._until_end == 0:

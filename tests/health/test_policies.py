@@ -8,8 +8,9 @@ from edgessm.bundle.policy import Action, Policy, Reason
 from edgessm.data import simulate
 from edgessm.harness.limits import calibrated
 from edgessm.harness.stream import Stream
-from edgessm.harness.trial import Trial, copy_of, part_of
+from edgessm.harness.trial import Trial, copy_of
 from edgessm.health.choice import parse_policy
+from edgessm.runtime.rows import part_of
 from tests.engines import assert_same_bits
 
 PERIODIC, SILENCE = Policy(kind="periodic", period_events=50), Policy(kind="silence", silence=40.0)

@@ -17,9 +17,10 @@ from edgessm.harness.faults import FAULTS
 from edgessm.harness.phase_stress import INTERVENTIONS, PHASE_EVENTS, PhaseTest
 from edgessm.harness.rotors import Framed, Modes, find_rotors
 from edgessm.harness.stress import NEVER, WARM_UP_EVENTS
-from edgessm.harness.trial import Trial, part_of
+from edgessm.harness.trial import Trial
 from edgessm.models.streaming import ModelSession
 from edgessm.nn.running import Phase
+from edgessm.runtime.rows import part_of
 from tests.engines import LOG, engines_of, graph_of
 
 ADAPTIVE = Policy(kind="adaptive")

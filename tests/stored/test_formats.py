@@ -4,6 +4,7 @@ Each archive holds them with the outputs that they gave. Never make one again: a
 bundle comes without its library, which is built from its C.
 """
 
+import lzma
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,7 @@ SAVED_AFTER = 20
 
 
 @pytest.mark.parametrize(
-    "archive", sorted(Path(__file__).parent.glob("*.xz")), ids=lambda p: p.name
+    "archive", sorted(Path(__file__).parent.glob("format-*.tar.xz")), ids=lambda p: p.name
 )
 def test_it_opens_and_goes_on_as_it_did(archive, tmp_path, monkeypatch):
     shutil.unpack_archive(archive, tmp_path)
@@ -39,3 +40,17 @@ def test_it_opens_and_goes_on_as_it_did(archive, tmp_path, monkeypatch):
     for name, values in expected.items():
         np.testing.assert_allclose(onnx[name], values, atol=0.01 * abs(values).max())
         np.testing.assert_allclose(model[name], twin[name], atol=2e-4 * abs(values).max())
+
+
+def test_an_evidence_store_of_format_1_goes_on_as_it_did(tmp_path, monkeypatch):
+    """It holds the first events of the bundle of format 1."""
+    here, store = Path(__file__).parent, tmp_path / "evidence.db"
+    shutil.unpack_archive(here / "format-1.tar.xz", tmp_path)
+    store.write_bytes(lzma.decompress((here / "evidence-1.db.xz").read_bytes()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    engine = edgessm.load(tmp_path / "model.edgessm")
+    assert edgessm.explain(engine, store, twin=False).causes
+    with edgessm.EvidenceStore(engine, store) as evidence:
+        later = {name: column[SAVED_AFTER:] for name, column in EVENTS.items()}
+        outputs = evidence.session("pump").run(**later)
+    assert_same_bits(outputs, dict(np.load(tmp_path / "expected.npz")))

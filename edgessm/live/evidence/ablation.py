@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from edgessm.live.evidence.history import length, replay, rows_of
+from edgessm.live.evidence.history import length, replay
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import part_of
 
 
 def without_each(
@@ -15,11 +16,11 @@ def without_each(
     The replays share the events before the one that they leave out.
     """
     first, rows = length(inputs) - 1 - count, []
-    state = replay(engine, state, rows_of(inputs, slice(first))).state
+    state = replay(engine, state, part_of(inputs, slice(first))).state
     for at in range(first, first + count):
-        later = rows_of(inputs, slice(at + 1, None))
+        later = part_of(inputs, slice(at + 1, None))
         if "gap" in later:  # the later events keep their times
             later["gap"] = np.append(later["gap"][0] + inputs["gap"][at], later["gap"][1:])
         rows.append(replay(engine, state, later).outputs[output][-1].flatten())
-        state = replay(engine, state, rows_of(inputs, slice(at, at + 1))).state
+        state = replay(engine, state, part_of(inputs, slice(at, at + 1))).state
     return np.array(rows, np.float64).reshape(count, np.prod(engine.outputs[output], dtype=int))

@@ -8,6 +8,7 @@ import numpy as np
 from edgessm.bundle.policy import REPORT
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import length_of, part_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class History:
         return len(self.numbers)
 
     def __getitem__(self, part: slice | np.ndarray) -> "History":
-        inputs = rows_of(self.inputs, part)
+        inputs = part_of(self.inputs, part)
         return History(self.numbers[part], inputs, self.risks[part], self.digests[part])
 
     def last(self, count: int) -> "History":
@@ -49,15 +50,7 @@ def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
 
 
 def length(columns: Outputs) -> int:
-    return len(next(iter(columns.values())))
-
-
-def rows_of(columns: Outputs, part: slice | np.ndarray) -> Outputs:
-    return {name: x[part] for name, x in columns.items()}
-
-
-def joined(parts: list[Outputs]) -> Outputs:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return length_of(columns)
 
 
 def digests(outputs: Outputs) -> np.ndarray:

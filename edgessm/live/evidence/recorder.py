@@ -10,13 +10,13 @@ import numpy as np
 from edgessm.bundle.policy import Reason
 from edgessm.errors import DataError, EdgessmError, EventError, StateError
 from edgessm.live.evidence.budget import MAX_REPLAY, risks
-from edgessm.live.evidence.history import joined, rows_of
 from edgessm.live.evidence.originals import Originals
 from edgessm.live.evidence.rebuilding import Rebuilt
 from edgessm.live.evidence.store import MIB, Store, check_limit
 from edgessm.live.evidence.trouble import HARMFUL, HarmfulEventError, Outcome, Trouble, resets
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import joined, part_of
 from edgessm.runtime.streams import Fed, Streams
 from edgessm.signature import Record
 
@@ -68,7 +68,7 @@ class Recorder:
         while start < len(slots):
             part = slice(start, start + size)
             fed, clean = self._attempt(
-                streams, slots[part], rows_of(inputs, part), given.take(part)
+                streams, slots[part], part_of(inputs, part), given.take(part)
             )
             if fed is None:
                 size = max(1, clean)
@@ -82,7 +82,7 @@ class Recorder:
         """As `session.run` in the first stream, but the events before a refused one are taken."""
         served, count = [], len(given.keys)
         for start, (outputs, refused) in self.pieces(streams, np.zeros(count, int), inputs, given):
-            served.append(rows_of(outputs, slice(0)) if refused else outputs)
+            served.append(part_of(outputs, slice(0)) if refused else outputs)
             if refused:
                 index = start if count > 1 else None
                 if refused[0] == HARMFUL:
