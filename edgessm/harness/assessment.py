@@ -10,9 +10,9 @@ import numpy as np
 from edgessm.data import Events
 from edgessm.harness import quality
 from edgessm.harness.calibration import Reliability, Rescaling, confidence
-from edgessm.harness.quality import Quadrature, Rows
+from edgessm.harness.quality import Quadrature
 from edgessm.runtime import Engine, Session
-from edgessm.runtime.rows import length_of
+from edgessm.runtime.rows import Rows, length_of
 from edgessm.signature import Record
 
 HISTORY_EDGES = 4 ** np.arange(1, 20)

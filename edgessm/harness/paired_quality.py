@@ -6,7 +6,8 @@ import numpy as np
 
 from edgessm.bundle import Manifest
 from edgessm.harness.lockstep import Side, Stride
-from edgessm.harness.quality import Rows, Window, figure, window_scores
+from edgessm.harness.quality import Window, figure, window_scores
+from edgessm.runtime.rows import Rows
 from edgessm.signature import Record
 
 CHOICES = ("type_logits", "logits")

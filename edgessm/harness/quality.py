@@ -9,10 +9,9 @@ import numpy as np
 
 from edgessm.data import Events
 from edgessm.errors import DataError, EdgessmError
-from edgessm.runtime.rows import length_of
+from edgessm.runtime.rows import Rows, length_of
 from edgessm.signature import Record, Signature
 
-Rows = dict[str, np.ndarray]
 _WINDOW_VALUES = 2**22  # outputs held at once
 _TINY = float(np.finfo(np.float32).tiny)
 

@@ -11,8 +11,9 @@ from edgessm.bundle import Manifest, resembles_bundle
 from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
 from edgessm.data.splitting import complete
 from edgessm.errors import DataError, EdgessmError
-from edgessm.harness.quality import Rows, Session, first_outputs
+from edgessm.harness.quality import Session, first_outputs
 from edgessm.runtime import load
+from edgessm.runtime.rows import Rows
 from edgessm.signature import FileOptions, Origin, Signature
 from edgessm.workflows.evaluate import number_classes
 from edgessm.workflows.notes import ORIGIN, read_note
