@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +10,11 @@ from pathlib import Path
 def sibling(path: Path) -> Path:
     """An unused hidden name beside `path`, so that renaming it to `path` is atomic."""
     return path.with_name(f".{uuid.uuid4().hex[:12]}.{path.name}")
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    """Whether an existing file is one of these, under whatever name."""
+    return any(file.exists() and path.samefile(file) for file in files)
 
 
 @contextmanager

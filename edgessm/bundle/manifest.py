@@ -1,6 +1,7 @@
 """`manifest.json`: all that a runtime needs to know about a bundle."""
 
 import math
+import re
 from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, StringConstraints
@@ -23,6 +24,11 @@ POLICY = "(policy)"  # the last field, with all that a reset policy keeps
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
 FiniteCheck = Literal["before", "after"]  # every event; only outputs that are not finite
+
+
+def in_any_layer(part: str) -> str:
+    """The name that a part shares with its like in the other layers."""
+    return re.sub(r"\.\d+\.", ".*.", part)
 
 
 class StateField(Record):

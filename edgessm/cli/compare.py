@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 from edgessm.cli import device, options, pages
 from edgessm.cli.columns import with_column_options
 from edgessm.errors import EdgessmError
+from edgessm.files import is_among
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -84,5 +85,5 @@ def _check_apart(outputs: list[Path], data: Path) -> None:
     from edgessm.data.reading import data_files
 
     for output in filter(Path.exists, outputs):
-        if any(file.exists() and file.samefile(output) for file in data_files(data)):
+        if is_among(output, data_files(data)):
             raise EdgessmError(f"-o {output} would replace the events. Choose another name.")

@@ -109,7 +109,7 @@ def intervene(
         with bender.event(at, session.state, partial(preview, event)):
             rows.append(session.run(**event))
         norms.append(bender.norm(session.state))
-    return _joined(rows), np.array(norms)
+    return joined(rows), np.array(norms)
 
 
 class PhaseTest:
@@ -148,7 +148,7 @@ class PhaseTest:
                 reasons.append(self._alarm(watched, state, event))
                 rows.append(self.trial.run(NEVER, state, event).outputs)
             norms.append(bender.norm(state))
-        return _joined(rows), np.array(norms), np.array(reasons)
+        return joined(rows), np.array(norms), np.array(reasons)
 
     def _preview(self, event: Outputs, state: np.ndarray) -> np.ndarray:
         self.trial.run(NEVER, after := copy_of(state), event)
@@ -178,10 +178,6 @@ class PhaseTest:
             errors=binned.tolist(),
             norms=(_binned(norms) / _binned(self._norms).clip(min=1e-30)).tolist(),
         )
-
-
-def _joined(rows: list[Outputs]) -> Outputs:
-    return joined(rows)
 
 
 def _binned(values: np.ndarray) -> np.ndarray:

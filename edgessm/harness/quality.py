@@ -9,7 +9,7 @@ import numpy as np
 
 from edgessm.data import Events
 from edgessm.errors import DataError, EdgessmError
-from edgessm.runtime.rows import Rows, length_of
+from edgessm.runtime.rows import Rows, length_of, part_of
 from edgessm.signature import Record, Signature
 
 _WINDOW_VALUES = 2**22  # outputs held at once
@@ -125,7 +125,7 @@ def figure(name: str, mean: float) -> float:
 
 def first_outputs(session: Session, signature: Signature, events: Events) -> Rows:
     """Those of one event, which show what a model predicts."""
-    sample = session.run(**{name: x[:1] for name, x in events.inputs(signature).items()})
+    sample = session.run(**part_of(events.inputs(signature), slice(1)))
     if "logits" in sample:
         _check_classes(sample["logits"].shape[-1], signature, events)
     return sample

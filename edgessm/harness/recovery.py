@@ -15,11 +15,7 @@ class EventErrors:
     """
 
     def __init__(self, clean: Outputs) -> None:
-        self._spreads = {
-            name: max(_rms(x - x.mean(axis=0)), SMALLEST_SPREAD * _rms(x), 1e-30)
-            for name, x in clean.items()
-            if name in predictions(clean)
-        }
+        self._spreads = {name: _spread(clean[name]) for name in predictions(clean)}
 
     def __call__(self, actual: Outputs, expected: Outputs) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -40,6 +36,10 @@ def recovery_point(errors: np.ndarray, start: int, tolerance: float) -> int | No
     )
     calm = np.flatnonzero(np.diff(edges) > CALM_EVENTS)
     return start + int(edges[calm[0]]) + 1 if len(calm) else None
+
+
+def _spread(x: np.ndarray) -> float:
+    return max(_rms(x - x.mean(axis=0)), SMALLEST_SPREAD * _rms(x), 1e-30)
 
 
 def _rms(x: np.ndarray) -> float:

@@ -1,10 +1,9 @@
 """A bundle and its check, as tables."""
 
-import re
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
-from edgessm.bundle.manifest import Check, Manifest, Shape
+from edgessm.bundle.manifest import Check, Manifest, Shape, in_any_layer
 from edgessm.bundle.policy import Policy
 from edgessm.report.console import print_table, say
 from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_table
@@ -61,7 +60,7 @@ def _listed(parts: list[str]) -> str:
     """Many parts are counted by their name within a layer."""
     if len(parts) <= 4:
         return ", ".join(parts)
-    counts = Counter(re.sub(r"\.\d+\.", ".*.", part) for part in parts)
+    counts = Counter(map(in_any_layer, parts))
     return ", ".join(f"{count} × {name}" for name, count in counts.items())
 
 

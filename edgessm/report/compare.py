@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from edgessm.harness.intervals import Mean
 from edgessm.report.console import print_table, say
-from edgessm.report.tables import Section, short_count
+from edgessm.report.tables import NOT_MEASURED, Section, short_count
 from edgessm.workflows.compare import Comparison
 from edgessm.workflows.comparing.rows import Row
-
-NOT_MEASURED = "not measured"
 
 
 class Column(NamedTuple):

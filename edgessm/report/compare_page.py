@@ -13,12 +13,11 @@ from edgessm.report import compare as text
 from edgessm.report.charts import Chart, Series
 from edgessm.report.compare_files import write_csv, write_latex
 from edgessm.report.page import write_page
-from edgessm.report.plots import colours
+from edgessm.report.plots import GREY, colours
 from edgessm.report.tables import Section
 from edgessm.workflows.compare import Comparison
 from edgessm.workflows.comparing.rows import MeanSlice, Row
 
-GREY = "#9aa1a9"
 FEWEST_PLOTTED = 10  # predictions of one seed in a bin of confidence
 
 

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 from edgessm.harness.drift import SLIP_EVENTS
 from edgessm.report.console import print_table, say
-from edgessm.report.tables import Table, percent, short_count
+from edgessm.report.tables import NOT_MEASURED, Table, percent, short_count
 
 if TYPE_CHECKING:
     from edgessm.workflows.drift import Drift
 
-NOT_MEASURED = "not measured"
 FIGURES = {
     "log_likelihood": "log-likelihood, nats per event",
     "type_accuracy": "type accuracy",

@@ -18,6 +18,7 @@ from edgessm.report.tables import short_count
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
+GREY = "#9aa1a9"
 POINTS_PER_DECADE = 12
 LARGEST_PLOTTED = 1e30
 STYLE = {
@@ -27,7 +28,7 @@ STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": "#9aa1a9",
+    "axes.edgecolor": GREY,
     "axes.labelcolor": "#57606a",
     "axes.grid": True,
     "grid.color": "#eceef1",

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+NOT_MEASURED = "not measured"
+
 
 class Table(NamedTuple):
     header: list[str]

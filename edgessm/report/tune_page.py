@@ -6,7 +6,7 @@ from os import PathLike
 from edgessm.report import tune as text
 from edgessm.report.charts import Chart, Series
 from edgessm.report.page import write_page
-from edgessm.report.plots import colours
+from edgessm.report.plots import GREY, colours
 from edgessm.workflows.tune import Tuning
 from edgessm.workflows.tuning.choice import COSTS, METRICS, Candidate, dominates, variant_name
 
@@ -33,7 +33,7 @@ def _chart(result: Tuning, cost: str) -> Chart:
     def points(name: str, colour: str, among: Sequence[Candidate], style: str) -> Series:
         return Series(name, colour, [x.costs[cost] for x in among], [x.score for x in among], style)
 
-    series = [points("", "#9aa1a9", frontier(measured, result.metric, cost), "-")]
+    series = [points("", GREY, frontier(measured, result.metric, cost), "-")]
     for candidate in measured:
         name = variant_name(candidate.format, candidate.policy)
         style = "*" if candidate == result.winner else "o" if candidate.backend == "native" else "s"

@@ -15,6 +15,7 @@ from edgessm.data.reading import data_files
 from edgessm.data.results import ResultLayout
 from edgessm.data.writing import is_csv, write_table, writer_for
 from edgessm.errors import DataError, EventError
+from edgessm.files import is_among
 from edgessm.live.settings import Live, Notify, print_notice
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
@@ -83,7 +84,7 @@ def check_output(output: Path, events: Path, bundle: Path) -> None:
     if output.resolve().is_relative_to(bundle.resolve()):
         raise DataError(f"{output} is inside the bundle. Write it elsewhere.")
     inputs = [Path("/dev/stdin")] if events == STANDARD_STREAM else data_files(events)
-    if output.is_file() and any(file.exists() and output.samefile(file) for file in inputs):
+    if output.is_file() and is_among(output, inputs):
         raise DataError(f"{output} is the input. Choose another name for the output.")
 
 

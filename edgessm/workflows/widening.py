@@ -4,13 +4,13 @@ One engine that can switch each part between its formats measures what each cost
 errors are close to independent, so their squares add up; a full run corrects that sum.
 """
 
-import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from edgessm.bundle.manifest import in_any_layer
 from edgessm.export.engine_files import write_native
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Errors, run_chunk, track
@@ -56,7 +56,7 @@ class _Search:
         }
         self.groups: dict[str, list[str]] = defaultdict(list)
         for part in plan:
-            group = re.sub(r"\.\d+\.", ".*.", part) if len(plan) > MOST_PARTS else part
+            group = in_any_layer(part) if len(plan) > MOST_PARTS else part
             self.groups[group].append(part)
         self.top = {g: max(len(self.ladders[p]) for p in ps) - 1 for g, ps in self.groups.items()}
         manifest = write_native(quantizer.switchable(self.options), "search", scratch)

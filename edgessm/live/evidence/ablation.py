@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from edgessm.live.evidence.history import length, replay
+from edgessm.live.evidence.history import replay
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
-from edgessm.runtime.rows import part_of
+from edgessm.runtime.rows import length_of, part_of
 
 
 def without_each(
@@ -15,7 +15,7 @@ def without_each(
 
     The replays share the events before the one that they leave out.
     """
-    first, rows = length(inputs) - 1 - count, []
+    first, rows = length_of(inputs) - 1 - count, []
     state = replay(engine, state, part_of(inputs, slice(first))).state
     for at in range(first, first + count):
         later = part_of(inputs, slice(at + 1, None))

@@ -44,13 +44,9 @@ def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
     """Step a copy of `state` through the events."""
     streams = engine.streams(1, reset=False)
     streams.states()[0] = state
-    outputs, refused = streams.feed(np.zeros(length(inputs), int), **inputs)
+    outputs, refused = streams.feed(np.zeros(length_of(inputs), int), **inputs)
     state = streams.states()[0]
     return Replayed(outputs, state, not refused and engine.is_finite.after(state))
-
-
-def length(columns: Outputs) -> int:
-    return length_of(columns)
 
 
 def digests(outputs: Outputs) -> np.ndarray:
