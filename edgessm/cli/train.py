@@ -35,7 +35,7 @@ def train(
     angle_bits: options.AngleBits = None,
     weight_bits: options.WeightBits = None,
     task: Annotated[
-        str | None, Option(help="point-process, classifier, forecaster or tokens.")
+        str | None, Option(help="point-process, classifier, tagger, forecaster or tokens.")
     ] = None,
     settings: options.Settings = None,
     epochs: Annotated[int | None, Option(help="The most passes over the training events.")] = None,

@@ -18,7 +18,7 @@ class Events:
 
     `columns` has one row per event, under those of these names that the source has:
     `type` or `token` (int32), `x` (float32 vectors), `time` or `gap` (float64), and the
-    targets `label` (int32, the class of the event's sequence) and `y` (float32 vectors).
+    targets `label` (int32, the class of the event or of its sequence) and `y` (float32 vectors).
     """
 
     columns: dict[str, np.ndarray]
@@ -52,6 +52,12 @@ class Events:
     def sequence_ids(self) -> np.ndarray:
         """The index of each event's sequence."""
         return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+
+    def has_event_labels(self) -> bool:
+        """Whether a label changes within a sequence, so that labels are of single events."""
+        if "label" not in self.columns:
+            return False
+        return bool(np.delete(np.diff(self.columns["label"]), self.bounds[1:-1] - 1).any())
 
     def gaps(self) -> np.ndarray:
         """The times between neighbours in a sequence, so one fewer per sequence than events."""

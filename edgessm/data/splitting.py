@@ -42,7 +42,7 @@ def _hold_out(events: Events, share: float) -> tuple[Events, Events]:
 def _are_samples(events: Events) -> bool:
     """Whether the sequences are separate samples, as opposed to streams on one shared clock."""
     starts, time = events.bounds[:-1], events.columns.get("time")
-    if "label" in events.columns and len(starts) > 2:
+    if "label" in events.columns and len(starts) > 2 and not events.has_event_labels():
         return True
     return len(starts) >= FEWEST_TO_DEAL - 1 and (time is None or np.ptp(time[starts]) == 0)
 

@@ -1,5 +1,6 @@
 """What model a data set calls for: its task and its signature."""
 
+from collections.abc import Sequence
 from typing import Literal, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from edgessm.signature import Features, Ids, Signature, Timing
 _NEEDS: dict[Task, tuple[set[str], str]] = {
     "point-process": ({"time", "gap"}, "event times (--time-column)"),
     "classifier": ({"label"}, "a column named label"),
+    "tagger": ({"label"}, "a column named label"),
     "forecaster": ({"x", "y"}, "features (--x-columns) or a column named y"),
     "tokens": ({"token", "type"}, "a column named token, or types (--type-column)"),
 }
@@ -26,7 +28,7 @@ _MAX_TENSORS = 2000
 def describe(family: str, config: BackboneConfig, splits: Splits, task: str | None = None) -> Spec:
     """The model to train. It reads every input that the data has."""
     train = splits.train
-    chosen = choose_task(train, task)
+    chosen = choose_task(splits, task)
     x, y = train.columns.get("x"), train.columns.get("y")
     features = None if x is None else Features(count=x.shape[1], labels=train.feature_labels)
     signature = Signature(ids=_ids(splits, chosen), features=features, timing=_timing(train))
@@ -44,7 +46,7 @@ def describe(family: str, config: BackboneConfig, splits: Splits, task: str | No
         task=chosen,
         settings=config.model_dump(mode="json"),
         signature=signature,
-        classes=_classes(splits) if chosen == "classifier" else None,
+        classes=_classes(splits) if chosen in ("classifier", "tagger") else None,
         targets=y.shape[1] if chosen == "forecaster" and y is not None else None,
     )
     if (size_bytes := planned_bytes(spec, _MAX_TENSORS)) > MAX_MODEL_BYTES:
@@ -55,11 +57,13 @@ def describe(family: str, config: BackboneConfig, splits: Splits, task: str | No
     return spec
 
 
-def choose_task(events: Events, task: str | None) -> Task:
-    columns = events.columns.keys()
+def choose_task(parts: Sequence[Events], task: str | None) -> Task:
+    """The task that the splits of a data set call for, or the named one if they allow it."""
+    events, columns = parts[0], parts[0].columns.keys()
+    event_labels = any(part.has_event_labels() for part in parts)
     if task is None:
         if "label" in columns:
-            return "classifier"
+            return "tagger" if event_labels else "classifier"
         if "y" in columns or ("x" in columns and not columns & {"type", "token"}):
             return "forecaster"
         timed = "token" not in columns and columns & {"time", "gap"}
@@ -69,6 +73,11 @@ def choose_task(events: Events, task: str | None) -> Task:
     needed, wording = _NEEDS[cast(Task, task)]
     if not columns & needed:
         raise DataError(f"the task {task} needs {wording}, which {events.source} does not give.")
+    if task == "classifier" and event_labels:
+        raise DataError(
+            f"a classifier learns one label for each sequence, and in {events.source} labels "
+            "change within a sequence. Train a tagger, or tell the sequences apart with --key."
+        )
     return cast(Task, task)
 
 

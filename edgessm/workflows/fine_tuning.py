@@ -44,7 +44,7 @@ def adjusted(model: TaskModel, settings: Mapping[str, Any]) -> TaskModel:
 def fit_to_task(events: Events, spec: Spec) -> Events:
     """With the ids, features and classes of a model that may have been trained on other data."""
     events = fit_to(events, spec.signature)
-    choose_task(events, spec.task)
+    choose_task([events], spec.task)
     y = events.columns.get("y")
     if spec.targets and (given := 0 if y is None else y.shape[1]) != spec.targets:
         raise DataError(

@@ -4,6 +4,7 @@ from edgessm.models.tasks.base import Batch, Losses, Spec, Task, TaskModel
 from edgessm.models.tasks.classifier import Classifier
 from edgessm.models.tasks.forecaster import Forecaster, TimedForecaster
 from edgessm.models.tasks.point_process import PointProcess
+from edgessm.models.tasks.tagger import Tagger
 from edgessm.models.tasks.tokens import TokenModel
 
 __all__ = ["TASKS", "Batch", "Losses", "Spec", "Task", "TaskModel", "build"]
@@ -11,6 +12,7 @@ __all__ = ["TASKS", "Batch", "Losses", "Spec", "Task", "TaskModel", "build"]
 TASKS: dict[Task, type[TaskModel]] = {
     "point-process": PointProcess,
     "classifier": Classifier,
+    "tagger": Tagger,
     "forecaster": Forecaster,
     "tokens": TokenModel,
 }

@@ -12,7 +12,7 @@ from edgessm.models.readings import listening
 from edgessm.models.tasks.encoder import Encoder
 from edgessm.signature import Record, Signature
 
-Task = Literal["point-process", "classifier", "forecaster", "tokens"]
+Task = Literal["point-process", "classifier", "tagger", "forecaster", "tokens"]
 
 
 class Spec(Record):
