@@ -2,7 +2,15 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+)
 
 
 class Record(BaseModel):
@@ -54,6 +62,46 @@ class FileOptions(Record):
     encoding: str | None = None
 
 
+class Distribution(Record):
+    """The values of one column, as a curve from a standard normal variable to the value."""
+
+    mean: FiniteFloat
+    deviation: FiniteFloat
+    scores: tuple[FiniteFloat, ...] = Field(min_length=2)
+    # At each score, the mean of the values near that rank. The two ends are the range, rounded out.
+    values: tuple[FiniteFloat, ...]
+
+    @property
+    def low(self) -> float:
+        return self.values[0]
+
+    @property
+    def high(self) -> float:
+        return self.values[-1]
+
+
+class Component(Record):
+    """A way in which the features and the gap vary together."""
+
+    loadings: tuple[FiniteFloat, ...]  # on the normal score of each feature, then of the gap
+    spectrum: tuple[NonNegativeFloat, ...]  # its shares of variance by octave, the fastest first
+
+
+class Summary(Record):
+    """What real events were like: enough to simulate more, and too little to recover any."""
+
+    events: PositiveInt
+    sequences: PositiveInt
+    sequence_events: PositiveInt  # the median
+    features: tuple[Distribution, ...] = ()
+    gaps: Distribution | None = None  # within sequences, in the model's unit
+    time_magnitude: float | None = None  # the mean absolute time, to two digits
+    id_shares: tuple[tuple[NonNegativeInt, NonNegativeFloat], ...] = ()  # the commonest first
+    id_repeats: float = 0.0  # how often an id repeats the one before, beyond chance
+    components: tuple[Component, ...] = ()
+    residual_spectrum: tuple[NonNegativeFloat, ...] = ()  # of what they leave unexplained
+
+
 class Signature(Record):
     """The inputs of one event, and the user's names around them."""
 
@@ -62,6 +110,8 @@ class Signature(Record):
     timing: Timing | None = None
     classes: tuple[str, ...] | None = None  # a classifier's, in the order of its logits
     file_options: FileOptions = FileOptions()
+    # Of the events that the model was trained or exported on. No part of an engine's identity.
+    summary: Summary | None = Field(default=None, repr=False)
 
 
 class Origin(Record):

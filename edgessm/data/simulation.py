@@ -3,14 +3,32 @@
 import numpy as np
 
 from edgessm.data.events import Events
+from edgessm.data.summary import draw
 from edgessm.signature import Signature, Timing
 
 MEAN_BURST_EVENTS = 16
 
 
 def simulate(signature: Signature, count: int, seed: int = 0) -> Events:
-    """One stream that fits the signature, in bursts that each have their own pace and content."""
-    random = np.random.default_rng(seed)
+    """One stream that fits the signature. It resembles real events only if that has a summary."""
+    random, ids, timing = np.random.default_rng(seed), signature.ids, signature.timing
+    columns = draw(signature, count, random) if signature.summary else {}
+    if not columns or (timing and "gap" not in columns):
+        columns = _bursts(signature, count, random) | columns
+    if timing:
+        columns["time"] = _times(columns.pop("gap"), timing)
+    return Events(
+        columns,
+        np.array([0, count]),
+        "simulated events",
+        type_labels=ids.labels if ids else None,
+        feature_labels=signature.features.labels if signature.features else None,
+        time_unit=timing.unit if timing else None,
+    )
+
+
+def _bursts(signature: Signature, count: int, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """Each burst has its own pace and content. Features are standard normal."""
     burst = np.cumsum(random.random(count) < 1 / MEAN_BURST_EVENTS)
     bursts = int(burst.max(initial=0)) + 1
     columns = {}
@@ -23,22 +41,15 @@ def simulate(signature: Signature, count: int, seed: int = 0) -> Events:
         columns["x"] = 0.6 * level + 0.8 * random.standard_normal(level.shape, np.float32)
     if signature.timing:
         gaps = random.exponential(size=count) * random.lognormal(size=bursts)[burst]
-        columns["time"] = _times(gaps, signature.timing)
-    return Events(
-        columns,
-        np.array([0, count]),
-        "simulated events",
-        type_labels=ids.labels if ids else None,
-        feature_labels=features.labels if features else None,
-        time_unit=signature.timing.unit if signature.timing else None,
-    )
+        columns["gap"] = gaps * (signature.timing.typical_gap / np.median(gaps))
+    return columns
 
 
 def _times(gaps: np.ndarray, timing: Timing) -> np.ndarray:
-    elapsed = np.cumsum(gaps * (timing.typical_gap / np.median(gaps)))
+    elapsed = np.cumsum(gaps)
     if timing.max_time is not None and not timing.restarts:
         room = 0.99 * (timing.max_time - timing.first_gap)  # clear of the limit after rounding
-        elapsed *= min(1.0, room / elapsed[-1])
+        elapsed *= room / max(room, elapsed[-1])
     return (timing.origin or 0.0) + elapsed
 
 

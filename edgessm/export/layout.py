@@ -96,7 +96,7 @@ def _state_fields(graph: Graph) -> tuple[StateField, ...]:
 
 def _fingerprint(graph: Graph) -> str:
     """Equal for graphs that compute the same thing from the same state."""
-    digest = hashlib.sha256(graph.signature.model_dump_json().encode())
+    digest = hashlib.sha256(graph.signature.model_dump_json(exclude={"summary"}).encode())
     for slot in graph.slots.values():
         digest.update(repr((slot.name, slot.storage)).encode() + slot.to_bytes(slot.initial))
     for entry in graph.entries.values():

@@ -12,7 +12,7 @@ from edgessm.models.families import FAMILIES
 from edgessm.models.tasks import Spec, TaskModel, build
 from edgessm.signature import Origin
 
-FORMAT = 1
+FORMAT = 2  # in format 1, the signature has no summary
 
 
 def save(model: TaskModel, path: Path, origin: Origin | None = None) -> None:
@@ -36,10 +36,10 @@ def write(payload: dict[str, Any], path: Path) -> None:
 
 def restore(payload: Mapping[str, Any]) -> TaskModel:
     """The model in what `torch.load(path, weights_only=True)` returns."""
-    if (version := payload.get("edgessm_format")) != FORMAT:
+    if (version := payload.get("edgessm_format")) not in range(1, FORMAT + 1):
         raise CheckpointError(
-            f"the model is saved in format {version}, and this edgessm reads format {FORMAT}. "
-            "Upgrade edgessm, or train the model again."
+            f"the model is saved in format {version}, and this edgessm reads formats up to "
+            f"{FORMAT}. Upgrade edgessm, or train the model again."
         )
     try:
         spec = Spec.model_validate(payload["spec"])

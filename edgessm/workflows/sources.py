@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from edgessm.data import Columns, Events, fit_to, read_events
+from edgessm.data.summary import with_summary
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.importers import LoadedModel, load_model
@@ -52,6 +53,7 @@ def load_source(
     has_open_span = timing and timing.max_time is not None and not timing.restarts
     if has_open_span and (loaded.layout != LAYOUT or "max_time" in loaded.assumed):
         loaded = load(settings | {"max_time": _span(events)})
+    loaded.model.signature = with_summary(loaded.model.signature, events)
     return _remembering(loaded, columns), events
 
 

@@ -12,6 +12,7 @@ import torch
 
 from edgessm.data import Columns, Events, Splits, fit_to, read_splits
 from edgessm.data.splitting import complete
+from edgessm.data.summary import with_summary
 from edgessm.errors import EdgessmError
 from edgessm.models import saved
 from edgessm.models.tasks import Spec, TaskModel, build
@@ -106,6 +107,8 @@ def train(
         origin = _origin(run, asked, seed, tuning=bool(init))
         trainer = Trainer(run.forward, run.train, run.dev, run.recipe, checkpoint)
         outcome = trainer.fit(seed, on_progress, tuning=bool(init))
+    signature = with_summary(model.spec.signature, run.train)
+    model.spec = model.spec.model_copy(update={"signature": signature})
     saved.save(model, path, origin)
     checkpoint.unlink(missing_ok=True)
     assert outcome.dev_loss is not None

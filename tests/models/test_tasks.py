@@ -144,7 +144,7 @@ def test_a_restored_model_gives_the_same_outputs(payload):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda p: p.update(edgessm_format=2), "format 2"),
+        (lambda p: p.update(edgessm_format=3), "format 3"),
         (lambda p: p.pop("spec"), "damaged"),
         (lambda p: p["spec"].update(family="other"), "'other'"),
         (lambda p: p["weights"].pop("scales"), "scales"),

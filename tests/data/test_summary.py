@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from edgessm.data import Events, simulate
+from edgessm.data.summary import MIN_EVENTS, summarize, with_summary
+from edgessm.signature import Features, Ids, Signature, Timing
+
+SIGNATURE = Signature(ids=Ids(name="type", count=5), features=Features(count=5), timing=Timing())
+
+
+def weather(count, seed=0):
+    """A slow pressure, its noisy copy, a skewed value, a flag and a constant."""
+    random = np.random.default_rng(seed)
+    slow = np.convolve(random.standard_normal(count + 63), np.ones(64) / 8, "valid")
+    noise = random.standard_normal((3, count))
+    x = [1013 + 8 * slow, slow + noise[0], np.exp(noise[1]), noise[2] > 1, np.full(count, 7)]
+    columns = {
+        "x": np.stack(x, axis=1).astype(np.float32),
+        "type": np.repeat(random.choice(3, count, p=[0.7, 0.2, 0.1]), 4)[:count].astype(np.int32),
+        "time": 1.71e9 + np.cumsum(random.lognormal(sigma=2, size=count)),
+    }
+    return Events(columns, np.array([0, count // 2, count]), "weather")
+
+
+def test_simulated_events_resemble_the_summarized_ones():
+    real = weather(50_000)
+    signature = with_summary(SIGNATURE, real)
+    drawn = simulate(signature, 50_000)
+    shares = [0.01, 0.25, 0.5, 0.75, 0.99]
+    x, y = real.columns["x"], drawn.columns["x"]
+    apart = abs(np.quantile(x, shares, axis=0) - np.quantile(y, shares, axis=0))
+    assert (apart <= 0.3 * x.std(axis=0)).all()
+    for lag in (0, 1, 200):
+        want, got = (np.corrcoef(v[lag:, 0], v[: len(v) - lag, 1])[0, 1] for v in (x, y))
+        assert got == pytest.approx(want, abs=0.2)
+    gaps = np.quantile(drawn.gaps(), shares)
+    np.testing.assert_allclose(gaps, np.quantile(real.gaps(), shares), rtol=0.3)
+    types = drawn.columns["type"]
+    np.testing.assert_allclose(np.bincount(types) / len(types), [0.7, 0.2, 0.1], atol=0.02)
+    assert np.mean(types[1:] == types[:-1]) == pytest.approx(0.75 + 0.25 * 0.54, abs=0.02)
+    assert (signature.summary.time_magnitude, signature.summary.sequence_events) == (1.7e9, 25_000)
+
+
+@pytest.mark.parametrize("count", [MIN_EVENTS + 2, 50, 1000])
+def test_a_summary_holds_no_value_of_any_event(count):
+    events = weather(count)
+    summary = summarize(events, SIGNATURE)
+    columns = [*events.columns["x"].T[:3], events.gaps()]
+    for column, kept in zip(columns, [*summary.features[:3], summary.gaps], strict=True):
+        assert not np.isin(np.float32(kept.values), np.float32(column)).any()
+        assert kept.low <= column.min() <= column.max() <= kept.high
+
+
+def test_too_few_events_have_no_summary():
+    assert summarize(weather(MIN_EVENTS - 1), SIGNATURE) is None
