@@ -38,7 +38,7 @@ def _rule(node: Node) -> Node:
             return fused("layer_norm", x, weight, bias, arg=node.inputs[0].inputs[0].arg)
     if found := _match(node, _GELU):
         return fused("gelu", found["x"])
-    if (found := _match(node, _PRODUCT)) and _is_constant(found["scales"], node.shape[-1:]):
+    if (found := _match(node, _PRODUCT)) and _are_scales(found["scales"], node):
         # The constant factors on both sides become the scales of its Q and DQ.
         inputs = (found["x"] / found["peak"], found["codes"], found["scales"] * LARGEST_CODE)
         return fused("linear_scaled", *inputs, arg=node.inputs[0].arg)
@@ -67,3 +67,8 @@ def _is_mean(found: dict[str, Node]) -> bool:
 
 def _is_constant(node: Node, shape: tuple[int, ...]) -> bool:
     return node.op == "const" and node.shape == shape
+
+
+def _are_scales(factors: Node, product: Node) -> bool:
+    """TensorRT refuses a DequantizeLinear with a scale that is not positive."""
+    return _is_constant(factors, product.shape[-1:]) and bool((factors.arg > 0).all())

@@ -5,6 +5,7 @@ Every input and output has a leading axis of 1. Slot `s` is the input `state.s` 
 """
 
 from collections.abc import Hashable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +65,14 @@ def stored_in(file: Path, offset: int, array: np.ndarray, name: str) -> TensorPr
     )
 
 
+@cache
+def default_attributes(op: str) -> dict[str, Any]:
+    """They are written out, since TensorRT 10 has other defaults: axis 0 for a DequantizeLinear."""
+    attributes = onnx.defs.get_schema(op, OPSET).attributes.items()
+    defaults = {name: x.default_value for name, x in attributes if x.default_value.type}
+    return {name: helper.get_attribute_value(value) for name, value in defaults.items()}
+
+
 class OnnxWriter:
     def __init__(self, slots: dict[str, Slot], path: Path) -> None:
         self.slots, self.path = slots, path
@@ -91,7 +100,7 @@ class OnnxWriter:
 
     def emit(self, op: str, *inputs: Value | float, rank: int | None = None, **attrs: Any) -> Value:
         values = [x if isinstance(x, Value) else self.constant(np.float32(x)) for x in inputs]
-        name = f"{op.lower()}_{len(self.nodes)}"
+        name, attrs = f"{op.lower()}_{len(self.nodes)}", default_attributes(op) | attrs
         self.nodes.append(helper.make_node(op, [x.name for x in values], [name], name, **attrs))
         return Value(name, max(x.rank for x in values) if rank is None else rank)
 
@@ -229,9 +238,8 @@ class OnnxWriter:
                 return emit("Cast", x, to=TensorProto.FLOAT)
             case "round_bfloat16":
                 return emit("Cast", emit("Cast", x, to=TensorProto.BFLOAT16), to=TensorProto.FLOAT)
-            case "shift_right":  # Div rounds towards zero, and TensorRT has no BitShift
-                divisor = self.constant(np.int32(2) ** node.inputs[1].arg)
-                return emit("Div", emit("Sub", x, emit("Mod", x, divisor)), divisor)
+            case "shift_right":
+                return self._shift_right(x, int(node.inputs[1].arg))
             case "softplus":  # specified as log(exp(x) + 1), which overflows
                 return emit("Max", x, emit("Softplus", emit("Min", x, 20.0)))
             case "expm1":  # exact in form, and free of cancellation near zero
@@ -243,3 +251,23 @@ class OnnxWriter:
                 error = emit("Sub", x, emit("Sub", total, 1.0))
                 return emit("Add", emit("Log", total), emit("Div", error, emit("Max", total, 0.5)))
         return emit(node.op.title(), x, *others)
+
+    def _shift_right(self, x: Value, bits: int) -> Value:
+        """TensorRT has no BitShift, and its integer Mod divides in float32 (NVIDIA/TensorRT#4702).
+
+        A wrong remainder is still small and congruent, so a second Mod corrects it. With the cut
+        between bits 7 and 24, float32 holds both that remainder and the rest of x exactly.
+        """
+
+        def by_power(op: str, value: Value, exponent: int) -> Value:
+            return self.emit(op, value, self.constant(np.int32(2**exponent)))
+
+        cut = min(max(bits, 7), 24)
+        low = by_power("Mod", by_power("Mod", x, cut), cut)
+        high = by_power("Div", self.emit("Sub", x, low), cut)  # Div alone rounds towards zero
+        if bits < cut:
+            return self.emit("Add", by_power("Mul", high, cut - bits), by_power("Div", low, bits))
+        if bits > cut:
+            dropped = by_power("Mod", high, bits - cut)
+            return by_power("Div", self.emit("Sub", high, dropped), bits - cut)
+        return high

@@ -17,6 +17,7 @@ import onnx
 import onnxruntime as ort
 
 from edgessm.bundle.launches import Launches
+from tests.gpu.emulation.parser import as_tensorrt_reads
 from tests.gpu.emulation.plugin_calls import evaluator, through_c
 
 __version__ = "10.3.0"
@@ -91,7 +92,7 @@ class OnnxParser:
         self._network = network
 
     def parse_from_file(self, path):
-        self._network._model = onnx.load(path)
+        self._network._model = as_tensorrt_reads(onnx.load(path))
         return not any(node.op_type in self._refused for node in self._network._model.graph.node)
 
     def get_error(self, at):
