@@ -45,13 +45,13 @@ def read_stack(weights: Weights, settings: Settings) -> Imported:
 
 def _refuse_attention(layers: list[Weights]) -> None:
     def attends(mixer: Weights) -> bool:
-        return "out_proj.weight" in mixer and not mixer.find("A_log|dt_|D$")
+        return bool(mixer.find(r"(o|out)_proj\.weight")) and not mixer.find("A_log|dt_|D$")
 
     found = [index for index, layer in enumerate(layers) if attends(layer.under("mixer."))]
     if found:
         raise CheckpointError(
             f"layers {found} attend over all earlier events, so the model has no fixed-size state "
-            "and cannot stream. Use one whose attn_layer_idx is empty."
+            "and cannot stream. Use one with no attention layers."
         )
 
 
@@ -130,5 +130,5 @@ def read_mambalite(weights: Weights, settings: Settings) -> Imported:
 
 
 STACK = Importer(read_stack, [LAYERS])
-MIXER = Importer(read_bare_mixer, [r"(A_log|dt_bias|dt_proj\.bias|B_bias)$"])
+MIXER = Importer(read_bare_mixer, [r"(A_log|dt_bias|dt_proj\.bias|B_bias)$", r"in_proj\."])
 LITE = Importer(read_mambalite, [r"linear_in\.", r"mamba\.in_proj\.", r"classifier\."])

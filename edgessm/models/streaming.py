@@ -18,6 +18,8 @@ CHUNK_EVENTS = 2048  # bounds the memory of activations
 class ModelSession:
     """One stream through `model`, in memory that does not grow with the stream."""
 
+    chunk_events = CHUNK_EVENTS
+
     def __init__(self, model: StreamModel, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype  # of the model
         self.model = model.eval()
@@ -86,7 +88,7 @@ class ModelSession:
         self, inputs: dict[str, Tensor], restarted: np.ndarray
     ) -> Iterator[dict[str, Tensor]]:
         count = len(restarted)
-        cuts = {*range(0, count, CHUNK_EVENTS), *np.flatnonzero(restarted).tolist(), count}
+        cuts = {*range(0, count, self.chunk_events), *np.flatnonzero(restarted).tolist(), count}
         for start, stop in pairwise(sorted(cuts)):
             if restarted[start]:
                 self._state = State()

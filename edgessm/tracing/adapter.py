@@ -24,6 +24,8 @@ from edgessm.tracing.arguments import (
 from edgessm.tracing.carrying import Means, carry_recurrent_layers, means_over_time
 from edgessm.tracing.layers import Whereabouts
 
+MAX_PASS_VALUES = 2**26  # in one tensor
+
 
 @dataclass(frozen=True)
 class Output:
@@ -67,6 +69,12 @@ class UserModel(StreamModel):
         self.pools = bool(means) or any(out.time_axis is None for out in original.outputs)
         self.original: Named
         vars(self)["original"] = original  # not as a submodule: its layers never run in a step
+
+    @property
+    def max_pass_events(self) -> int:
+        """The longest sequence that one pass can hold in memory."""
+        values = sum(torch.Size(output.shape).numel() for output in self.original.outputs)
+        return max(MAX_PASS_VALUES // values, TRIAL_EVENTS[-1])
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         if not self.pools:

@@ -49,6 +49,7 @@ class Arguments:
     roles: dict[str, str]  # by the name of the argument
     features: int | None = None
     time_column: bool = False  # whether times are [batch, length, 1]
+    unused: tuple[str, ...] = ()  # the optional tensors that the user said nothing about
 
     def call(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
         given = {}
@@ -89,6 +90,9 @@ def find_arguments(module: nn.Module, options: Options, example: Example | None)
         wider = replace(found, features=found.features + 1)
         if any(c.features != found.features for c in working) or not _failure(module, wider):
             raise _open_features()
+    if options.inputs is None and not examples:
+        optional = [p.name for p in _parameters(module) if p.default is None]
+        found = replace(found, unused=tuple(name for name in optional if name not in found.roles))
     return found
 
 

@@ -31,7 +31,6 @@ REMEDIES = {
     "mean": "A mean over time is known only at the end. Use edgessm.nn.RunningMean.",
     "flip": "A reversed sequence starts with future events. Train the model in one direction.",
     "norm": "Its statistics include future events. Use LayerNorm, RMSNorm or BatchNorm1d.",
-    "arange": "Count events with edgessm.nn.RunningSum.",
     "rand": "It is random. Draw noise only when self.training is set.",
     "dropout": "It is random. Pass training=self.training.",
 }
@@ -92,7 +91,8 @@ class _Log(TorchFunctionMode):
 
     def note(self, operator: str, result: object) -> None:
         tensor = next(filter(torch.is_tensor, tree_leaves(result)), None)
-        if tensor is None or tensor.is_complex():
+        # Positions and masks differ even where no output uses them.
+        if tensor is None or not tensor.is_floating_point():
             return
         key = (self.where.layer, operator)
         self._runs[key] += 1

@@ -1,10 +1,12 @@
 """A trace at length 1 drops whatever works across time. This is the check that nothing did."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from edgessm.clock import Clock, advance
 from edgessm.data import Events, simulate
@@ -14,7 +16,7 @@ from edgessm.graph.interpreter import Interpreter
 from edgessm.models.base import StreamModel
 from edgessm.nn import CausalConv1d
 from edgessm.signature import Signature
-from edgessm.tracing.adapter import as_batch, as_written
+from edgessm.tracing.adapter import UserModel, as_batch, as_written
 from edgessm.tracing.blame import blame
 from edgessm.tracing.layers import Whereabouts
 from edgessm.tracing.trace import REMEDY
@@ -29,6 +31,9 @@ SHARE_OF_SPREAD, SHARE_OF_SIZE = 1e-3, 1e-5  # what float32's rounding may accou
 def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = None) -> None:
     """Refuse a graph whose steps do not give what the module gives for the whole sequence."""
     inputs = _finite_sample(model, _telling_length(model), events)
+    if isinstance(model, UserModel):
+        _check_rows_are_independent(model, inputs)
+        _question_unused_arguments(graph, model)
     stepped = _step_through(graph, inputs)
     length = len(next(iter(stepped.values())))
     for count in sorted({min(PREFIX_EVENTS, length), length}):
@@ -39,6 +44,39 @@ def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = Non
                     f"Event by event, the model does not give the {name} that it gives for a "
                     f"whole sequence. {blame(as_written(model), model, prefix)}"
                 )
+
+
+def _check_rows_are_independent(model: UserModel, inputs: Mapping[str, Tensor]) -> None:
+    """A module that reads time along its first axis takes one sequence for a batch of events."""
+    call = partial(model.original.arguments.call, model.original.module)
+    try:
+        pair = call({name: torch.cat([x.flip(1), x]) for name, x in inputs.items()})
+    except Exception:  # it takes no batch
+        return
+    for alone, again, both in zip(
+        *map(tree_leaves, (call(inputs), call(inputs), pair)), strict=False
+    ):
+        if not torch.is_tensor(alone) or alone.ndim != both.ndim or not torch.equal(alone, again):
+            continue
+        for axis in np.flatnonzero(np.not_equal(alone.shape, both.shape))[:1]:
+            second = both.chunk(2, int(axis))[1].double().numpy()
+            if second.shape == alone.shape and not _agrees(second, len(second), alone.numpy()):
+                raise ExportError(
+                    "The rows of a batch affect each other, so the module seems to take "
+                    "[length, batch, features]. It must take the batch first: build recurrent "
+                    "layers with batch_first=True, or transpose the input and the outputs."
+                )
+
+
+def _question_unused_arguments(graph: Graph, model: UserModel) -> None:
+    """One step of a recurrence runs without its state too, and then forgets every event."""
+    if not graph.slots and (unused := model.original.arguments.unused):
+        passed = ",".join(f"{n}:{role}" for n, role in model.original.arguments.roles.items())
+        raise ExportError(
+            f"The model keeps no state, and forward also takes {', '.join(unused)}. If the caller "
+            "feeds that back, keep it in an edgessm.nn.Slot. If it is not needed, pass "
+            f"--set inputs={passed}."
+        )
 
 
 def _telling_length(model: StreamModel) -> int:

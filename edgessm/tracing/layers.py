@@ -1,13 +1,18 @@
 """Where a forward pass is: in which layer, and at which line of the user's code."""
 
+import copy
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from edgessm.errors import EdgessmError, ExportError
 from edgessm.tracebacks import describe, users_line
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def layer_names(model: nn.Module) -> dict[nn.Module, str]:
@@ -16,6 +21,20 @@ def layer_names(model: nn.Module) -> dict[nn.Module, str]:
         layer: "" if name == "module" else name.removeprefix("module.")
         for name, layer in model.named_modules()
     }
+
+
+def copy_module(module: Module, share_weights: bool = False) -> Module:
+    # deepcopy refuses computed tensors, such as those that weight_norm leaves behind.
+    kept = tree_leaves([vars(layer) for layer in module.modules()])
+    memo = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
+    if share_weights:
+        memo |= {id(parameter): parameter for parameter in module.parameters()}
+    try:
+        return copy.deepcopy(module, memo)
+    except Exception as error:
+        raise ExportError(
+            f"The module cannot be copied. Remove what it does not need to run. {describe(error)}"
+        ) from error
 
 
 class Whereabouts:

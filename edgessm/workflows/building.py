@@ -71,7 +71,7 @@ class Build:
             check = checking.check_backends(
                 self.folder, manifest, self.reference, self.stream, self.events, twin_error
             )
-            checking.enforce(check, self.budget, outlook)
+            checking.enforce(check, self.budget, outlook, self.asked.is_exact)
             manifest = manifest.model_copy(update={"check": check, "outlook": outlook})
         if origin := origin_of(self.module):
             write_note(self.folder / ORIGIN, origin)

@@ -1,6 +1,5 @@
 """The check after an export: every back end against the float model, over a long stream."""
 
-import copy
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +17,12 @@ from edgessm.harness.latency import step_latencies_us
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner, track
 from edgessm.models.base import StreamModel
-from edgessm.models.streaming import ModelSession
 from edgessm.runtime import Engine, start_all
 from edgessm.runtime.engine import width
 from edgessm.targets.host import processor_name
 from edgessm.tracing.adapter import UserModel
+from edgessm.tracing.layers import copy_module
+from edgessm.tracing.reference import WholeSequenceSession, reference_session
 from edgessm.workflows.replay import simulate_for
 from edgessm.workflows.windowing import WindowSession
 
@@ -41,12 +41,15 @@ def plan_check(
     windows: Windows | None,
 ) -> tuple[Runner, Stream | None]:
     """The float reference for `graph`, and the stream to compare on. A `length` of 0 gives none."""
-    reference = WindowSession(model, graph, windows) if windows else ModelSession(model)
+    reference = WindowSession(model, graph, windows) if windows else reference_session(model)
     if length is None:
         length = _default_length(model, graph, windows)
     if windows and 0 < length < windows.length:
         raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
     stream = check_stream(graph, events, length, pools(model, windows)) if length else None
+    if stream and isinstance(reference, WholeSequenceSession):
+        reference.run(**next(stream.chunks(stream.length)).columns)
+        reference.reset()
     return reference, stream
 
 
@@ -60,8 +63,9 @@ def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -
     if windows:
         count = min(max(length // windows.hop // windows.lanes, FEWEST_WINDOWS), MOST_WINDOWS)
         return windows.length + (count - 1) * windows.hop
-    stepwise = isinstance(model, UserModel) and model.pools
-    return min(length, POOLED_CHECK_EVENTS) if stepwise else length
+    if not isinstance(model, UserModel):
+        return length
+    return min(length, POOLED_CHECK_EVENTS if model.pools else model.max_pass_events)
 
 
 def check_length(graph: Graph) -> int:
@@ -79,7 +83,7 @@ def check_stream(graph: Graph, events: Events | None, length: int, clips: bool) 
 
 def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | None:
     """How far the float32 engine is from the model in float64, over the start of the stream."""
-    reference = ModelSession(copy.deepcopy(model).double(), torch.float64)
+    reference = reference_session(copy_module(model).double(), torch.float64)
     first = replace(stream, length=_float64_events(stream))
     try:
         (errors,) = track(reference, [exact.session()], first, width(exact.outputs))
@@ -92,10 +96,13 @@ def _float64_events(stream: Stream) -> int:
     return min(stream.length, max(stream.length // 20, 32))
 
 
-def enforce(check: Check, budget: float | None, outlook: Outlook) -> None:
+def enforce(check: Check, budget: float | None, outlook: Outlook, exact: bool = False) -> None:
     """Raise `CheckError` if a back end is off by more than the budget."""
     risks = {f.check: f for f in reversed(outlook.findings) if not f.passed}.values()
     hints = "".join(f"\n  {f.check} in {f.layer}: {f.detail}. {f.remedy}" for f in risks)
+    remedy = "Leave the bits to the export, raise --budget, or pass --budget none."
+    if exact:
+        remedy = "It is float32, so it computes something else, or the model amplifies rounding."
     for result in check.results:
         events = check.source if check.simulated else f"events of {check.source}"
         run = f"Over {result.events:,} {events}"
@@ -107,8 +114,7 @@ def enforce(check: Check, budget: float | None, outlook: Outlook) -> None:
         if budget is not None and result.worst_error > budget:
             raise CheckError(
                 f"{run}, the {result.backend} engine is {result.worst_error:.2%} off the float "
-                f"model, and the budget is {budget:.2%}. Nothing was written. Leave the bits to "
-                f"the export, raise --budget, or pass --budget none.{hints}"
+                f"model, and the budget is {budget:.2%}. Nothing was written. {remedy}{hints}"
             )
 
 

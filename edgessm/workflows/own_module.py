@@ -1,22 +1,20 @@
 """Loading a user's own module. It is copied first, so theirs never changes."""
 
-import copy
 from collections.abc import Mapping
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 
 import torch
 from pydantic import ValidationError
-from torch import Tensor, nn
+from torch import nn
 
 from edgessm.errors import CheckpointError, EdgessmError, ExportError
 from edgessm.importers import LoadedModel, swap_mixers
 from edgessm.importers.user_file import load_weights
 from edgessm.models.base import StreamModel
-from edgessm.tracebacks import describe
 from edgessm.tracing.adapter import UserModel, adapt
 from edgessm.tracing.arguments import LATEST_TIME, Example, Options
+from edgessm.tracing.layers import copy_module
 
 LAYOUT = "module"
 
@@ -29,7 +27,7 @@ def load_module(
     prefix: str | None,
     example: Example | None,
 ) -> LoadedModel:
-    module = _copy(_bare(module)).cpu().float().eval()
+    module = copy_module(_bare(module)).cpu().float().eval()
     if weights is not None:
         load_weights(module, weights if isinstance(weights, str) else Path(weights), prefix)
     elif prefix:
@@ -54,23 +52,9 @@ def _bare(module: nn.Module) -> nn.Module:
     return module if inner is None else _bare(inner)
 
 
-def _copy(module: nn.Module, share_weights: bool = False) -> nn.Module:
-    # deepcopy refuses computed tensors, such as those that weight_norm leaves behind.
-    kept = chain.from_iterable(vars(layer).values() for layer in module.modules())
-    memo = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and not x.is_leaf}
-    if share_weights:
-        memo |= {id(parameter): parameter for parameter in module.parameters()}
-    try:
-        return copy.deepcopy(module, memo)
-    except Exception as error:
-        raise ExportError(
-            f"The module cannot be copied. Remove what it does not need to run. {describe(error)}"
-        ) from error
-
-
 def _swapped(module: nn.Module, settings: Mapping[str, object]) -> tuple[nn.Module, nn.Module]:
     """A copy with our mixers in it, and the module to compare that with."""
-    streaming = _copy(module, share_weights=True)
+    streaming = copy_module(module, share_weights=True)
     try:
         streaming = swap_mixers(streaming, settings)
     except CheckpointError:
@@ -82,7 +66,7 @@ def _swapped(module: nn.Module, settings: Mapping[str, object]) -> tuple[nn.Modu
                 f"Its settings are: {', '.join(Options.model_fields)}."
             ) from None
     needs_cuda = any(type(layer).__module__.startswith("mamba_ssm") for layer in module.modules())
-    return streaming, _copy(streaming, share_weights=True) if needs_cuda else module
+    return streaming, copy_module(streaming, share_weights=True) if needs_cuda else module
 
 
 def _options(settings: Mapping[str, object]) -> Options:

@@ -67,3 +67,16 @@ def test_attention_layers_are_refused(golden_weights, load_changed):
 def test_a_language_model_needs_its_ends(key, load_changed):
     with pytest.raises(CheckpointError, match=f"missing keys: {key}"):
         load_changed("mamba2_hf", {key: None})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("layers.0.mixer.A_log layers.1.mixer.o_proj.weight", r"layers \[1\] attend"),
+        ("a.gated.A_log a.gated.in_proj_qkvz.weight b.weight", "For another model"),
+    ],
+)
+def test_hybrids_are_refused_for_what_they_are(keys, message, tmp_path):
+    torch.save({key: torch.ones(2, 2) for key in keys.split()}, tmp_path / "hybrid.pt")
+    with pytest.raises(CheckpointError, match=message):
+        load_model(tmp_path / "hybrid.pt")

@@ -141,7 +141,11 @@ ACROSS_TIME = {
     "centred": (lambda _, h: h - h.mean(1, keepdim=True), None, r"h - h.mean"),
     "maximum": (lambda _, h: h.amax(1), None, "amax"),
     "first step": (lambda _, h: h[:, 0], None, r"h\[:, 0\]"),
-    "position": (lambda _, h: h + torch.arange(h.shape[1])[:, None], None, "arange.*RunningSum"),
+    "position": (
+        lambda _, h: h + torch.arange(h.shape[1])[:, None],
+        None,
+        r"RunningSum.*\n.*arange",
+    ),
     "noise": (lambda _, h: h + torch.randn(6), None, "random"),
 }
 
@@ -152,6 +156,53 @@ def test_what_works_across_time_is_refused_by_name(name, tmp_path):
     with pytest.raises(ExportError, match=message):
         edgessm.convert(around(function, layer), tmp_path / "model", check_events=0)
     assert not list(tmp_path.iterdir())
+
+
+class TimeFirstLoop(nn.GRUCell):
+    def forward(self, x):
+        h, rows = None, []
+        for event in x:
+            rows.append(h := super().forward(event, h))
+        return torch.stack(rows)
+
+
+class StepCell(nn.Linear):
+    def forward(self, x, h=None):
+        h = torch.tanh(super().forward(x) + (0 if h is None else h))
+        return 2 * h, h
+
+
+def lagged(lag):
+    return around(lambda _, h: h + F.pad(h, (0, 0, lag, 0))[:, : h.shape[1]])
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (TimeFirstLoop(4, 3), r"\[length, batch, features\]"),
+        (nn.LSTM(1, 2), "batch_first=True"),
+        (StepCell(4, 3), "also takes h"),
+        (lagged(2048), "It is float32"),
+    ],
+)
+def test_a_module_that_would_lose_its_memory_is_refused(module, message, tmp_path):
+    with pytest.raises(EdgessmError, match=message) as refusal:
+        edgessm.convert(module, tmp_path / "model", check_events=5000)
+    assert "--budget" not in str(refusal.value)
+
+
+def test_an_unused_argument_can_be_waved_through():
+    assert not graph_of(StepCell(4, 3), settings={"inputs": "x:x"}).slots
+
+
+def test_a_module_that_keeps_its_last_hidden_state_is_quantized(tmp_path):
+    def forward(net, x):
+        y, net.hidden = net.lstm(x)
+        return y
+
+    module = Net(forward, lstm=nn.LSTM(1, 8, batch_first=True))
+    exported = edgessm.convert(module, tmp_path / "model", precision="int8", check_events=300)
+    assert exported.manifest.check.float64_error < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
