@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from edgessm.graph.node import Node, leaf, origin, rebuilt
+from edgessm.graph.node import Node, concat, leaf, origin, rebuilt, take
 from edgessm.graph.semantics import Shape, round_bfloat16
 from edgessm.signature import Signature
 
@@ -35,6 +35,11 @@ class Slot:
     def read(self) -> Node:
         dtype: Literal["int32", "float32"] = "int32" if self.storage == "int32" else "float32"
         return leaf("slot", self.name, self.initial.shape, dtype)
+
+    def shifted(self, rows: Node, axis: int) -> tuple[Node, Node]:
+        """For a window: its rows followed by the new `rows`, and what to write to it."""
+        joined = concat([self.read(), rows], axis)
+        return joined, take(joined, axis, rows.extent(axis), None)
 
     def stored(self, value: np.ndarray) -> np.ndarray:
         """What reading gives after `value` is written."""
@@ -97,13 +102,13 @@ class Graph:
     view: Entry | None = None
 
 
-def in_order(roots: Sequence[Node]) -> list[Node]:
-    """The nodes that `roots` depend on, each after its inputs."""
+def in_order(roots: Sequence[Node], within: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """The nodes that `roots` depend on, each after its inputs. The search stays `within`."""
     done: dict[Node, None] = {}
     pending: list[tuple[Node | None, Iterable[Node]]] = [(None, iter(roots))]
     while pending:  # not recursive: a deep model would pass Python's limit
         node, inputs = pending[-1]
-        unseen = next((child for child in inputs if child not in done), None)
+        unseen = next((x for x in inputs if x not in done and within(x)), None)
         if unseen is not None:
             pending.append((unseen, iter(unseen.inputs)))
             continue

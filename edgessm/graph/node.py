@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from edgessm.graph.semantics import Shape, compute
+from edgessm.graph.semantics import Shape, Unfolding, compute
 
 DType = Literal["float32", "int32", "int8"]  # int8 is for constant weights only
 
@@ -47,6 +47,15 @@ class Node:
     dtype: DType
     arg: Any = None  # a leaf's name or array, or an operator's axis or bounds
     origin: str = field(default_factory=_origin.get)
+
+    # The loops whose step this value depends on. Outside them it has no value.
+    loops: frozenset[Hashable] = field(init=False)
+
+    def __post_init__(self) -> None:
+        loops = frozenset().union(*(x.loops for x in self.inputs))
+        if self.op in ("index", "loop"):
+            loops = loops | {self.arg} if self.op == "index" else loops - {self.arg}
+        object.__setattr__(self, "loops", loops)
 
     __array_ufunc__ = None  # so that `array * node` is a node
 
@@ -128,6 +137,8 @@ def _make(op: str, inputs: Sequence[Node], shape: Sequence[int], arg: Any = None
 def rebuilt(node: Node, inputs: Sequence[Node], shape: Sequence[int] | None = None) -> Node:
     """The same operator on other inputs."""
     with origin(node.origin):
+        if node.op in ("carry", "loop", "result"):  # their types are not those of their inputs
+            return Node(node.op, tuple(inputs), node.shape, node.dtype, node.arg)
         return _make(node.op, inputs, node.shape if shape is None else shape, node.arg)
 
 
@@ -198,6 +209,40 @@ def gather(x: Node, axis: int, positions: Sequence[int]) -> Node:
     if list(positions) == list(range(first, first + count)):
         return take(x, axis, first, first + count)
     return _make("gather", [x, const(positions, "int32")], resized(x.shape, axis, count), axis)
+
+
+def unfold(x: Node, axis: int, taps: int, step: int = 1, dilation: int = 1) -> Node:
+    """Sliding windows, as a view: `axis` becomes the two axes [windows, taps]."""
+    windows = (x.extent(axis) - dilation * (taps - 1) - 1) // step + 1
+    assert windows > 0, (x, axis, taps, dilation)
+    full = resized(x.shape, axis, x.extent(axis))
+    before, after = full[:axis], full[len(full) + axis + 1 :]
+    shape = (*before, windows, taps, *after)
+    if taps == 1 or (x.op == "concat" and x.arg == axis and dilation > windows * step):
+        # Taps that lie far apart are sliced from the parts, so that the rest is never copied.
+        span = (windows - 1) * step + 1
+        runs = [take(x, axis, tap * dilation, tap * dilation + span) for tap in range(taps)]
+        columns = [take(run, axis, 0, None, step) for run in runs]
+        return concat([reshape(run, resized(shape, axis, 1)) for run in columns], axis)
+    if windows == 1:
+        return reshape(take(x, axis, 0, dilation * (taps - 1) + 1, dilation), shape)
+    return _make("unfold", [x], shape, Unfolding(axis, windows, taps, step, dilation))
+
+
+def row(x: Node, index: Node, shift: int = 0) -> Node:
+    """`x[index + shift]` along the first axis, wrapping around. The index is not negative."""
+    assert index.dtype == "int32" and not index.shape, index
+    return _make("row", [x, index], x.shape[1:], (x.shape[0], shift))
+
+
+def pad(x: Node, axis: int, before: int, after: int, value: float = 0) -> Node:
+    """A negative amount cuts."""
+    x = take(x, axis, max(-before, 0), x.extent(axis) - max(-after, 0))
+    first, last = (
+        const(np.full(resized(x.shape, axis, max(amount, 0)), value), x.dtype)
+        for amount in (before, after)
+    )
+    return concat([first, x, last], axis)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:

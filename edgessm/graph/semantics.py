@@ -2,11 +2,24 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Shape = tuple[int, ...]
+
+
+class Unfolding(NamedTuple):
+    """One axis becomes two: `windows` that start `step` apart, of `taps` elements each."""
+
+    axis: int
+    windows: int
+    taps: int
+    step: int
+    dilation: int
+
+    def positions(self) -> np.ndarray:
+        return np.arange(self.windows)[:, None] * self.step + np.arange(self.taps) * self.dilation
 
 
 def round_bfloat16(x: np.ndarray) -> np.ndarray:
@@ -48,7 +61,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "shift_right": np.right_shift,  # by a constant, keeping the sign
 }
 
-VIEWS = ("reshape", "expand", "transpose", "slice")
+VIEWS = ("reshape", "expand", "transpose", "slice", "unfold")
 
 
 def compute(op: str, arg: Any, shape: Shape, values: list[np.ndarray]) -> np.ndarray:
@@ -64,6 +77,11 @@ def compute(op: str, arg: Any, shape: Shape, values: list[np.ndarray]) -> np.nda
         case "slice":
             axis, *bounds = arg
             return x[(..., slice(*bounds)) + (slice(None),) * (-axis - 1)]
+        case "unfold":
+            return np.take(x, arg.positions(), axis=arg.axis)
+        case "row":  # of `count` equal parts, the one at an index plus `shift`, wrapping around
+            count, shift = arg
+            return x.reshape(count, -1)[(int(values[1]) + shift) % count]
         case "concat":
             return np.concatenate([v[(None,) * (-arg - v.ndim)] for v in values], axis=arg)
         case "gather":  # the positions in a constant, along one axis
