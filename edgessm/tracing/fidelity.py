@@ -33,7 +33,6 @@ def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = Non
     inputs = _finite_sample(model, _telling_length(model), events)
     if isinstance(model, UserModel):
         _check_rows_are_independent(model, inputs)
-        _question_unused_arguments(graph, model)
     stepped = _step_through(graph, inputs)
     length = len(next(iter(stepped.values())))
     for count in sorted({min(PREFIX_EVENTS, length), length}):
@@ -44,6 +43,8 @@ def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = Non
                     f"Event by event, the model does not give the {name} that it gives for a "
                     f"whole sequence. {blame(as_written(model), model, prefix)}"
                 )
+    if isinstance(model, UserModel):
+        _question_unused_arguments(graph, model)
 
 
 def _check_rows_are_independent(model: UserModel, inputs: Mapping[str, Tensor]) -> None:
