@@ -12,13 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import edgessm
+from edgessm.bundle.formats import StateFormat
 from edgessm.export.engine_files import write_native
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import track
 from edgessm.quant import Precision, Quantizer
-from edgessm.quant.formats import StateFormat
 from edgessm.runtime import start
-from edgessm.runtime.engine import width
 from edgessm.workflows.checking import check_stream
 from edgessm.workflows.sources import load_source, step_graph
 
@@ -53,7 +52,7 @@ def drift_table(cases, length, folder):
         exact = twin.session.engine
         _, events = load_source(model, None, None, data, None)
         stream = Stream.looping(events, exact.signature, length)
-        tracked = track(twin, engines, stream, width(exact.outputs))
+        tracked = track(twin, engines, stream, exact.manifest)
         for bundle, engine, errors in zip(bundles, engines, tracked, strict=True):
             spans = (errors.whole, errors.last_tenth)
             row(
@@ -82,7 +81,7 @@ def state_only_errors(model, data, precisions):
             if (path := Path(folder, str(at)))
         )
         sessions = [engine.session() for engine in engines]
-        errors = track(twin.session(), sessions, stream, width(twin.outputs))
+        errors = track(twin.session(), sessions, stream, twin.manifest)
     return [max(meter.error for meter in x.whole.values()) for x in errors], engines
 
 

@@ -28,6 +28,9 @@ def _rules(manifest: Manifest) -> Iterator[tuple[bool, str]]:
 
     yield (manifest.window is None) == (manifest.hop is None), "a window needs a hop"
     yield bool(manifest.outputs.get("step")), "it has no outputs"
+    for name in manifest.meaning.roles:
+        known = any(name in shapes for shapes in manifest.outputs.values())
+        yield known, "it gives a role to an output that it does not have"
     ids, features = manifest.signature.ids, manifest.signature.features
     counts = [sum(map(math.prod, shapes.values())) for shapes in manifest.outputs.values()]
     for count in [*counts, *(given.count for given in (ids, features) if given)]:

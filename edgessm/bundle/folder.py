@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from edgessm.bundle.consistency import first_fault
 from edgessm.bundle.manifest import FORMAT_VERSION, INITIAL_STATE, MANIFEST, Manifest
+from edgessm.bundle.migration import from_format_1
 from edgessm.errors import BundleError
 
 MAX_MANIFEST_BYTES = 64 * 2**20
@@ -62,7 +63,8 @@ def open_bundle(folder: Path) -> Manifest:
 
 def _validated(fields: dict, folder: Path) -> Manifest:
     try:
-        manifest = Manifest.model_validate(fields)
+        is_format_1 = fields.get("format_version") == 1
+        manifest = from_format_1(fields) if is_format_1 else Manifest.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         fault: str | None = f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg']}"
@@ -76,7 +78,8 @@ def _validated(fields: dict, folder: Path) -> Manifest:
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Complete a bundle: record the checksum of each file that is in it."""
     files = sorted(set(files_in(folder)) - {MANIFEST})
-    manifest = manifest.model_copy(update={"sha256": {n: _digest(folder / n) for n in files}})
+    digests = {name: _digest(folder / name) for name in files}
+    manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION, "sha256": digests})
     fields = manifest.model_dump()
     text = json.dumps(fields | {"manifest_sha256": _digest_of_fields(fields)}, indent=1)
     (folder / MANIFEST).write_text(text + "\n")

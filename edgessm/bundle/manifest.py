@@ -4,12 +4,14 @@ import math
 import re
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, StringConstraints
+from pydantic import Field, NonNegativeInt, StringConstraints
 
+from edgessm.bundle.formats import Format
 from edgessm.bundle.policy import Policy
+from edgessm.meaning import Meaning
 from edgessm.signature import Record, Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST = "manifest.json"
 INITIAL_STATE = "initial_state.bin"
@@ -23,6 +25,7 @@ POLICY = "(policy)"  # the last field, with all that a reset policy keeps
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
+StoredFormat = Annotated[Format, Field(discriminator="kind")]
 FiniteCheck = Literal["before", "after"]  # every event; only outputs that are not finite
 
 
@@ -115,6 +118,7 @@ class Manifest(Record):
     fingerprint: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
     signature: Signature
     outputs: dict[str, dict[Identifier, Shape]]  # by entry point
+    meaning: Meaning = Meaning()
     state: tuple[StateField, ...]
     slots: tuple[ModelSlot, ...] = ()  # in the order that the native engine decodes them
     policy: Policy | None = None
@@ -122,7 +126,7 @@ class Manifest(Record):
     family: str = "custom"
     precision: str = "float32"
     target: str | None = None  # the device that it was cross-compiled for
-    formats: dict[str, str] = {}  # the bits really used, by part
+    formats: dict[str, StoredFormat] = {}  # the bits really used, by part
     widened: tuple[str, ...] = ()  # the parts that were given more bits to meet the budget
     assumed: dict[str, str] = {}  # settings that the checkpoint left to upstream's defaults
     window: int | None = None  # the events in each window, if the model runs on windows

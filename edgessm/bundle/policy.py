@@ -7,7 +7,6 @@ from edgessm.signature import Record
 
 Kind = Literal["never", "periodic", "silence", "adaptive", "rollback", "standby"]
 MONITORED = ("adaptive", "rollback", "standby")
-REPORT = ("action", "reason", "layers")  # the outputs that a policy adds
 
 
 class Action(IntEnum):

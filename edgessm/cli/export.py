@@ -89,7 +89,7 @@ def export(
             on_progress=show,
         )
     manifest = result.manifest
-    has_angles = any("angle" in format for format in manifest.formats.values())
+    has_angles = any(format.kind == "angle" for format in manifest.formats.values())
     if (angle_bits or angle_form != "accumulated") and not has_angles:
         unused = "--angle-bits and --angle-form change nothing: this engine has no angle to round."
         (progress.print if as_json else say)(unused)

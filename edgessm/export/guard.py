@@ -59,6 +59,7 @@ def _output_starts(anatomy: Anatomy) -> list[int]:
 def _sizes(anatomy: Anatomy) -> dict[str, int]:
     *starts, outputs = _output_starts(anatomy)
     clock = anatomy.clock
+    by_role = anatomy.manifest.meaning.by_role
     return {
         "MODEL_BYTES": anatomy.model_bytes,
         "MODEL_ROOM": anatomy.model_room,
@@ -71,8 +72,8 @@ def _sizes(anatomy: Anatomy) -> dict[str, int]:
         "WATCH_ROOM": max(len(anatomy.watches), 1),
         "EVENT_BYTES": anatomy.event_bytes,
         "OUTPUTS": outputs,
-        "HAS_SURPRISE": int(anatomy.outputs.get("surprise") == ()),
-        "SURPRISE_AT": dict(zip(anatomy.outputs, starts, strict=True)).get("surprise", 0),
+        "HAS_SURPRISE": int(by_role(anatomy.outputs).get("surprise") == ()),
+        "SURPRISE_AT": by_role(dict(zip(anatomy.outputs, starts, strict=True))).get("surprise", 0),
         "NOT_FINITE_CODE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
         "LOOK_EVENTS": parts.LOOK_EVENTS,
         "STRIKES": parts.STRIKES,

@@ -2,24 +2,31 @@
 
 import hashlib
 import re
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from edgessm.bundle.manifest import CLOCK, POLICY, Manifest, ModelSlot, StateField
-from edgessm.bundle.policy import REPORT, Policy
+from edgessm.bundle.policy import Policy
 from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import finite_checks
 from edgessm.kernels.c_printer import identifier
+from edgessm.meaning import REPORT
 
 
 def describe(graph: Graph, name: str) -> Manifest:
     """The manifest of an engine for `graph`. Any `name` is turned into a C identifier."""
     outputs = {entry: dict(body.output_shapes) for entry, body in graph.entries.items()}
-    if graph.signature.timing and graph.signature.timing.restarts:
+    signature, meaning = graph.signature, graph.meaning
+    if signature.ids and signature.ids.unknown is not None:
+        _check_free(outputs["step"], ["unknown"], "a model that takes unknown names")
+    if signature.timing and signature.timing.restarts:
+        _check_free(outputs["step"], ["restarted"], "a model that restarts")
         outputs["step"]["restarted"] = ()
+        meaning = meaning.with_roles({"restarted": "restarted"})
     for output in (output for shapes in outputs.values() for output in shapes):
         if not re.fullmatch(r"[a-z][a-z0-9_]*", output, re.ASCII) or output in _C_KEYWORDS:
             raise ExportError(f"Rename the output {output!r}: it must be a lower-case name in C.")
@@ -27,8 +34,9 @@ def describe(graph: Graph, name: str) -> Manifest:
     return Manifest(
         name=name if name[:1].isalpha() else f"model_{name}".rstrip("_"),
         fingerprint=_fingerprint(graph),
-        signature=graph.signature,
+        signature=signature,
         outputs=outputs,
+        meaning=meaning.settled(outputs.get("peek", {}) | outputs["step"], signature),
         state=_state_fields(graph),
         slots=tuple(
             ModelSlot(name=slot.name, role=slot.role, shape=slot.initial.shape, frame=slot.frame)
@@ -39,8 +47,7 @@ def describe(graph: Graph, name: str) -> Manifest:
 
 def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
     """A policy's memory follows the model's state, and its report follows the model's outputs."""
-    if taken := set(REPORT) & set(manifest.outputs["step"]):
-        raise ExportError(f"Rename the output {taken.pop()!r}: --reset adds one of that name.")
+    _check_free(manifest.outputs["step"], REPORT, "--reset")
     size = Anatomy(manifest).state_bytes(policy) - manifest.state_bytes
     memory = StateField(
         name=POLICY,
@@ -56,10 +63,17 @@ def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
         update={
             "fingerprint": identity.hexdigest()[:32],
             "outputs": manifest.outputs | {"step": step},
+            "meaning": manifest.meaning.with_roles({role: role for role in REPORT}),
             "state": (*manifest.state, memory),
             "policy": policy,
         }
     )
+
+
+def _check_free(outputs: Collection[str], added: Iterable[str], adder: str) -> None:
+    for name in added:
+        if name in outputs:
+            raise ExportError(f"Rename the output {name!r}: {adder} adds one of that name.")
 
 
 def initial_state(graph: Graph, manifest: Manifest) -> bytes:

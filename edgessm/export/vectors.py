@@ -7,7 +7,7 @@ import numpy as np
 from edgessm.bundle import Manifest
 from edgessm.data import simulate
 from edgessm.graph import Graph
-from edgessm.graph.windows import MOST_EVENTS, READY
+from edgessm.graph.windows import MOST_EVENTS
 from edgessm.runtime import Engine, start
 from edgessm.runtime.vectors import record
 
@@ -25,10 +25,11 @@ def write_vectors(graph: Graph, manifest: Manifest, folder: Path) -> None:
 def _laps(engine: Engine, events: dict[str, np.ndarray]) -> int:
     """A model on windows says nothing until one is whole, so the events go round till then."""
     timing = engine.signature.timing
-    if READY not in engine.outputs or (timing and timing.max_time is not None):
+    flags = engine.manifest.meaning.having("ready")
+    if not flags or (timing and timing.max_time is not None):
         return 1
     session, laps = engine.session(), range(1, MOST_EVENTS // EVENTS + 2)
-    return next((lap for lap in laps if session.run(**events)[READY].any()), 1)
+    return next((lap for lap in laps if session.run(**events)[flags[0]].any()), 1)
 
 
 def _rounds(graph: Graph) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgessm.graph.node import Node, concat, leaf, origin, rebuilt, take
 from edgessm.graph.semantics import Shape, round_bfloat16
+from edgessm.meaning import Meaning
 from edgessm.signature import Signature
 
 Storage = Literal["float32", "bfloat16", "uint8", "int32"]
@@ -100,6 +101,7 @@ class Graph:
     # Where slots were rewritten: the original ones, and an entry that decodes their values.
     originals: dict[str, Slot] = field(default_factory=dict)
     view: Entry | None = None
+    meaning: Meaning = field(default_factory=Meaning)
 
 
 def in_order(roots: Sequence[Node], within: Callable[[Node], bool] = lambda _: True) -> list[Node]:

@@ -77,7 +77,8 @@ def windowed(graph: Graph, windows: Windows) -> Graph:
     writes |= {held[name].name: value for name, value in outputs.items()}
     entry = Entry(step.inputs, outputs | {READY: ready}, step.output_shapes | {READY: ()}, writes)
     # Rewriting merges the lanes' equal nodes, so what reads no state is computed once.
-    return Graph(graph.signature, {slot.name: slot for slot in slots}, {"step": entry.rewrite()})
+    entries, meaning = {"step": entry.rewrite()}, graph.meaning.with_roles({READY: "ready"})
+    return Graph(graph.signature, {slot.name: slot for slot in slots}, entries, meaning=meaning)
 
 
 def _restarting(graph: Graph, own: dict[str, Slot], position: Node, start: int) -> Entry:

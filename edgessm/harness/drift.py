@@ -101,7 +101,7 @@ class DriftMeter:
         self.decoder, self.twin, self.stream = decoder, twin, stream
         self.bins: list[Span] = []
         self.overruns: dict[str, Overrun] = defaultdict(lambda: Overrun(budget, stream.length))
-        self._errors = Errors()
+        self._errors = Errors(decoder.manifest.meaning)
         self._per_variance: dict[str, float] = {}
         self._lags: dict[str, np.ndarray] = {}
         self._whole, self._bin = self._tally(0), self._tally(0)

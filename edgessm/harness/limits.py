@@ -103,7 +103,7 @@ def _first_pass(
     highs: dict[str, list[float]] = {watch.name: [] for watch in anatomy.watches}
     for start in range(0, count, BLOCK_EVENTS):
         outputs = run_through(session, part_of(events, np.s_[start : start + BLOCK_EVENTS]))
-        surprises.append(outputs.get("surprise", np.zeros(1)))
+        surprises.append(engine.manifest.meaning.by_role(outputs).get("surprise", np.zeros(1)))
         decoded = engine.decode(session.state)
         for name, seen in highs.items():
             seen.append(float(np.quantile(np.abs(decoded[name]), CEILING_QUANTILE)))

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from edgessm.harness.tracking import SMALLEST_SPREAD, predictions
+from edgessm.harness.tracking import SMALLEST_SPREAD
+from edgessm.meaning import Meaning
 from edgessm.runtime.engine import Outputs
 
 CALM_EVENTS = 64
@@ -14,8 +15,8 @@ class EventErrors:
     It stops at 1, where an answer is no better than the mean. An event with no answer counts as 1.
     """
 
-    def __init__(self, clean: Outputs) -> None:
-        self._spreads = {name: _spread(clean[name]) for name in predictions(clean)}
+    def __init__(self, clean: Outputs, meaning: Meaning) -> None:
+        self._spreads = {name: _spread(clean[name]) for name in meaning.predictions(clean)}
 
     def __call__(self, actual: Outputs, expected: Outputs) -> np.ndarray:
         with np.errstate(all="ignore"):

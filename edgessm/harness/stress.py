@@ -87,7 +87,7 @@ class StressTest:
         self.onsets: list[int] = sorted((WARM_UP_EVENTS + draws).tolist())
         self.states: dict[str, list[np.ndarray]] = {}  # by policy, before each onset
         self._right, _, _ = self._run_clean(NEVER)
-        self.errors = EventErrors(self._right)
+        self.errors = EventErrors(self._right, trial.engine.manifest.meaning)
 
     def costs(self) -> dict[str, Cost]:
         """Call this before `outcomes`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,15 +11,15 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from edgessm.bundle import Manifest
 from edgessm.harness.stream import Chunk, Stream
+from edgessm.meaning import Meaning
+from edgessm.runtime.engine import width
 from edgessm.runtime.finite import run_through
 
 CHUNK_VALUES = 1 << 18  # of output
 FEWEST_CHUNK_EVENTS = 16
 CHUNKS_AHEAD = 8
-FLAGS = {"restarted", "ready"}  # outputs that are not predictions
-# Nor are these together. A gate may tip either way at a near-tie; the predictions show what it did.
-GATE_READINGS = {"attended", "span", "risk"}
 # An output that hardly varies is judged against this share of its size instead.
 SMALLEST_SPREAD = 1e-3
 
@@ -30,12 +30,6 @@ class Runner(Protocol):
     def run(self, **columns: Any) -> dict[str, np.ndarray]: ...
 
     def reset(self) -> None: ...
-
-
-def predictions(outputs: Collection[str]) -> list[str]:
-    """The outputs that an error budget applies to."""
-    others = FLAGS | GATE_READINGS if GATE_READINGS.issubset(outputs) else FLAGS
-    return [name for name in outputs if name not in others]
 
 
 class ErrorMeter:
@@ -68,6 +62,7 @@ class ErrorMeter:
 class Errors:
     """By output."""
 
+    meaning: Meaning
     whole: dict[str, ErrorMeter] = field(default_factory=lambda: defaultdict(ErrorMeter))
     last_tenth: dict[str, ErrorMeter] = field(default_factory=lambda: defaultdict(ErrorMeter))
 
@@ -77,17 +72,19 @@ class Errors:
     def add(
         self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], late_from: int
     ) -> None:
-        for name in predictions(expected):
+        for name in self.meaning.predictions(expected):
             self.whole[name].add(actual[name], expected[name])
             self.last_tenth[name].add(actual[name][late_from:], expected[name][late_from:])
 
 
-def track(reference: Runner, runners: Sequence[Runner], stream: Stream, width: int) -> list[Errors]:
-    """Run all through the stream. Their outputs have `width` values in all."""
-    results = [Errors() for _ in runners]
+def track(
+    reference: Runner, runners: Sequence[Runner], stream: Stream, manifest: Manifest
+) -> list[Errors]:
+    """Run all through the stream. They give the outputs of `manifest`."""
+    results = [Errors(manifest.meaning) for _ in runners]
     last_tenth = stream.length - math.ceil(stream.length / 10)
     takers = [partial(run_chunk, runner) for runner in (reference, *runners)]
-    chunks = stream.chunks(chunk_events(width, most=8192))
+    chunks = stream.chunks(chunk_events(width(manifest.outputs["step"]), most=8192))
     for chunk, (expected, *actual) in side_by_side(takers, chunks):
         for errors, outputs in zip(results, actual, strict=True):
             errors.add(outputs, expected, max(last_tenth - chunk.start, 0))

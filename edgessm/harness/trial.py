@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgessm.bundle.manifest import C_PROJECT
-from edgessm.bundle.policy import REPORT, Policy
+from edgessm.bundle.policy import Policy
 from edgessm.export.guard import SOURCES, write_guard
 from edgessm.health.anatomy import READINGS, Anatomy
+from edgessm.meaning import REPORT
 from edgessm.runtime.engine import Outputs, aligned_bytes, split, width
 from edgessm.runtime.native import NativeEngine, event_records
 from edgessm.runtime.rows import length_of

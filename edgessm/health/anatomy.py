@@ -6,7 +6,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from edgessm.bundle.manifest import POLICY, Manifest
-from edgessm.bundle.policy import REPORT, Policy
+from edgessm.bundle.policy import Policy
+from edgessm.meaning import REPORT
 
 LOOK_EVENTS = 32  # decoding the state costs about as much as a step, so it is done this seldom
 STRIKES = 3

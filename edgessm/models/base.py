@@ -5,6 +5,7 @@ from typing import ClassVar
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from edgessm.meaning import Meaning, Role
 from edgessm.signature import Record, Signature
 
 
@@ -23,7 +24,7 @@ class Backbone(nn.Module):
     """A family's stack of layers, independent of the task."""
 
     timed: ClassVar[bool] = False  # whether the gap drives its dynamics
-    outputs: ClassVar[tuple[str, ...]] = ()  # the readings that join a task's outputs
+    outputs: ClassVar[dict[str, Role]] = {}  # the readings that join a task's outputs
 
     def forward(self, x: Tensor, gap: Tensor) -> Tensor:
         """x [batch, length, d_model] and gap [batch, length], scaled to near 1, to x's shape."""
@@ -52,3 +53,7 @@ class StreamModel(nn.Module):
     def __init__(self, signature: Signature) -> None:
         super().__init__()
         self.signature = signature
+
+    @property
+    def meaning(self) -> Meaning:
+        return Meaning.by_convention(self.signature)

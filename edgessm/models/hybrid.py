@@ -61,7 +61,7 @@ class Recall(nn.Module):
 
 
 class Hybrid(MHP):
-    outputs = ("attended", "span", "risk")
+    outputs = {"attended": "gate", "span": "gate", "risk": "gate_risk"}
 
     def __init__(self, config: HybridConfig) -> None:
         super().__init__(config)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from edgessm.meaning import Meaning
 from edgessm.models.amhp import AMHP
 from edgessm.models.base import StreamModel
 from edgessm.models.s2p2 import S2P2Config
@@ -48,6 +49,10 @@ class Pipeline(StreamModel):
 class ZeroInputForecaster(Pipeline):
     """TIDES forecasts by taking one more step, with all of its inputs at zero."""
 
+    @property
+    def meaning(self) -> Meaning:
+        return super().meaning.with_roles({self.output: "targets"})
+
     def peek(self, gap: Tensor) -> dict[str, Tensor]:
         assert self.signature.features
         return self.forward(x=gap.new_zeros(*gap.shape, self.signature.features.count), gap=gap)
@@ -66,6 +71,10 @@ class ReleasedHawkes(StreamModel):
         self.level_head = nn.Linear(config.d_model, types)
         self.alpha, self.beta = nn.Parameter(torch.zeros(())), nn.Parameter(torch.ones(()))
         self.level = Slot("window")  # for `peek`
+
+    @property
+    def meaning(self) -> Meaning:
+        return super().meaning.model_copy(update={"causal_intensity": False})
 
     def forward(
         self, type: Tensor, gap: Tensor, elapsed: Tensor | None = None

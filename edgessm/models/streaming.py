@@ -23,7 +23,7 @@ class ModelSession:
     def __init__(self, model: StreamModel, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype  # of the model
         self.model = model.eval()
-        self.signature = model.signature
+        self.signature, self.meaning = model.signature, model.meaning
         self.reset()
 
     def reset(self) -> None:

@@ -1,6 +1,6 @@
 """Passes that store a graph's weights, state and angles in fewer bits."""
 
-from edgessm.quant.formats import Format, Plan
+from edgessm.bundle.formats import Format, Plan
 from edgessm.quant.precision import Precision
 from edgessm.quant.quantizer import Quantizer
 

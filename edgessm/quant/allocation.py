@@ -1,7 +1,7 @@
 """Spends a preset's spare state bytes on the channels that matter most to the outputs."""
 
+from edgessm.bundle.formats import AngleFormat, Plan, StateFormat, WindowFormat
 from edgessm.graph import Graph
-from edgessm.quant.formats import AngleFormat, Plan, StateFormat, WindowFormat
 from edgessm.quant.quantizer import Quantizer
 
 BYTE_SHARES = {"int8": 1 / 3, "int4": 1 / 4.5}  # of the float32 state's

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
 from edgessm.quant.dither import COUNTER, offsets
-from edgessm.quant.formats import AngleFormat
 from edgessm.quant.packing import PLANES, pack, unpack
 from edgessm.quant.state import Writes
 

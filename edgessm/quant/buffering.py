@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgessm.bundle.formats import StateFormat, WindowFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
-from edgessm.quant.formats import StateFormat, WindowFormat
 from edgessm.quant.state import Writes, state_codec, window_codec
 
 

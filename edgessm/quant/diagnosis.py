@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgessm.bundle.formats import AngleFormat, Plan, StateFormat
 from edgessm.bundle.manifest import Finding
 from edgessm.quant import forecast
-from edgessm.quant.formats import AngleFormat, Plan, StateFormat
 from edgessm.quant.parts import Part
 from edgessm.quant.state import largest_code
 from edgessm.quant.statistics import StateStatistics

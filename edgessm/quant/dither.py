@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
+from edgessm.bundle.formats import Rounding
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
-from edgessm.quant.formats import Rounding
 
 COUNTER = Slot("(events)", "counter", np.zeros((), np.int32), "int32")
 

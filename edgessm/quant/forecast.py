@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from edgessm.bundle.formats import AngleFormat, StateFormat
 from edgessm.graph import Entry, Graph, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.angles import angle_codec
 from edgessm.quant.dither import COUNTER
-from edgessm.quant.formats import AngleFormat, StateFormat
 from edgessm.quant.state import largest_code
 from edgessm.quant.statistics import StateStatistics
 from edgessm.signature import Signature

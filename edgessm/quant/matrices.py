@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edgessm.bundle.formats import MatrixFormat
 from edgessm.graph import Graph, Node
 from edgessm.graph import node as ops
-from edgessm.quant.formats import MatrixFormat
 
 if TYPE_CHECKING:
     from edgessm.quant.weights import Codes

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from edgessm.bundle.formats import Format, StateFormat
 from edgessm.errors import ExportError
 from edgessm.graph import Graph, Slot
 from edgessm.quant.buffering import can_buffer
-from edgessm.quant.formats import Format, StateFormat
 from edgessm.quant.precision import Precision
 from edgessm.quant.statistics import ROUNDED_WIDTHS, StateStatistics
 

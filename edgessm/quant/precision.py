@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from edgessm.errors import ExportError
-from edgessm.quant.formats import (
+from edgessm.bundle.formats import (
     AngleForm,
     AngleFormat,
     MatrixFormat,
@@ -12,6 +11,7 @@ from edgessm.quant.formats import (
     StateFormat,
     WindowFormat,
 )
+from edgessm.errors import ExportError
 
 # The bits of weights, and of state and angle.
 PRESETS = {"float32": (32, 32), "int8": (8, 8), "int4": (8, 4)}

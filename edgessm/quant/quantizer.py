@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from edgessm.bundle.formats import Format, Plan
 from edgessm.graph import Entry, Graph
 from edgessm.graph import node as ops
 from edgessm.quant.channels import Split, split_slots
-from edgessm.quant.formats import Format, Plan
 from edgessm.quant.matrices import find_matrices
 from edgessm.quant.parts import Part, slot_parts
 from edgessm.quant.precision import Precision

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, StateFormat, WindowFormat
 from edgessm.graph import Entry, Graph, Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.quant.angles import AngleCodec, angle_codec, turned
 from edgessm.quant.buffering import BufferedCodec, buffered_codec
 from edgessm.quant.dither import COUNTER
-from edgessm.quant.formats import AngleFormat, Format, MatrixFormat, StateFormat, WindowFormat
 from edgessm.quant.matrices import Matrix, matrix_key
 from edgessm.quant.parts import angle_name
 from edgessm.quant.state import Codec, Writes, plain_codec, state_codec, window_codec
@@ -24,7 +24,7 @@ def rewrite(
 ) -> Graph:
     rewriter = _Rewriter(graph, options, matrices)
     entries = {name: rewriter.entry(entry) for name, entry in graph.entries.items()}
-    return _pruned(Graph(graph.signature, rewriter.slots(), entries))
+    return _pruned(Graph(graph.signature, rewriter.slots(), entries, meaning=graph.meaning))
 
 
 class _Rewriter:
@@ -128,4 +128,6 @@ def _pruned(graph: Graph) -> Graph:
         roots = [step.writes[name] for name in found if name in step.writes]
     writes = {name: node for name, node in step.writes.items() if name in live}
     slots = {name: slot for name, slot in graph.slots.items() if name in live}
-    return Graph(graph.signature, slots, graph.entries | {"step": replace(step, writes=writes)})
+    return replace(
+        graph, slots=slots, entries=graph.entries | {"step": replace(step, writes=writes)}
+    )

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from edgessm.bundle.formats import StateFormat, WindowFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
 from edgessm.quant.dither import COUNTER, offsets
-from edgessm.quant.formats import StateFormat, WindowFormat
 from edgessm.quant.packing import PLANES, pack, unpack
 
 SMALLEST_SCALE = 1e-25

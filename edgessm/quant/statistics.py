@@ -8,6 +8,7 @@ import numpy as np
 
 from edgessm.graph import Graph, Node
 from edgessm.graph import node as ops
+from edgessm.meaning import Meaning
 from edgessm.quant.matrices import find_matrices, matrix_key
 from edgessm.quant.state import largest_code, scale_axis
 
@@ -117,7 +118,7 @@ class Probe:
         outputs = {f"v{at}": node for at, node in enumerate(self._watched.values())}
         shapes = {name: node.shape or (1,) for name, node in outputs.items()}
         entry = replace(step, outputs=outputs, output_shapes=shapes)
-        self.graph = replace(graph, entries={"step": entry.unmarked()})
+        self.graph = replace(graph, entries={"step": entry.unmarked()}, meaning=Meaning())
 
     def record(self, outputs: Mapping[str, np.ndarray]) -> None:
         """Take the outputs of `graph` for the next events."""

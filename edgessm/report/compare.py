@@ -1,7 +1,6 @@
 """A comparison as tables. The terminal, the page and the LaTeX file show the same cells."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -37,7 +36,6 @@ COSTS = {
     "energy_j": Column("energy, µJ", ",.2f", 1e6),
 }
 COLUMNS = QUALITY | COSTS
-_WIDTH = re.compile(r"(?:b?float|)(\d+)(?:-bit)? (\w+)")
 
 
 def print_comparison(result: Comparison) -> None:
@@ -109,9 +107,14 @@ def shown(figure: str, mean: Mean | None) -> str:
 
 def bits(row: Row) -> str:
     """The widths of each kind of part, over all seeds, as in `weights 8, state 4/8`."""
-    widths = defaultdict(set)
-    for width, kind in _WIDTH.findall(" ".join(x for run in row.runs for x in run.formats)):
-        widths[kind].add(int(width))
+    widths: dict[str, set[int]] = defaultdict(set)
+    for format in (format for run in row.runs for format in run.formats):
+        if format.kind != "matrix":
+            widths[format.kind].add(format.bits)
+            continue
+        widths["weights"].add(format.weight_bits)
+        if format.weight_bits < 32:
+            widths["inputs"].add(format.input_bits)
     if set().union(*widths.values()) <= {32}:
         return "32"
     kinds = [kind for kind in ("weights", "inputs", "state", "angle", "window") if kind in widths]

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import numpy as np
 
 from edgessm.bundle.manifest import CLOCK, INITIAL_STATE, Manifest, Shape
-from edgessm.bundle.policy import REPORT
 from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock
 from edgessm.errors import EdgessmError, EventError, PolicyError, StateError
+from edgessm.meaning import REPORT
 from edgessm.runtime.finite import FiniteTest
 from edgessm.runtime.inputs import Checked, check_events, check_gap
 

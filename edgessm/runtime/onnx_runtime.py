@@ -145,7 +145,7 @@ class OnnxSession(Session):
             self.state[:] = self._spare
         if ticks:
             self._clock()[:] = ticks.clock
-            if "restarted" in self.engine.outputs:
+            if self.engine.manifest.meaning.having("restarted"):
                 rows[:, -1] = ticks.restarted
         self._check_after(rows)
 

@@ -33,7 +33,8 @@ def trace(model: StreamModel) -> Graph:
         entries["peek"] = replace(entry, writes={})
     if ids := model.signature.ids:
         check_integers(entries["step"], ids.count)
-    return _without_idle_slots(Graph(model.signature, slots, entries))
+    graph = _without_idle_slots(Graph(model.signature, slots, entries))
+    return replace(graph, meaning=model.meaning)
 
 
 def _without_idle_slots(graph: Graph) -> Graph:

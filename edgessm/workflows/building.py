@@ -105,7 +105,7 @@ class Build:
             )
         facts = {
             "precision": self.asked.name,
-            "formats": {part: str(format) for part, format in plan.items()},
+            "formats": plan,
             "widened": tuple(part for part in plan if quantizer.parts[part].is_widened(plan[part])),
             "float32_state_bytes": twin.state_bytes,
             "budget": self.budget,

@@ -18,7 +18,6 @@ from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner, track
 from edgessm.models.base import StreamModel
 from edgessm.runtime import Engine, start_all
-from edgessm.runtime.engine import width
 from edgessm.targets.host import processor_name
 from edgessm.tracing.adapter import UserModel
 from edgessm.tracing.layers import copy_module
@@ -86,7 +85,7 @@ def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | 
     reference = reference_session(copy_module(model).double(), torch.float64)
     first = replace(stream, length=_float64_events(stream))
     try:
-        (errors,) = track(reference, [exact.session()], first, width(exact.outputs))
+        (errors,) = track(reference, [exact.session()], first, exact.manifest)
     except (RuntimeError, ExportError):  # a user's module may insist on float32
         return None
     return max(meter.error for meter in errors.whole.values())
@@ -128,7 +127,7 @@ def check_backends(
 ) -> Check:
     engines = start_all(folder, manifest)
     sessions = [engine.session() for engine in engines]
-    tracked = track(reference, sessions, stream, width(manifest.outputs["step"]))
+    tracked = track(reference, sessions, stream, manifest)
     results = tuple(
         Tracking(
             backend=engine.backend,

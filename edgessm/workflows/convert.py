@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from edgessm.bundle import Manifest, drafting, write_manifest
+from edgessm.bundle.formats import AngleForm, Rounding
 from edgessm.data import Columns, Events
 from edgessm.errors import ExportError
 from edgessm.export.cross import cross_compile
 from edgessm.graph.windows import Windows, windowed
 from edgessm.health.choice import parse_policy
 from edgessm.quant import Precision
-from edgessm.quant.formats import AngleForm, Rounding
 from edgessm.targets.profiles import find_target
 from edgessm.tracing.arguments import Example
 from edgessm.workflows import checking

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from edgessm.bundle.manifest import TWIN
-from edgessm.bundle.policy import REPORT
 from edgessm.data.fitting import id_names
 from edgessm.data.results import PER_ID
 from edgessm.data.table import listed
 from edgessm.errors import CheckError, DataError, EdgessmError
-from edgessm.harness.tracking import FLAGS, ErrorMeter
+from edgessm.harness.tracking import ErrorMeter
 from edgessm.live.evidence.ablation import without_each
 from edgessm.live.evidence.history import digests, replay
 from edgessm.live.evidence.lineage import Lineage, lineage
 from edgessm.live.evidence.lookup import StoredEvent, Time, describe, find
 from edgessm.live.evidence.store import Store
 from edgessm.live.evidence.trouble import resets
+from edgessm.meaning import FLAGS, REPORT
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import part_of
@@ -72,7 +72,8 @@ def explain(
     with closing(evidence.database):
         target = describe(evidence, find(evidence, event, time, None if key is None else str(key)))
         past, served = _confirmed_past(evidence, target, depth)
-        since_reset = len(past.history) - 1 - np.flatnonzero(resets(served)).max(initial=0)
+        was_reset = resets(served, engine.manifest.meaning)
+        since_reset = len(past.history) - 1 - np.flatnonzero(was_reset).max(initial=0)
         count = min(depth, int(since_reset))
         ranker, twin_error = _ranker(engine, past, served[name][-count - 1 :], name, twin)
         state = past.state if ranker is engine else ranker.initial_state
@@ -92,7 +93,7 @@ def explain(
 
 def _choose(engine: Engine, output: str | None) -> tuple[str, slice]:
     """An output, and which of its values."""
-    names = [name for name in engine.outputs if name not in (*REPORT, *FLAGS)]
+    names = engine.manifest.meaning.without(engine.outputs, *REPORT, *FLAGS)
     name, has_part, label = (output or names[0]).partition(":")
     if name not in names:
         raise EdgessmError(f"--output {output}: this bundle has {listed(names)}.")
@@ -118,7 +119,8 @@ def _confirmed_past(store: Store, target: StoredEvent, depth: int) -> tuple[Line
         )
     engine = store.engine
     outputs = replay(engine, past.state, past.history.inputs).outputs
-    if digests(part_of(outputs, slice(-1, None)))[0] != past.history.digests[-1]:
+    last = part_of(outputs, slice(-1, None))
+    if digests(last, engine.manifest.meaning)[0] != past.history.digests[-1]:
         cause = "Something other than its events had changed the state."
         if (recorded_on := store.about["backend"]) != engine.backend:
             cause = f"It was recorded on another back end: pass --backend {recorded_on}."

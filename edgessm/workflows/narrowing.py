@@ -14,7 +14,6 @@ from edgessm.models.base import StreamModel
 from edgessm.quant import Plan, Precision, Quantizer
 from edgessm.quant.allocation import allocate, without_dear_angles
 from edgessm.runtime import Engine, start
-from edgessm.runtime.engine import width
 from edgessm.workflows.calibration import calibrate
 from edgessm.workflows.widening import widen
 
@@ -72,5 +71,5 @@ def write_within_budget(
 
 
 def _error(engine: Engine, twin: Engine, stream: Stream) -> float:
-    (errors,) = track(twin.session(), [engine.session()], stream, width(twin.outputs))
+    (errors,) = track(twin.session(), [engine.session()], stream, twin.manifest)
     return max(errors.worst().values())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from edgessm.bundle.formats import AngleFormat
 from edgessm.bundle.manifest import Finding, Forecast, Outlook
 from edgessm.data import Events
 from edgessm.harness.states import StateMeter
@@ -14,7 +15,6 @@ from edgessm.harness.tracking import run_chunk
 from edgessm.quant import Plan, Quantizer, diagnosis, forecast
 from edgessm.quant.diagnosis import RoundedState
 from edgessm.quant.dither import COUNTER
-from edgessm.quant.formats import AngleFormat
 from edgessm.quant.parts import angle_name
 from edgessm.runtime.finite import run_through
 from edgessm.runtime.native import NativeEngine

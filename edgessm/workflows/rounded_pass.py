@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from edgessm.bundle.formats import MatrixFormat
 from edgessm.models.tasks import Batch, Losses, TaskModel
 from edgessm.nn import State
 from edgessm.quant import Precision
-from edgessm.quant.formats import MatrixFormat
 from edgessm.quant.matrices import FEWEST_INPUTS, SMALLEST_PEAK
 from edgessm.quant.state import largest_code
 from edgessm.quant.weights import best_clippings

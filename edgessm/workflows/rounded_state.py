@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from edgessm import nn
+from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.batched import BatchedEntry, Values
@@ -18,7 +19,6 @@ from edgessm.nn.state import Mark
 from edgessm.quant import Precision
 from edgessm.quant.angles import angle_codec, turned
 from edgessm.quant.dither import COUNTER
-from edgessm.quant.formats import AngleFormat
 from edgessm.quant.state import Codec, Writes, state_codec, window_codec
 
 

@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
+from edgessm.bundle.formats import MatrixFormat
 from edgessm.bundle.manifest import in_any_layer
 from edgessm.export.engine_files import write_native
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Errors, run_chunk, track
 from edgessm.quant import Plan, Quantizer
-from edgessm.quant.formats import MatrixFormat
 from edgessm.quant.rewriting import SWITCHES
 from edgessm.runtime import Engine, Session, start
-from edgessm.runtime.engine import width
 
 MOST_PARTS = 64  # beyond this, a part is widened in all layers at once
 PROBE_SHARE = 1 / 16  # of the stream, for measuring one part
@@ -84,7 +83,7 @@ class _Search:
 
     def measure(self, levels: Levels) -> np.ndarray:
         runners = [self._session(levels)]
-        (errors,) = track(self.twin.session(), runners, self.stream, width(self.twin.outputs))
+        (errors,) = track(self.twin.session(), runners, self.stream, self.twin.manifest)
         return _squared(list(errors.worst().values()))
 
     def alone(self, group: str, level: int) -> np.ndarray:
@@ -95,7 +94,7 @@ class _Search:
     def _probe(self, group: str, level: int) -> np.ndarray:
         if self.plan({group: level}) == self.plan({}):
             return _squared([0.0])
-        session, errors = self._session({group: level}), Errors()
+        session, errors = self._session({group: level}), Errors(self.twin.manifest.meaning)
         for chunk, expected in zip(self.probe, self.expected, strict=True):
             errors.add(run_chunk(session, chunk), expected, late_from=0)
         return _squared([meter.error for meter in errors.whole.values()])

@@ -9,6 +9,7 @@ from edgessm.harness.intervals import mean_of, share_of
 from edgessm.harness.recovery import CALM_EVENTS, EventErrors, recovery_point
 from edgessm.health.choice import parse_policy
 from edgessm.health.tails import rare_level
+from edgessm.meaning import Meaning
 
 
 def test_a_level_is_about_as_rare_as_asked_far_beyond_the_sample():
@@ -39,7 +40,7 @@ def test_recovery_needs_a_calm_stretch_after_the_fault():
 
 def test_an_events_error_is_in_spreads_and_at_most_one():
     clean = {"y": np.array([-2.0, 2, -2, 2])}
-    errors = EventErrors(clean)({"y": np.array([-2, 3, 1e30, np.nan])}, clean)
+    errors = EventErrors(clean, Meaning())({"y": np.array([-2, 3, 1e30, np.nan])}, clean)
     assert errors.tolist() == [0, 0.5, 1, 1]
 
 

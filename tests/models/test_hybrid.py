@@ -5,8 +5,8 @@ import torch
 import edgessm
 from edgessm.data import Splits, simulate, simulate_planted
 from edgessm.errors import EdgessmError
-from edgessm.harness.tracking import predictions
 from edgessm.kernels.program import schedule
+from edgessm.meaning import Meaning
 from edgessm.models import saved
 from edgessm.models.gate import Gate, Risk
 from edgessm.models.readings import SIGNALS, listening
@@ -83,8 +83,9 @@ def test_the_c_engine_projects_for_attention_only_when_it_attends():
 
 
 def test_only_a_gates_own_risk_is_exempt_from_the_error_budget():
-    assert predictions(["y", "attended", "span", "risk"]) == ["y"]
-    assert predictions(["risk", "span", "ready"]) == ["risk", "span"]
+    model, outputs = calibrated(), ["y", "attended", "span", "risk"]
+    assert model.meaning.predictions(outputs) == ["y"]
+    assert Meaning.by_convention(model.signature).predictions(outputs) == outputs
 
 
 @pytest.fixture(scope="module")

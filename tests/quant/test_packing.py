@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
+from edgessm.bundle.formats import StateFormat, WindowFormat
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
-from edgessm.quant.formats import StateFormat, WindowFormat
 from edgessm.quant.packing import pack, unpack
 from edgessm.quant.state import state_codec, window_codec
 from tests.engines import graph_of, interpret

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from edgessm.bundle.formats import StateFormat
 from edgessm.data import simulate
 from edgessm.graph.interpreter import Interpreter
 from edgessm.models.families import FAMILIES
 from edgessm.quant import Precision, Quantizer
-from edgessm.quant.formats import StateFormat
 from edgessm.quant.parts import Part
 from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, interpret, paths_of, point_process

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from edgessm.bundle.formats import MatrixFormat
 from edgessm.export.engine_files import write_native
 from edgessm.graph import node as ops
 from edgessm.quant import Precision, Quantizer
-from edgessm.quant.formats import MatrixFormat
 from edgessm.quant.matrices import Matrix
 from edgessm.quant.weights import quantize_weights
 from tests.engines import graph_of, interpret

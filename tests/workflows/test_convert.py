@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import edgessm
+from edgessm.bundle.formats import StateFormat
 from edgessm.cli import main
 from edgessm.data import simulate
 from edgessm.errors import CheckError
@@ -44,15 +45,15 @@ def contents(folder):
 def test_the_part_that_breaks_the_budget_is_widened_and_named(tmp_path):
     manifest = export_fragile(tmp_path / "toy")
     assert set(manifest.widened) == {"fragile.a.scan.h", "fragile.b.scan.h"}
-    assert manifest.formats["fragile.a.scan.h"].startswith("16-bit")
-    assert manifest.formats["sturdy.scan.h"].startswith("8-bit")
+    assert manifest.formats["fragile.a.scan.h"].bits == 16
+    assert manifest.formats["sturdy.scan.h"].bits == 8
     assert max(result.worst_error for result in manifest.check.results) <= manifest.budget == 0.03
 
 
 def test_formats_stay_without_a_budget_and_named_bits_stay_with_one(tmp_path):
     manifest = export_fragile(tmp_path / "toy", budget=None)
     assert manifest.budget is None and not manifest.widened
-    assert set(manifest.formats.values()) == {"8-bit state, dither"}
+    assert set(manifest.formats.values()) == {StateFormat(8)}
     assert manifest.check.results[0].worst_error > 0.03
     before = contents(tmp_path)
     with pytest.raises(CheckError, match=r"budget is 3\.00%. Nothing was written"):

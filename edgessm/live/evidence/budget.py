@@ -3,6 +3,7 @@
 import numpy as np
 
 from edgessm.bundle.policy import Reason
+from edgessm.meaning import Meaning
 from edgessm.runtime.engine import Outputs
 
 MAX_REPLAY = 2048
@@ -11,16 +12,17 @@ HALF_LIFE_EVENTS = 128
 USUAL_ANOMALY, RARE_ANOMALY = 1e-2, 1e-4  # the tail probabilities of risk 0 and 1
 
 
-def risks(outputs: Outputs, count: int) -> np.ndarray:
+def risks(outputs: Outputs, count: int, meaning: Meaning) -> np.ndarray:
     """From 0 to 1 for each event. A policy's report of a fault counts as 1."""
     risk = np.zeros(count)
-    if "risk" in outputs:
-        risk = outputs["risk"].reshape(count, -1).max(axis=1)
-    elif "anomaly" in outputs:
-        tail = np.maximum(outputs["anomaly"].reshape(count, -1).min(axis=1), RARE_ANOMALY)
+    found = meaning.by_role(outputs)
+    if (stated := found.get("risk", found.get("gate_risk"))) is not None:
+        risk = stated.reshape(count, -1).max(axis=1)
+    elif "anomaly" in found:
+        tail = np.maximum(found["anomaly"].reshape(count, -1).min(axis=1), RARE_ANOMALY)
         risk = np.log(tail / USUAL_ANOMALY) / np.log(RARE_ANOMALY / USUAL_ANOMALY)
-    if "reason" in outputs:
-        risk = np.where(outputs["reason"].reshape(count) >= Reason.NOT_FINITE, 1, risk)
+    if "reason" in found:
+        risk = np.where(found["reason"].reshape(count) >= Reason.NOT_FINITE, 1, risk)
     return np.fmax(np.fmin(risk, 1), 0)
 
 

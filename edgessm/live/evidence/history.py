@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgessm.bundle.policy import REPORT
+from edgessm.meaning import REPORT, Meaning
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
@@ -49,9 +49,9 @@ def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
     return Replayed(outputs, state, not refused and engine.is_finite.after(state))
 
 
-def digests(outputs: Outputs) -> np.ndarray:
+def digests(outputs: Outputs, meaning: Meaning) -> np.ndarray:
     """32 bits for each event, from every bit of the model's own outputs."""
-    own = [x.reshape(len(x), -1) for name, x in outputs.items() if name not in REPORT]
+    own = [x.reshape(len(x), -1) for name, x in outputs.items() if meaning.role(name) not in REPORT]
     words = np.concatenate(own, axis=1).view(np.uint32)
     odd = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
     return ((words ^ words >> 15) * odd).sum(axis=1, dtype=np.uint32).view(np.int32)

@@ -133,9 +133,10 @@ class Recorder:
         self._anchor(keys.values(), before)
         fed = streams.feed(slots, **inputs)
         after = streams.states()[list(keys)]
-        troubled = [*fed.refused, *np.flatnonzero(resets(fed.outputs))[:1].tolist()]
+        meaning = self.store.engine.manifest.meaning
+        troubled = [*fed.refused, *np.flatnonzero(resets(fed.outputs, meaning))[:1].tolist()]
         if not troubled and self._engine.is_finite.after(after):
-            self.store.append(given, inputs, fed.outputs, risks(fed.outputs, len(slots)))
+            self.store.append(given, inputs, fed.outputs, risks(fed.outputs, len(slots), meaning))
             self._advance(Counter(given.keys), after)
             return fed, len(slots)
         if len(slots) > 1:
@@ -153,7 +154,8 @@ class Recorder:
             self.keep(key, outcome.rebuilt.state, outcome.rebuilt)
             self.on_rebuild(key, outcome.rebuilt, outcome.reason)
         if not refused:
-            risk = np.maximum(risks(outputs, 1), outcome.reason >= Reason.NOT_FINITE)
+            meaning = self.store.engine.manifest.meaning
+            risk = np.maximum(risks(outputs, 1, meaning), outcome.reason >= Reason.NOT_FINITE)
             self.store.append(given, event, outputs, risk)
             self._advance({key: 1}, outcome.state[None])
         if not refused and not outcome.rebuilt:  # replay may not repeat what the policy did

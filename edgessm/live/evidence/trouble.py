@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgessm.bundle.policy import REPORT, Action, Reason
+from edgessm.bundle.policy import Action, Reason
 from edgessm.errors import EventError, StateError
 from edgessm.live.evidence.history import replay
 from edgessm.live.evidence.rebuilding import Rebuilt, rebuilds
 from edgessm.live.evidence.store import Store
+from edgessm.meaning import REPORT, Meaning
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.streams import Fed
 
@@ -31,8 +32,8 @@ class Outcome(NamedTuple):
     rebuilt: Rebuilt | None = None  # what took the place of the state before the event
 
 
-def resets(outputs: Outputs) -> np.ndarray:
-    return np.asarray(outputs.get("action", 0) == Action.RESET)
+def resets(outputs: Outputs, meaning: Meaning) -> np.ndarray:
+    return np.asarray(meaning.by_role(outputs).get("action", 0) == Action.RESET)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Trouble:
     def resolve(self, max_replay: int) -> Outcome:
         """Answer from a rebuilt state, or else as the policy did, or else refuse the event."""
         engine, fed = self.store.engine, self.fed
-        was_finite, was_reset = engine.is_finite.after(self.before), bool(resets(fed.outputs).any())
+        meaning, was_finite = engine.manifest.meaning, engine.is_finite.after(self.before)
+        was_reset = bool(resets(fed.outputs, meaning).any())
         if fed.refused and was_finite and np.array_equal(self.before, self.after):
             return Outcome(fed, self.before, Reason.NONE)  # only its time was wrong
         reason = Reason(int(fed.outputs["reason"][0])) if was_reset else Reason.NOT_FINITE
@@ -56,7 +58,8 @@ class Trouble:
             best = best or rebuilt
             outputs, state, healthy = replay(engine, rebuilt.state, self.event)
             # A state that was rebuilt on no events has no clock, and would take any time.
-            if healthy and not resets(outputs).any() and (rebuilt.events or not self._is_late()):
+            healthy = healthy and not resets(outputs, meaning).any()
+            if healthy and (rebuilt.events or not self._is_late()):
                 outputs |= {name: fed.outputs[name] for name in REPORT if was_reset}
                 return Outcome(Fed(outputs, {}), state, reason, rebuilt)
         if was_reset and engine.is_finite.after(self.after):

@@ -1,18 +1,17 @@
 """What every trained model is: an encoder of events, a backbone, and the head of one task."""
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from edgessm.data import Events
+from edgessm.meaning import Meaning, Task
 from edgessm.models.base import StreamModel
 from edgessm.models.families import FAMILIES
 from edgessm.models.readings import listening
 from edgessm.models.tasks.encoder import Encoder
 from edgessm.signature import Record, Signature
-
-Task = Literal["point-process", "classifier", "tagger", "forecaster", "tokens"]
 
 
 class Spec(Record):
@@ -59,6 +58,11 @@ class TaskModel(StreamModel):
         with listening() as readings:
             outputs = super().__call__(**inputs)
         return outputs | {name: readings[name] for name in self.backbone.outputs}
+
+    @property
+    def meaning(self) -> Meaning:
+        meaning = super().meaning.with_roles({"y": "targets", **self.backbone.outputs})
+        return meaning.model_copy(update={"task": self.spec.task})
 
     def hidden(self, inputs: dict[str, Tensor]) -> Tensor:
         """[batch, length, d_model]: what the model knows after each event."""

@@ -36,7 +36,7 @@ class TensorRtStepper(Stepper):
             restarts = inputs[RESTART].any()
             if restarts:
                 self._send_states(self._initial)
-            if "restarted" in self._form.manifest.outputs[entry]:
+            if entry == "step" and self._form.manifest.meaning.having("restarted"):
                 rows[..., -1] = restarts
         events = rows.shape[1]
         key = (entry, self._side, events == 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edgessm.bundle.manifest import StoredFormat
 from edgessm.data import Events
 from edgessm.errors import CheckError, EventError, StateError
 from edgessm.harness.assessment import Assessment, assess
@@ -21,7 +22,7 @@ from edgessm.workflows.notes import digest_of
 from edgessm.workflows.replay import replayed
 from edgessm.workflows.sweep import Job, Returned
 
-_FORMAT = 1  # of the kept scores
+_FORMAT = 2  # of the kept scores
 
 
 class Scores(Record):
@@ -29,7 +30,7 @@ class Scores(Record):
 
     assessment: Assessment
     drift: float | None  # None: a float32 engine on the native back end is the reference
-    formats: tuple[str, ...]  # those really used
+    formats: tuple[StoredFormat, ...]  # those really used
     widened: int  # parts that got more bits to meet the budget
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import edgessm
+from edgessm.bundle.formats import StateFormat
 from edgessm.errors import EdgessmError, StateError
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.quant import Quantizer
-from edgessm.quant.formats import StateFormat
 from edgessm.runtime.finite import run_through
 from tests.engines import assert_same_bits, graph_of
 from tests.gpu.device.conftest import bundle_of

@@ -7,6 +7,7 @@ from edgessm.bundle.policy import Action, Reason
 from edgessm.errors import EventError, StateError
 from edgessm.live.evidence.budget import risks
 from edgessm.live.evidence.session import EvidenceStore
+from edgessm.meaning import Meaning
 from tests.engines import assert_same_bits
 
 
@@ -95,7 +96,8 @@ def test_a_reset_retrieves_more_after_risk_and_less_in_calm(echo, signal, path):
 def test_risk_falls_back_on_anomaly_and_reports():
     anomaly = np.array([1, 1e-2, 1e-3, 0, 1, 1])
     reason = np.array([0, 0, 0, 0, Reason.PERIOD, Reason.SURPRISE])
-    assert risks({"anomaly": anomaly, "reason": reason}, 6) == pytest.approx([0, 0, 0.5, 1, 0, 1])
+    outputs, meaning = {"a": anomaly, "b": reason}, Meaning(roles={"a": "anomaly", "b": "reason"})
+    assert risks(outputs, 6, meaning) == pytest.approx([0, 0, 0.5, 1, 0, 1])
 
 
 def test_a_periodic_reset_is_followed_by_half_a_period_at_most(echo, echo_with, signal, path):

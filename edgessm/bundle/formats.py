@@ -16,6 +16,7 @@ class MatrixFormat:
 
     weight_bits: int = 32
     input_bits: int = 32
+    kind: Literal["matrix"] = "matrix"
 
     def __str__(self) -> str:
         if self.weight_bits == 32:
@@ -30,6 +31,7 @@ class StateFormat:
     bits: int = 32
     rounding: Rounding = "dither"
     round_every: int = 1  # events
+    kind: Literal["state"] = "state"
 
     def __str__(self) -> str:
         if self.bits == 32:
@@ -43,15 +45,17 @@ class WindowFormat:
     """Recent inputs."""
 
     bits: int = 32
+    kind: Literal["window"] = "window"
 
     def __str__(self) -> str:
-        return {32: "float32", 16: "bfloat16", 8: "8-bit"}[self.bits] + " window"
+        return {32: "float32", 16: "bfloat16"}.get(self.bits, f"{self.bits}-bit") + " window"
 
 
 @dataclass(frozen=True)
 class AngleFormat:
     bits: int = 32
     form: AngleForm = "accumulated"
+    kind: Literal["angle"] = "angle"
 
     def __str__(self) -> str:
         if self.form == "unwrapped":
