@@ -19,13 +19,15 @@ SYNONYMS = {
     "dt_rank": ("time_step_rank",),
     "dt_limit": ("time_step_limit",),
     "expand": ("expand_factor",),
-    "headdim": ("head_dim",),
+    "headdim": ("head_dim", "d_head"),
     "ngroups": ("n_groups",),
     "norm_eps": ("layer_norm_epsilon", "rms_norm_eps"),
     "num_types": ("num_event_types",),
     "tie_embeddings": ("tie_word_embeddings",),
 }
 OUR_NAMES = {theirs: ours for ours, synonyms in SYNONYMS.items() for theirs in synonyms}
+# transformers' hybrids of Mamba-2 and attention. Their configs start the mixer's keys with mamba_.
+HYBRIDS = ("bamba", "falcon_h1", "granitemoehybrid", "nemotron_h", "zamba2")
 # Parts of a payload or a config that hold settings. Later ones win.
 SECTIONS = (
     "args",
@@ -57,7 +59,23 @@ def flatten(config: object) -> dict[str, Any]:
     values = {our_name(str(key)): value for key, value in config.items()}
     for section in SECTIONS:
         values |= flatten(values.pop(section, None))
+    if values.get("model_type") in HYBRIDS:
+        values = _mixer_settings_of_hybrid(values)
     values.pop("expand", None)  # transformers keeps a stale one beside intermediate_size
+    return values
+
+
+def _mixer_settings_of_hybrid(values: dict[str, Any]) -> dict[str, Any]:
+    own = {
+        our_name(key.removeprefix("mamba_")): value
+        for key, value in values.items()
+        if key.startswith("mamba_")
+    }
+    values = values | {"headdim": None, "norm_before_gate": False} | own  # head_dim is attention's
+    values["d_ssm"] = values["bias"] = None  # the weights show them; the hybrids' meanings vary
+    if values["model_type"] == "zamba2":  # its mixer fixes these, whatever the config says
+        limit = (values.get("time_step_min", 0.001), None)
+        values |= {"dt_limit": limit, "norm_eps": 1e-5, "hidden_act": "silu", "conv_bias": True}
     return values
 
 
@@ -72,7 +90,8 @@ def find_config(weights: Path, payload: Mapping[Any, Any], named: object = None)
     if beside is None:
         return Config(inside, source)
     values = _read(beside)
-    if not re.search("mamba|mhp|tides|s5|s2p2", str(values.get("model_type", "mamba")).lower()):
+    model_type = str(values.get("model_type", "mamba")).lower()
+    if model_type not in HYBRIDS and not re.search("mamba|mhp|tides|s5|s2p2", model_type):
         return Config(inside, source, ignored=beside.name)
     return Config(values | inside, f"{source} or {beside.name}" if inside else beside.name)
 

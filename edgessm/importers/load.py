@@ -1,23 +1,26 @@
 """Loading a checkpoint of any known layout."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.importers import hawkes, mamba, s2p2, s5, tides
 from edgessm.importers.bounds import check_spec
-from edgessm.importers.configs import find_config
+from edgessm.importers.configs import Config, find_config
 from edgessm.importers.files import check_checksums, find_tensors, read_payload, unwrapped
-from edgessm.importers.layout import Importer
+from edgessm.importers.layout import Imported, Importer
 from edgessm.importers.settings import Settings
 from edgessm.importers.sources import Source, locate
-from edgessm.importers.weights import Weights, summarize
+from edgessm.importers.weights import CannotStream, UnknownParts, Weights, summarize
 from edgessm.models import saved
 from edgessm.models.base import StreamModel
 
 IMPORTERS = (hawkes.HAWKES, mamba.STACK, mamba.MIXER, mamba.LITE, tides.TIDES, s5.S5, s2p2.S2P2)
+MAX_TRIED_PARTS, MAX_SUGGESTED_PARTS = 32, 3
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,15 @@ def _restore(source: Source, payload: Mapping[Any, Any], options: list[str]) -> 
 def _import(
     source: Source, payload: Mapping[Any, Any], overrides: dict[str, object], prefix: str | None
 ) -> LoadedModel:
-    importer, weights = _recognize(_select(Weights(find_tensors(payload)), prefix))
+    weights = Weights(find_tensors(payload))
+    if not any(weights):
+        raise CheckpointError("it holds no tensors. Save the model's state_dict().")
     config = find_config(source.path, payload, overrides.pop("config", None))
     settings = Settings(overrides, config)
-    model, family, layout = importer.read(weights, settings)
-    weights.check_used()
+    try:
+        model, family, layout = _read(_select(weights, prefix), settings)
+    except UnknownParts as error:
+        raise CheckpointError(" ".join([str(error), *_advice(weights, config, error)])) from None
     settings.check()
     timing = model.signature.timing
     if timing and "time_scale" in settings.values.keys() - settings.assumed:
@@ -81,40 +88,66 @@ def _import(
 
 
 def _select(weights: Weights, prefix: str | None) -> Weights:
-    if not any(weights):
-        raise CheckpointError("it holds no tensors. Save the model's state_dict().")
     name = unwrapped((prefix or "").strip("."))
     selected = weights.under(f"{name}.") if name else weights
     if not any(selected):
-        raise CheckpointError(f"no key starts with '{name}.'. {_advice(weights)}")
+        raise UnknownParts(f"no key starts with '{name}.'.")
     return selected
 
 
-def _recognize(weights: Weights) -> tuple[Importer, Weights]:
+def _read(weights: Weights, settings: Settings) -> Imported:
     """Find the layout, looking through modules that only wrap another, as Lightning's does."""
     inner = weights
     while (importer := _importer_of(inner)) is None:
         children = inner.children()
         if len(children) != 1 or len(list(children[0])) < len(list(inner)):
-            keys = summarize(weights.prefix + key for key in weights)
-            raise CheckpointError(f"unknown layout, with keys {keys}. {_advice(weights)}")
+            raise _unknown_layout(weights)
         inner = children[0]
-    return importer, inner
+    imported = importer.read(inner, settings)
+    inner.check_used()
+    return imported
 
 
 def _importer_of(weights: Weights) -> Importer | None:
     return next((importer for importer in IMPORTERS if importer.matches(weights)), None)
 
 
-def _known_parts(weights: Weights) -> list[str]:
-    if weights.prefix and _importer_of(weights):
-        return [weights.prefix.rstrip(".")]
-    return [part for child in weights.children() for part in _known_parts(child)]
+def _unknown_layout(weights: Weights) -> UnknownParts:
+    if found := weights.find(r"(.*\.self_attn)\.k_proj\."):
+        return CannotStream(
+            f"{weights.prefix}{found[1]} attends over all earlier events, so the model has no "
+            "fixed-size state and cannot stream."
+        )
+    keys = summarize(weights.prefix + key for key in weights)
+    return UnknownParts(
+        f"unknown layout, with keys {keys}. "
+        "MHP, A-MHP, Mamba-1, -2 and -3, TIDES, S5 and S2P2 are known."
+    )
 
 
-def _advice(weights: Weights) -> str:
-    own = "build it from edgessm.nn blocks: `edgessm export my_file.py:build --weights FILE`."
-    if parts := _known_parts(weights):
-        options = summarize(f"--prefix {part}" for part in parts)
-        return f"To take out a known part, pass {options}. To export the whole model, {own}"
-    return f"MHP, A-MHP, Mamba-1, -2 and -3, TIDES, S5 and S2P2 are known. For another model, {own}"
+def _advice(weights: Weights, config: Config, error: UnknownParts) -> Iterator[str]:
+    if prefixes := _working_prefixes(weights, config):
+        options = " or ".join(f"--prefix {prefix}" for prefix in prefixes)
+        yield f"To take out a known part, pass, for example, {options}."
+    if not isinstance(error, CannotStream):
+        yield "To export it whole, name its module: `edgessm export FILE.py:build --weights FILE`."
+
+
+def _working_prefixes(weights: Weights, config: Config) -> list[str]:
+    """Outermost parts that import on their own. Keys can mislead, so each part is tried."""
+    working: list[str] = []
+    for part in islice(_candidates(weights, working), MAX_TRIED_PARTS):
+        with suppress(EdgessmError):
+            _read(part.untouched(), Settings({}, config))
+            working.append(part.prefix)
+        if len(working) == MAX_SUGGESTED_PARTS:
+            break
+    return [prefix.rstrip(".") for prefix in working]
+
+
+def _candidates(weights: Weights, accepted: list[str]) -> Iterator[Weights]:
+    for child in weights.children():
+        if _importer_of(child):
+            yield child
+        if child.prefix not in accepted:
+            yield from _candidates(child, accepted)

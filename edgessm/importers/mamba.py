@@ -4,30 +4,31 @@ from typing import Literal
 
 from torch import nn
 
-from edgessm.errors import CheckpointError
 from edgessm.importers import mixers
 from edgessm.importers.layout import Imported, Importer, feature_signature
 from edgessm.importers.settings import Positive, Settings
-from edgessm.importers.weights import Weights, hollow
+from edgessm.importers.weights import CannotStream, UnknownParts, Weights, hollow
 from edgessm.models.imported import Pipeline
-from edgessm.models.stack import Stack
+from edgessm.models.stack import Layer, SquaredReluMLP, Stack, StackConfig
 from edgessm.nn import RunningMean
 from edgessm.signature import Ids, Signature
 
-LAYERS = r"((backbone\.)?(?:mamba\.)?layers\.|)\d+\.mixer\."
+LAYERS = r"((backbone\.|model\.)?(?:mamba\.)?layers\.|)\d+\.mixer\."
+# The settings that may differ from layer to layer, as they do after pruning.
+LAYER_SIZES = ("expand", "d_state", "d_conv", "dt_rank", "d_ssm", "headdim", "ngroups", "d_mlp")
 
 
 def read_stack(weights: Weights, settings: Settings) -> Imported:
     found = weights.find(LAYERS)
     assert found
     root, layers = weights.under(found[2] or ""), weights.numbered(found[1])
-    _refuse_attention(layers)
+    _refuse_other_layers(layers)
     layout = _layout_of(root, found[1], settings)
     settings.known(n_layers=len(layers))
-    family = mixers.read_mixer(layers[0].under("mixer."), settings, layout)
     embedding = root.find(r"embeddings?\.weight")
     whole = bool(embedding or "lm_head.weight" in weights or "backbone.norm_f.weight" in weights)
-    stack = _read_layers(root, layers, settings, family, whole)
+    settings.known(final_norm=whole or root.find(r"norm_f\.") is not None)
+    stack, family = _read_layers(root, layers, settings, layout)
 
     width = settings.values["d_model"]
     if not whole:
@@ -43,16 +44,17 @@ def read_stack(weights: Weights, settings: Settings) -> Imported:
     return Imported(Pipeline(signature, stack, embed, head, "logits"), family, layout)
 
 
-def _refuse_attention(layers: list[Weights]) -> None:
+def _refuse_other_layers(layers: list[Weights]) -> None:
     def attends(mixer: Weights) -> bool:
         return bool(mixer.find(r"(o|out)_proj\.weight")) and not mixer.find("A_log|dt_|D$")
 
-    found = [index for index, layer in enumerate(layers) if attends(layer.under("mixer."))]
-    if found:
-        raise CheckpointError(
+    if found := [index for index, layer in enumerate(layers) if attends(layer.under("mixer."))]:
+        raise CannotStream(
             f"layers {found} attend over all earlier events, so the model has no fixed-size state "
-            "and cannot stream. Use one with no attention layers."
+            "and cannot stream."
         )
+    if found := [index for index, layer in enumerate(layers) if layer.find(r"mixer\.experts\.")]:
+        raise CannotStream(f"layers {found} are mixtures of experts, which are not supported.")
 
 
 def _layout_of(root: Weights, layers: str, settings: Settings) -> str:
@@ -63,22 +65,48 @@ def _layout_of(root: Weights, layers: str, settings: Settings) -> str:
 
 
 def _read_layers(
-    root: Weights, layers: list[Weights], settings: Settings, family: str, whole: bool
-) -> Stack:
-    first = layers[0]
-    settings.known(
-        norm="layer" if "norm.bias" in first else "rms",
-        final_norm=whole or root.find(r"norm_f\.") is not None,
-        d_mlp=first.shape("mlp.fc2.weight", 2)[1] if first.find(r"mlp\.") else 0,
-    )
+    root: Weights, layers: list[Weights], settings: Settings, layout: str
+) -> tuple[Stack, str]:
+    """The stack, and the family of its first mixer."""
+    settings.known(norm="layer" if "norm.bias" in layers[0] else "rms")
     settings.assume("norm_eps", Positive, 1e-5)
-    stack = hollow(settings.family_config(mixers.CONFIGS[family]).build)
-    for saved, layer in zip(layers, stack.layers, strict=True):
-        mixers.fill(saved, layer, settings)
+    mixing = [layer for layer in layers if "mixer.up_proj.weight" not in layer]
+    if not mixing:
+        raise UnknownParts("none of its layers is a Mamba mixer.")
+    firsts: dict[str, StackConfig] = {}
+    configs = {layer: _layer_config(layer, settings, layout, firsts) for layer in mixing}
+    family, first = next(iter(firsts.items()))
+    stack = hollow(first.model_copy(update={"n_layers": 0}).build)
+    for saved in layers:
+        config = configs.get(saved)
+        layer = hollow(config.build_layer) if config else _feed_forward(saved, first, settings)
+        stack.layers.append(mixers.fill(saved, layer, settings))
     if settings.values.get("mup"):
         stack.norm_f = _unweighted(stack.norm_f)
     root.under("norm_f.").fill(stack.norm_f)
-    return stack
+    for name in settings.values.keys() & LAYER_SIZES:
+        sizes = [getattr(config, name, None) for config in configs.values()]
+        if len(set(sizes)) > 1:
+            settings.values[name] = sizes
+    return stack, family
+
+
+def _layer_config(
+    layer: Weights, settings: Settings, layout: str, firsts: dict[str, StackConfig]
+) -> StackConfig:
+    """A layer has its own sizes, but the parts of the first of its family, so a lost key shows."""
+    family = mixers.read_mixer(layer.under("mixer."), settings, layout)
+    has_mlp = layer.find(r"mlp\.") or any(first.d_mlp for first in firsts.values())
+    settings.known(d_mlp=layer.shape("mlp.fc2.weight", 2)[1] if has_mlp else 0)
+    config = settings.family_config(mixers.CONFIGS[family])
+    sizes = config.model_dump(include=set(LAYER_SIZES))
+    return firsts.setdefault(family, config).model_copy(update=sizes)
+
+
+def _feed_forward(saved: Weights, config: StackConfig, settings: Settings) -> Layer:
+    settings.choose("mlp_hidden_act", Literal["relu2"], "relu2")
+    d_mlp, bias = saved.shape("mixer.up_proj.weight", 2)[0], "mixer.up_proj.bias" in saved
+    return hollow(Layer, config, hollow(SquaredReluMLP, config.d_model, d_mlp, bias))
 
 
 def _unweighted(norm: nn.Module) -> nn.Module:
@@ -107,6 +135,8 @@ def build_mixer(weights: Weights, settings: Settings, layout: str) -> tuple[nn.M
     """A mixer on its own, and its family."""
     family = mixers.read_mixer(weights, settings, layout)
     mixer = hollow(settings.family_config(mixers.CONFIGS[family]).build_mixer)
+    if settings.config.values.get("model_type") == "falcon_h1":
+        return weights.fill(mixer, mixers.falcon_h1_projections(weights, settings)), family
     return mixers.fill(weights, mixer, settings), family
 
 

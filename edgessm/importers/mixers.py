@@ -4,8 +4,10 @@ import math
 import re
 
 import torch
+from torch import Tensor
 
 from edgessm.errors import CheckpointError
+from edgessm.importers.configs import HYBRIDS
 from edgessm.importers.settings import Choice, NonNegative, Positive, Settings
 from edgessm.importers.weights import Module, Weights
 from edgessm.models.mamba1 import Mamba1Config
@@ -19,6 +21,8 @@ CONFIGS: dict[str, type[StackConfig]] = {
     "mamba2": Mamba2Config,
     "mamba3": Mamba3Config,
 }
+FiveFactors = tuple[float, float, float, float, float]
+ALWAYS_GROUPED = ("falcon_h1", "nemotron_h", "zamba2")  # their norms, in every version
 GROUPED_NORM_SINCE = (5, 27)  # the first transformers known to normalize by group on every device
 
 
@@ -48,6 +52,21 @@ def fill(weights: Weights, module: Module, settings: Settings) -> Module:
         if weightless and re.fullmatch(weightless, key)
     }
     return weights.fill(module, ones)
+
+
+def falcon_h1_projections(mixer: Weights, settings: Settings) -> dict[str, Tensor]:
+    """FalconH1 scales its input and the five parts of `in_proj`. Fold that into the weights."""
+    d_model, d_ssm = settings.values["d_model"], settings.values["d_ssm"]
+    states = settings.values["ngroups"] * settings.values["d_state"]
+    sizes = torch.tensor([d_ssm, d_ssm, states, states, d_ssm // settings.values["headdim"]])
+    factors = settings.assume("ssm_multipliers", FiveFactors, (1.0,) * 5)
+    scale = torch.tensor(factors).repeat_interleave(sizes)
+    weight = mixer.take("in_proj.weight", len(scale), d_model) * scale[:, None]
+    parts = {"in_proj.weight": weight * settings.assume("ssm_in_multiplier", float, 1.0)}
+    for key, factor in (("in_proj.bias", scale), ("out_proj.bias", torch.ones(d_model))):
+        # Either projection may have a bias without the other.
+        parts[key] = factor * (mixer.take(key, len(factor)) if key in mixer else 0)
+    return parts
 
 
 def read_core(mixer: Weights, settings: Settings) -> None:
@@ -100,9 +119,10 @@ def _read_mamba2(mixer: Weights, settings: Settings, layout: str) -> None:
     ngroups = _read_groups(settings, heads, group_states, 8 if layout == "transformers" else 1)
     settings.assume("dt_limit", StepLimits, None)
     settings.assume("norm_eps", Positive, 1e-5)
-    if rmsnorm and layout != "transformers":
+    model_type = settings.config.values.get("model_type")
+    if rmsnorm and (layout != "transformers" or model_type in HYBRIDS):
         settings.choose("norm_before_gate", bool, False)
-    if rmsnorm and ngroups > 1 and layout == "transformers":
+    if rmsnorm and ngroups > 1 and layout == "transformers" and model_type not in ALWAYS_GROUPED:
         version = re.findall(r"\d+", settings.stated("transformers_version", str) or "")
         # Earlier, its CUDA kernels normalized by group and its CPU code did not.
         earlier = version and tuple(map(int, version[:2])) < GROUPED_NORM_SINCE

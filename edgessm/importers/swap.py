@@ -15,6 +15,8 @@ from edgessm.importers.weights import Weights
 LIBRARIES = {
     **dict.fromkeys(("Mamba", "Mamba2", "Mamba3"), "mamba_ssm"),
     **dict.fromkeys(("MambaMixer", "Mamba2Mixer", "FalconMambaMixer"), "transformers"),
+    **dict.fromkeys(("BambaMixer", "FalconH1Mixer", "GraniteMoeHybridMambaLayer"), "transformers"),
+    **dict.fromkeys(("NemotronHMamba2Mixer", "Zamba2MambaMixer"), "transformers"),
     "MambaBlock": "mambapy",
 }
 
@@ -68,11 +70,29 @@ def _replacement(name: str, mixer: nn.Module, overrides: Mapping[str, object]) -
 def _attributes(mixer: nn.Module) -> dict[str, Any]:
     """A live mixer's attributes, and those of its config, serve as the config of its weights."""
     config = getattr(mixer, "config", None)
-    values = flatten(getattr(config, "__dict__", {})) | flatten(vars(mixer))
-    values["model_type"] = getattr(config, "model_type", None)
+    model_type = getattr(config, "model_type", None)
+    values = flatten(getattr(config, "__dict__", {}) | {"model_type": model_type})
+    values |= flatten(vars(mixer))
+    norm = getattr(mixer, "norm", None)
+    if hasattr(mixer, "mup_vector"):
+        values |= _falcon_h1_attributes(mixer)
+    if eps := getattr(norm, "variance_epsilon", None):
+        values["norm_eps"] = eps
     values["hidden_act"] = values.get("activation", "silu")
-    values["grouped_norm"] = hasattr(getattr(mixer, "norm", None), "group_size")
+    values["grouped_norm"] = hasattr(norm, "group_size")
     return values
+
+
+def _falcon_h1_attributes(mixer: Any) -> dict[str, Any]:
+    """This mixer keeps no config. Its multipliers are a vector over z, x, B, C and the step."""
+    width, states = mixer.intermediate_size, mixer.groups_time_state_size
+    starts = [0, width, 2 * width, 2 * width + states, -1]
+    return {
+        "model_type": "falcon_h1",
+        "bias": None,
+        "ssm_multipliers": mixer.mup_vector.flatten()[starts].tolist(),
+        "norm_before_gate": getattr(mixer.norm, "norm_before_gate", False),
+    }
 
 
 def _only_the_input(

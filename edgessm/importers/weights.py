@@ -13,6 +13,14 @@ from edgessm.errors import CheckpointError
 Module = TypeVar("Module", bound=nn.Module)
 
 
+class UnknownParts(CheckpointError):
+    """The checkpoint is sound, but has layers that no importer builds."""
+
+
+class CannotStream(UnknownParts):
+    """Those layers have no state of fixed size, so no module of the user's would help."""
+
+
 class Weights:
     """The tensors below one prefix. Messages give their full names."""
 
@@ -24,6 +32,10 @@ class Weights:
 
     def under(self, prefix: str) -> "Weights":
         return Weights(self._tensors, self.prefix + prefix, self._used)
+
+    def untouched(self) -> "Weights":
+        """The same tensors, with none of them taken yet."""
+        return Weights(self._tensors, self.prefix)
 
     def children(self) -> list["Weights"]:
         """The modules directly below."""
@@ -99,9 +111,8 @@ class Weights:
 
     def check_used(self) -> None:
         if unused := [self.prefix + key for key in self if self.prefix + key not in self._used]:
-            raise CheckpointError(
-                f"unused keys: {summarize(unused)}. The model has parts that this layout lacks. "
-                "Take out its state-space layers with --prefix, or export your own module."
+            raise UnknownParts(
+                f"unused keys: {summarize(unused)}. The model has parts that this layout lacks."
             )
 
     def _get(self, key: str) -> Tensor:

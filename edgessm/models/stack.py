@@ -45,11 +45,23 @@ class GatedMLP(nn.Module):
         return self.fc2(value * F.silu(gate))
 
 
+class SquaredReluMLP(nn.Module):
+    """NemotronH's feed-forward layer, which takes a mixer's place."""
+
+    def __init__(self, d_model: int, d_mlp: int, bias: bool) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(d_model, d_mlp, bias=bias)
+        self.down_proj = nn.Linear(d_mlp, d_model, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.relu(self.up_proj(x)).square())
+
+
 class Layer(nn.Module):
-    def __init__(self, config: StackConfig) -> None:
+    def __init__(self, config: StackConfig, mixer: nn.Module | None = None) -> None:
         super().__init__()
         self.norm = config.build_norm()
-        self.mixer = config.build_mixer()
+        self.mixer = config.build_mixer() if mixer is None else mixer
         self.norm2 = config.build_norm() if config.d_mlp else nn.Identity()
         self.mlp = GatedMLP(config.d_model, config.d_mlp) if config.d_mlp else None
 

@@ -24,3 +24,10 @@ def save(tmp_path):
         return tmp_path / "model.pt"
 
     return write
+
+
+@pytest.fixture
+def seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

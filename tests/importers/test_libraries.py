@@ -10,6 +10,7 @@ from mambapy import mamba as mambapy
 from edgessm import nn
 from edgessm.errors import EdgessmError
 from edgessm.importers import load_model, swap_mixers
+from tests.importers.checks import assert_close, shaken
 
 SIZES = {"vocab_size": 11, "hidden_size": 6, "num_hidden_layers": 2, "state_size": 5}
 MAMBA2 = {"head_dim": 3, "num_heads": 4, "n_groups": 2, "chunk_size": 4}
@@ -20,22 +21,7 @@ LANGUAGE_MODELS = {
 }
 TOKENS = torch.arange(18).view(2, 9) * 7 % 11
 
-
-@pytest.fixture(autouse=True)
-def seeded_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-def shaken(module):
-    for parameter in module.parameters():
-        parameter += 0.2 * torch.randn_like(parameter)
-    return module.eval()
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * expected.abs().max())
+pytestmark = pytest.mark.usefixtures("seeded_without_gradients")
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
@@ -137,3 +123,19 @@ def test_cleanumamba(public_data):
     assert_close(load_model(path, prefix="tsfm_Mamba_layers").model(x=x)["y"], expected)
     with pytest.raises(EdgessmError, match=r"--prefix tsfm_Mamba_layers\."):
         load_model(path)
+
+
+def test_layers_may_differ_in_width(save):
+    sizes = [(8, 3, 2), (5, 7, 1), (12, 2, 4)]  # channels, states, rank of the step
+    layers = torch.nn.ModuleList()
+    for channels, states, rank in sizes:
+        config = mambapy.MambaConfig(d_model=6, n_layers=1, d_state=states, dt_rank=rank)
+        config.d_inner = channels
+        layers.append(shaken(mambapy.ResidualBlock(config)))
+    x, weights = torch.randn(2, 9, 6), layers.state_dict(prefix="layers.")
+    loaded = load_model(save(weights))
+    assert_close(loaded.model(x=x)["y"], torch.nn.Sequential(*layers)(x))
+    assert loaded.settings["d_state"] == [3, 7, 2]
+    del weights["layers.1.mixer.conv1d.bias"]  # only sizes may differ
+    with pytest.raises(EdgessmError, match=r"missing keys: layers\.1\.mixer\.conv1d\.bias"):
+        load_model(save(weights))
