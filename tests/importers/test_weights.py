@@ -73,7 +73,7 @@ def test_a_language_model_needs_its_ends(key, load_changed):
     ("keys", "message"),
     [
         ("layers.0.mixer.A_log layers.1.mixer.o_proj.weight", r"layers \[1\] attend"),
-        ("a.gated.A_log a.gated.in_proj_qkvz.weight b.weight", "For another model"),
+        ("a.gated.A_log a.gated.in_proj_qkvz.weight b.weight", r"are known\. To export it whole"),
     ],
 )
 def test_hybrids_are_refused_for_what_they_are(keys, message, tmp_path):
