@@ -24,6 +24,10 @@ class DataError(EdgessmError):
     """An event file cannot be read, or does not fit the model."""
 
 
+class DataWarning(UserWarning):
+    """Events may not be what the model expects, though nothing proves it."""
+
+
 class ExportError(EdgessmError):
     """A model cannot be turned into an engine."""
 

@@ -1,4 +1,4 @@
-"""Counts, times, sizes and energies, as people write them."""
+"""Names, counts, times, sizes and energies, as people write them."""
 
 import math
 import re
@@ -20,8 +20,10 @@ class Units(NamedTuple):
         return f"{rounded / self.shown[unit]:,.4g} {unit}"
 
     def read(self, given: str | float, option: str) -> float:
-        factors = {_plain(unit): x for unit, x in (self.shown | self.also_read | {"": 1}).items()}
-        found = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d+)?) ?(\D*)", _plain(str(given)))
+        factors = {
+            _plain_unit(unit): x for unit, x in (self.shown | self.also_read | {"": 1}).items()
+        }
+        found = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d+)?) ?(\D*)", _plain_unit(str(given)))
         value = float(found[1]) * factors.get(found[2], 0) if found else 0
         if not 0 < value < math.inf:
             raise EdgessmError(
@@ -35,7 +37,12 @@ def check_count(option: str, value: object, least: int, most: float = 1e18) -> N
         raise EdgessmError(f"{option} {value}: pass a whole number, {least} or more.")
 
 
-def _plain(text: str) -> str:
+def plain(name: str) -> str:
+    """A column's name without the differences that people do not mean."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _plain_unit(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().lower().replace("μ", "u")
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -27,7 +28,7 @@ from edgessm.cli import (
     tune,
     verify,
 )
-from edgessm.errors import CheckError, EdgessmError
+from edgessm.errors import CheckError, EdgessmError, printable
 from edgessm.targets.packages import installed_version, naming_missing_packages
 
 CLOSED_PIPE = 141  # 128 + SIGPIPE
@@ -74,6 +75,7 @@ def main() -> None:
     """Exit with 0 when done, 1 when a check fails, and 2 on bad input or a missing requirement."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has a µ
+    warnings.formatwarning = _worded
     try:
         with _exiting_as_signalled(), naming_missing_packages():
             app()
@@ -84,6 +86,11 @@ def main() -> None:
         if "--json" in sys.argv:  # a failed check is a result, and a script is waiting for it
             print(json.dumps({"passed": False, "reason": str(error)}))
         sys.exit(1)
+
+
+def _worded(message: Warning | str, category: type[Warning], *_: object, **__: object) -> str:
+    """Without the line of source that raised it."""
+    return f"edgessm: {printable(str(message))}\n"
 
 
 @contextmanager

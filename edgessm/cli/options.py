@@ -59,7 +59,7 @@ TimeColumn = Annotated[
 ]
 TypeColumn = Annotated[str | None, Option(help="The column of event types.")]
 XColumns = Annotated[str | None, Option(help="The feature columns, separated by commas.")]
-Key = Annotated[str | None, Option(help="The column that tells sequences apart.")]
+Key = Annotated[str | None, Option(help="The column that tells sequences apart, or none.")]
 TimeFormat = Annotated[str | None, Option(help="The layout of dates, such as '%d/%m/%Y %H:%M'.")]
 TimeScale = Annotated[float | None, Option(help="Multiply the file's times by this factor.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, where numbers leave it open.")]

@@ -16,6 +16,7 @@ OPTIONS = {
     "type": "--type-column",
     "x": "--x-columns",
 }
+NO_KEY = "none"  # as the key: the file is one stream, whatever its columns are called
 _FIELDS = {"sequence": "key", "time": "time", "type": "type", "x": "x"}
 
 
@@ -26,7 +27,7 @@ class Columns:
     time: str | Sequence[str] | None = None  # one column, or the date and the time of day
     type: str | None = None
     x: str | Sequence[str] | None = None
-    key: str | None = None  # tells sequences apart
+    key: str | None = None  # tells sequences apart; "none" for a single one
     time_format: str | None = None  # in strftime's notation, for dates that are not ISO 8601
     time_scale: float | None = None  # multiplies times
     decimal: str | None = None  # "." or ","; the other one then groups thousands
@@ -79,6 +80,8 @@ class Columns:
 
     def sought(self, role: str) -> list[str]:
         """The names that may stand for a role in a file."""
+        if role == "sequence" and self.is_keyless:
+            return []
         return [role, *(self.given(role) or _names(self.remembered, role))]
 
     def settled(self, has_column: Callable[[str], object]) -> "Columns":
@@ -93,6 +96,10 @@ class Columns:
             and taken.isdisjoint(names)
         }
         return replace(self, **recalled)
+
+    @property
+    def is_keyless(self) -> bool:
+        return (self.key or self.remembered.key) == NO_KEY
 
     @property
     def time_factor(self) -> float:

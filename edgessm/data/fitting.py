@@ -1,18 +1,32 @@
 """Putting events in the terms of one model."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from edgessm.data import values
 from edgessm.data.events import Events, distinct
-from edgessm.data.table import listed, plain
+from edgessm.data.keys import check_key
+from edgessm.data.table import listed
 from edgessm.data.time_units import check_unit
-from edgessm.errors import DataError
-from edgessm.signature import Features, Ids, Signature, Timing
+from edgessm.errors import DataError, DataWarning
+from edgessm.signature import Features, Ids, Signature
+from edgessm.units import plain
 
 
-def fit_to(events: Events, signature: Signature, *, whole_file: bool = True) -> Events:
+def _warn(doubt: str) -> None:
+    warnings.warn(doubt, DataWarning, stacklevel=3)
+
+
+def fit_to(
+    events: Events,
+    signature: Signature,
+    *,
+    whole_file: bool = True,
+    on_doubt: Callable[[str], object] = _warn,
+) -> Events:
     """The same events, with the model's ids and its order of features. Other columns are kept.
 
     Only a `whole_file` can show that a column or the unit of time is the wrong one.
@@ -21,8 +35,11 @@ def fit_to(events: Events, signature: Signature, *, whole_file: bool = True) -> 
         events = _fit_ids(events, signature.ids, whole_file)
     if signature.features:
         events = _fit_features(events, signature.features)
-    if signature.timing and whole_file:
-        check_times(events, signature.timing)
+    if whole_file:
+        if events.table:
+            check_key(events.table, signature)
+        if doubt := check_times(events, signature):
+            on_doubt(doubt)
     return events
 
 
@@ -100,7 +117,8 @@ def _features_by_name(events: Events, wanted: tuple[str, ...]) -> np.ndarray | N
     return x
 
 
-def check_times(events: Events, timing: Timing) -> None:
-    if not events.columns.keys() & {"time", "gap"}:
+def check_times(events: Events, signature: Signature) -> str | None:
+    """Refuse times that are missing or in another unit. Gives any doubt that remains."""
+    if signature.timing and not events.columns.keys() & {"time", "gap"}:
         raise _missing(events, "a time for each event", "--time-column")
-    check_unit(events, timing)
+    return check_unit(events, signature)

@@ -1,6 +1,7 @@
 """Finding and reading the files that a DATA argument stands for."""
 
 import re
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from edgessm.data.assemble import assemble
 from edgessm.data.columns import Columns
 from edgessm.data.events import Events
 from edgessm.data.formats import BY_SUFFIX, read_table
+from edgessm.data.keys import with_checked_key
 from edgessm.data.run_config import configured_files, is_run_config
 from edgessm.data.splitting import Splits, complete, with_shared_names
 from edgessm.data.table import listed
@@ -25,7 +27,8 @@ def read_events(
 ) -> Events:
     """Read an event file, `-` for standard input, or one split of a data set."""
     columns = columns or Columns()
-    return assemble(read_table(_event_file(Path(path), split), columns, split), columns)
+    events = assemble(read_table(_event_file(Path(path), split), columns, split), columns)
+    return replace(events, table=events.table and with_checked_key(events.table))
 
 
 def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Splits:

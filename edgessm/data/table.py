@@ -1,7 +1,6 @@
 """A file's rows as they were written. Every format is read into this one shape."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import polars as pl
 
 from edgessm.data.columns import OPTIONS, ROLES, Columns
 from edgessm.errors import DataError
+from edgessm.units import plain
 
 REPEATED = "{} (repeat {})"  # what a reader calls a column whose name is taken
 
@@ -85,7 +85,7 @@ class Table:
     def with_roles(self, options: Columns) -> "Table":
         """Settle which columns play which part. A column that the user named plays no other."""
         options = options.settled(self.find)
-        wanted = [role for role in ROLES if role not in options.ignored]
+        wanted = [role for role in ROLES if role not in options.ignored and options.sought(role)]
         roles = {
             role: [self.require(name, OPTIONS[role]) for name in options.given(role)]
             for role in wanted
@@ -93,7 +93,7 @@ class Table:
         taken = {name for names in roles.values() for name in names}
         taken -= {name for name in roles.get("x", ()) if plain(name) == "time"}  # it may be both
         for role in wanted:
-            roles[role] = roles[role] or [n for n in self._named_as(role) if n not in taken]
+            roles[role] = roles[role] or [n for n in self.named_as(role) if n not in taken]
         for role, rival in ("time", "gap"), ("type", "token"):
             if roles.get(role):
                 roles[rival] = []
@@ -101,7 +101,7 @@ class Table:
             self, roles={r: names for r, names in roles.items() if names}, options=options
         )
 
-    def _named_as(self, role: str) -> list[str]:
+    def named_as(self, role: str) -> list[str]:
         """The column named like a role or, for a vector, those named like x0, x1 and so on."""
         if found := self.find(role):
             return [found]
@@ -111,11 +111,6 @@ class Table:
             if role in ("x", "y") and (match := re.fullmatch(rf"{role}(\d{{1,9}})", plain(name)))
         ]
         return [self.require(name, "--x-columns") for _, name in sorted(numbered)]
-
-
-def plain(name: str) -> str:
-    """A column's name without the differences that people do not mean."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def roles_by_name(options: Columns) -> dict[str, str]:

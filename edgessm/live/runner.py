@@ -165,8 +165,8 @@ class Runner:
 
     def _judge(self) -> None:
         if self._sample:
-            if timing := self._engine.signature.timing:
-                check_times(self._sample.as_events(), timing)
+            if doubt := check_times(self._sample.as_events(), self._engine.signature):
+                self._notify(Notice("note", doubt))
             self._sample, self._judged = None, True
 
     def _warm_up(self) -> None:

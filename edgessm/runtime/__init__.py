@@ -27,7 +27,9 @@ def load(bundle: str | PathLike[str], backend: str = "native") -> Engine:
     """
     if not isinstance(bundle, str | PathLike):
         raise BundleError(f"Pass the path of a bundle's folder, not {type(bundle).__name__}.")
-    return start(Path(bundle), open_bundle(Path(bundle)), backend)
+    engine = start(Path(bundle), open_bundle(Path(bundle)), backend)
+    engine.awaits_review = True
+    return engine
 
 
 def start(folder: Path, manifest: Manifest, backend: str) -> Engine:

@@ -14,7 +14,7 @@ from edgessm.clock import Clock
 from edgessm.errors import EdgessmError, EventError, PolicyError, StateError
 from edgessm.meaning import REPORT
 from edgessm.runtime.finite import FiniteTest
-from edgessm.runtime.inputs import Checked, check_events, check_gap
+from edgessm.runtime.inputs import MIN_REVIEWED_EVENTS, Checked, check_events, check_gap, review
 
 if TYPE_CHECKING:
     from edgessm.runtime.streams import Streams
@@ -27,6 +27,7 @@ class Engine(ABC):
 
     backend: ClassVar[str]
     runs_policies: ClassVar[bool] = False
+    awaits_review = False  # whether its first long run should warn of a doubtful unit or stream
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         if manifest.policy and not self.runs_policies:
@@ -94,6 +95,9 @@ class Session(ABC):
         if events.length:
             self._run(events, rows)
         outputs = {name: x.copy() for name, x in split(rows, self.engine.outputs).items()}
+        if self.engine.awaits_review and events.length >= MIN_REVIEWED_EVENTS:
+            self.engine.awaits_review = False
+            review(self.engine.signature, events, self.engine.manifest.meaning.by_role(outputs))
         return outputs if events.unknown is None else outputs | {"unknown": events.unknown}
 
     def peek(self, gap: float) -> Outputs:

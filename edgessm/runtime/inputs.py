@@ -1,16 +1,30 @@
 """Checks events before any of them touches a session, and says what is wrong with one."""
 
 import unicodedata
+import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from datetime import date, datetime, timedelta, timezone
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from edgessm.clock import Clock, Ticks, advance, gaps_since
-from edgessm.errors import EventError
+from edgessm.errors import DataWarning, EventError
 from edgessm.signature import Features, Ids, Signature, Timing
+from edgessm.time_checks import (
+    MAX_DATE_SECONDS,
+    MIN_LEAP,
+    doubt_about_alarms,
+    doubt_about_gaps,
+    float32_limit,
+    float32_reason,
+    in_finer_unit,
+    model_ticks,
+)
+from edgessm.units import plain
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+MIN_REVIEWED_EVENTS, MAX_REVIEWED_EVENTS = 50, 10_000
 
 
 class Checked(NamedTuple):
@@ -28,6 +42,8 @@ def check_events(signature: Signature, clock: Clock, given: Mapping[str, Any]) -
     if not signature.timing or not events.length:
         return events
     name = "time" if "time" in events.columns else "gap"
+    if name == "time":
+        _refuse_finer_unit(signature, events.columns[name], clock.last_time)
     return events._replace(ticks=_ticks(signature.timing, clock, name, events.columns[name]))
 
 
@@ -52,7 +68,62 @@ def check_gap(timing: Timing, gap: Any) -> float:
     return float(gaps[0])
 
 
+class TimeLimits(dict[type, float]):
+    """For each type of number, the time below which an event needs only the engine's own checks."""
+
+    def __init__(self, signature: Signature) -> None:
+        if timing := signature.timing:
+            self._narrow = self[np.float32] = float32_limit(timing)
+            wide = MAX_DATE_SECONDS * (model_ticks(signature) or 1)
+            self.update(dict.fromkeys((float, int, np.float64, np.int64), wide))
+
+    def admit(self, time: Any) -> None:
+        """Let later times like this one through. It has passed every check."""
+        given = as_array("time", time)
+        if given.dtype.kind in "iuf":
+            wide = max(MAX_DATE_SECONDS, MIN_LEAP * float(given))
+            self[time.__class__] = self._narrow if _is_narrow(given) else wide
+
+
+def review(signature: Signature, events: Checked, by_role: Mapping[str, np.ndarray]) -> None:
+    """Warn if the start of a run suggests another unit of time, or a mix of streams."""
+    if (times := events.columns.get("time")) is None:
+        return
+    anomaly = by_role.get("anomaly", np.empty(0))[:MAX_REVIEWED_EVENTS].ravel()
+    gaps = np.diff(times[:MAX_REVIEWED_EVENTS])
+    if doubt := doubt_about_gaps(signature, gaps) or doubt_about_alarms(anomaly):
+        warnings.warn(doubt, DataWarning, stacklevel=3)
+
+
+def by_name(features: Features | None, x: Any) -> Any:
+    """Features in the model's order, where a data frame, one of its rows or a dict names them."""
+    if features and isinstance(x, list | tuple) and x and _names_of(x[0]):
+        return [by_name(features, row) for row in x]
+    if not features or not (names := _names_of(x)):
+        return x
+    wanted = features.labels or [f"x{at}" for at in range(features.count)]
+    spelled = {plain(str(name)): name for name in names}
+    found = [name if name in names else spelled.get(plain(name)) for name in wanted]
+    if None not in found:
+        return np.stack([as_array("x", x[name]) for name in found], axis=-1)
+    in_place = all(name in (None, given) for name, given in zip(found, names, strict=False))
+    if isinstance(x, Mapping) or (features.labels and any(found)) or not in_place:
+        raise EventError(
+            f"x has the features {names}, but the model reads {list(wanted)}. "
+            "Rename them, or pass a plain array in the model's order."
+        )
+    return x
+
+
+def _names_of(x: Any) -> list[Any]:
+    if isinstance(x, np.ndarray | np.void):
+        return list(x.dtype.names or ())
+    names = x.keys() if hasattr(x, "keys") else getattr(x, "columns", ())  # pandas; Polars
+    return list(names)
+
+
 def _columns(signature: Signature, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    given = {**given, "x": by_name(signature.features, given["x"])} if "x" in given else given
     columns = {name: _array(name, value) for name, value in given.items() if value is not None}
     wanted: list[str] = [signature.ids.name] if signature.ids else []
     wanted += ["x"] * bool(signature.features) + ["time or gap"] * bool(signature.timing)
@@ -138,13 +209,38 @@ def _features(features: Features, values: np.ndarray) -> np.ndarray:
 
 
 def _times(timing: Timing, name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype == object and values.size and isinstance(values[0], date | timedelta):
+        values = np.array([_as_numpy_time(name, value) for value in values.tolist()])
     if values.dtype.kind == ("M" if name == "time" else "m"):
         if timing.unit != "s":
             raise EventError(f"This model was not trained on dates. Pass {name} as a number.")
         values = (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
+    if name == "time" and _is_narrow(values):
+        coarse = np.isfinite(values) & (np.abs(values, dtype=float) >= float32_limit(timing))
+        _refuse(coarse, name, values, float32_reason(values[coarse][0]) if coarse.any() else "")
     values = _numbers(name, values).astype(np.float64, copy=False)
     _refuse(~np.isfinite(values), name, values, "is not finite")
     return values
+
+
+def _as_numpy_time(name: str, value: Any) -> np.datetime64 | np.timedelta64:
+    """A date without a zone counts as UTC, as in a file."""
+    if not isinstance(value, date if name == "time" else timedelta):
+        raise EventError(f"{name} must hold numbers, not {value!r}.")
+    if hasattr(value, "to_numpy"):  # pandas' own, which have nanoseconds and may be missing
+        return cast(np.datetime64, value.to_numpy())
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(timezone.utc).replace(tzinfo=None)
+    return np.datetime64(value, "us") if isinstance(value, date) else np.timedelta64(value, "us")
+
+
+def _is_narrow(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and values.dtype.itemsize < 8
+
+
+def _refuse_finer_unit(signature: Signature, times: np.ndarray, last_time: float) -> None:
+    for at, reason in in_finer_unit(signature, times, last_time).items():
+        raise EventError(f"time {times[at]:.15g} {reason}.", at if len(times) > 1 else None)
 
 
 def _ticks(timing: Timing, clock: Clock, name: str, values: np.ndarray) -> Ticks:

@@ -14,7 +14,7 @@ from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import C_PROJECT, TWIN, WEIGHTS, Manifest
 from edgessm.errors import BundleError, StateError
 from edgessm.runtime.engine import Engine, Outputs, Session, aligned_bytes, split, width
-from edgessm.runtime.inputs import Checked
+from edgessm.runtime.inputs import Checked, TimeLimits
 from edgessm.runtime.streams import Refusals, Streams
 from edgessm.signature import Signature
 from edgessm.targets.compiler import build_library, library_name
@@ -111,7 +111,9 @@ class NativeSession(Session):
         self._needed = _ID * bool(signature.ids) + _TIME * bool(signature.timing)
         if signature.features:
             self._needed += _FEATURES
+            self._features = signature.features.count
             self._x = np.frombuffer(engine.ffi.buffer(self._event.x), np.float32)
+        self._time_limits = TimeLimits(signature)
         self._row = np.empty(width(engine.outputs), np.float32)
         self._copiers = [(name, x.copy) for name, x in split(self._row, engine.outputs).items()]
         self._stream = (engine.model, engine.pointer(self.state))
@@ -137,19 +139,24 @@ class NativeSession(Session):
                 event.type, given = index(type), _ID
             if token is not None:
                 event.token, given = index(token), _ID
-            if x is not None and len(x) == len(self._x):
+            if x is not None and len(x) == self._features and not hasattr(x, "keys"):
                 self._x[:] = x
                 given += _FEATURES
             if time is not None:
-                event.time, event.time_is_gap = time + 0.0, 0
+                if not time < self._time_limits[time.__class__]:
+                    raise ValueError
+                event.time, event.time_is_gap = time, 0
                 given += _TIME
             if gap is not None:
                 event.time, event.time_is_gap = gap + 0.0, 1
                 given += _TIME
-        except (AttributeError, TypeError, ValueError, OverflowError):
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             given = 0
         if given != self._needed or others or self._step():
-            return super().step(type=type, token=token, x=x, time=time, gap=gap, **others)
+            outputs = super().step(type=type, token=token, x=x, time=time, gap=gap, **others)
+            if time is not None:
+                self._time_limits.admit(time)
+            return outputs
         outputs = {}
         for name, copy in self._copiers:
             outputs[name] = copy()

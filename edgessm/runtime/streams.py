@@ -9,7 +9,15 @@ from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock, Ticks
 from edgessm.errors import EdgessmError, EventError
 from edgessm.runtime.engine import Engine, Outputs, split, width
-from edgessm.runtime.inputs import LARGEST_FLOAT32, Checked, as_array, check_events, check_values
+from edgessm.runtime.inputs import (
+    LARGEST_FLOAT32,
+    Checked,
+    as_array,
+    by_name,
+    check_events,
+    check_values,
+)
+from edgessm.time_checks import MAX_DATE_SECONDS, MIN_LEAP, in_finer_unit
 
 Refusals = dict[int, str]  # why an event was not taken, by its index
 
@@ -57,7 +65,7 @@ class Streams:
         if stream.shape != (events.length,):
             raise EventError(f"Name one stream for each of the {events.length} events.")
         rows = np.empty((events.length, width(self.engine.outputs)), np.float32)
-        refused = self._feed(self._known(stream), events.columns, rows) if events.length else {}
+        refused = self._screened_feed(self._known(stream), events, rows) if events.length else {}
         rows[list(refused)] = np.nan
         return Fed(self._outputs(rows, events.unknown), refused)
 
@@ -74,6 +82,24 @@ class Streams:
     def load(self, stream: int, saved: bytes) -> None:
         state = unpack_session(self.engine.manifest.fingerprint, saved, self.engine.state_bytes)
         self.states()[self._known(stream)] = np.frombuffer(state, np.uint8)
+
+    def _screened_feed(self, stream: np.ndarray, events: Checked, rows: np.ndarray) -> Refusals:
+        """An engine would take a Unix time in the wrong unit, and then refuse all right ones."""
+        times, columns = events.columns.get("time"), events.columns
+        if times is None or not (wrong := self._in_finer_unit(stream, times)):
+            return self._feed(stream, columns, rows)
+        kept = np.delete(np.arange(len(stream)), list(wrong))
+        taken, columns = rows[kept], {name: x[kept] for name, x in columns.items()}
+        refused = self._feed(stream[kept], columns, taken) if len(kept) else {}
+        rows[kept] = taken
+        reasons = {at: f"time {times[at]:.15g} {reason}." for at, reason in wrong.items()}
+        return dict(sorted((reasons | {int(kept[at]): x for at, x in refused.items()}).items()))
+
+    def _in_finer_unit(self, stream: np.ndarray, times: np.ndarray) -> Refusals:
+        if times.max() < MAX_DATE_SECONDS:
+            return {}
+        latest = np.fmax.reduce(self._clocks()[stream, 0])
+        return in_finer_unit(self.engine.signature, times, latest)
 
     def _feed(self, stream: np.ndarray, columns: Outputs, rows: np.ndarray) -> Refusals:
         """Lend each state in turn to one session."""
@@ -118,7 +144,8 @@ class Streams:
         for name, values in columns.items():
             if values is None:
                 continue
-            arrays[name] = as_array(name, values)
+            named = by_name(self.engine.signature.features, values) if name == "x" else values
+            arrays[name] = as_array(name, named)
             if arrays[name].ndim != axes + (name == "x") or len(arrays[name]) != len(self):
                 wanted = [str(len(self)), *["events"] * (axes - 1), *["features"] * (name == "x")]
                 raise EventError(f"{name} must be [{', '.join(wanted)}], not {arrays[name].shape}.")
@@ -158,6 +185,8 @@ class Streams:
         timing = self.engine.signature.timing
         limit = np.inf if timing is None or timing.max_time is None else timing.max_time
         plain = (gaps >= 0) & (gaps <= LARGEST_FLOAT32) & (elapsed >= 0) & (elapsed <= limit)
+        if name == "time":
+            plain &= (values < MAX_DATE_SECONDS) | (values / MIN_LEAP < joined[:, :-1])
         restarted, last_time = np.zeros(gaps.shape, bool), times[:, -1].copy()
         for at in np.flatnonzero(~plain.all(axis=1)).tolist():
             ticks = self._check_stream(at, given).ticks

@@ -16,10 +16,11 @@ from edgessm.data.results import ResultLayout
 from edgessm.data.writing import is_csv, write_table, writer_for
 from edgessm.errors import DataError, EventError
 from edgessm.files import is_among
-from edgessm.live.settings import Live, Notify, print_notice
+from edgessm.live.settings import Live, Notice, Notify, print_notice
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import joined, part_of
+from edgessm.time_checks import doubt_about_alarms
 from edgessm.workflows.recording import RecordedSequences, check_own_file, recording
 
 CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
@@ -56,17 +57,25 @@ def run(
     check_own_file("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
     settings = Live(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
     engine = load(Path(bundle), backend=backend)
-    signature = engine.signature
-    stream = fit_to(read_events(events, (columns or Columns()).only_for(signature)), signature)
+    signature, engine.awaits_review = engine.signature, False  # the whole file gets one
+    stream = read_events(events, (columns or Columns()).only_for(signature))
+    stream = fit_to(stream, signature, on_doubt=lambda doubt: notify(Notice("note", doubt)))
     as_text = output is not None and is_csv(Path(output))
     layout = ResultLayout(stream, signature, engine.outputs, typed=not as_text)
+    anomalies = [np.empty(0, np.float32)]
+
+    def review(outputs: Outputs) -> None:
+        anomalies.extend(outputs[x].ravel() for x in engine.manifest.meaning.having("anomaly"))
+
     with recording(engine, settings, columns, notify) as recorder:
         sequences = RecordedSequences(recorder, stream) if recorder else _Sequences(engine, stream)
-        parts, table = _parts(sequences.run, stream, layout), None
+        parts, table = _parts(sequences.run, stream, layout, review), None
         if output is None:
             table = pl.concat(parts)
         else:
             write_table(parts, Path(output))
+    if doubt := doubt_about_alarms(np.concatenate(anomalies)):
+        notify(Notice("note", f"{stream.source}: {doubt}"))
     return RunResult(
         len(stream),
         len(stream.bounds) - 1,
@@ -99,7 +108,10 @@ class _Sequences:
 
 
 def _parts(
-    run: Callable[[slice, bool], Outputs], events: Events, layout: ResultLayout
+    run: Callable[[slice, bool], Outputs],
+    events: Events,
+    layout: ResultLayout,
+    review: Callable[[Outputs], None],
 ) -> Iterator[pl.DataFrame]:
     """The result, a bounded number of values at a time, however long or short the sequences."""
     starts = set(events.bounds.tolist())
@@ -114,4 +126,5 @@ def _parts(
             except EventError as error:
                 place = events.place(start + (error.index or 0))
                 raise DataError(f"{place}: {error.reason}") from error
-        yield layout.rows(first, last, joined(pieces))
+        review(outputs := joined(pieces))
+        yield layout.rows(first, last, outputs)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgessm.data import read_events, read_splits
+from edgessm.data import Columns, read_events, read_splits
 from edgessm.errors import DataError
 
 
@@ -50,7 +50,8 @@ def test_samples_that_each_start_at_zero_stay_whole(write):
 
 def test_dev_takes_a_share_of_every_class(write):
     write(table("sequence,x0,label", [(at, at, at % 2) for at in range(40)]), "set/train.csv")
-    splits = read_splits(write("sequence,x0,label\n0,0,0\n", "set/test.csv").parent)
+    folder = write("sequence,x0,label\n0,0,0\n", "set/test.csv").parent
+    splits = read_splits(folder, Columns(key="sequence"))
     assert sorted(splits.dev.columns["label"]) == [0, 0, 1, 1]
     assert (len(splits.train), len(splits.test)) == (36, 1)
 

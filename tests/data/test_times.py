@@ -79,7 +79,8 @@ def test_dates_as_bare_digits_are_never_taken_for_numbers(read, before, after, g
         fit_to(read(content), signature)
     advised = re.search(r"--time-format '(.*?)'", str(refusal.value))[1]
     assert fit_to(read(content, time_format=advised), signature).gaps().tolist() == [gap]
-    assert fit_to(read(content, time_scale=1), signature).columns["time"][0] == float(before)
+    of_numbers = Signature(timing=Timing())
+    assert fit_to(read(content, time_scale=1), of_numbers).columns["time"][0] == float(before)
 
 
 def test_date_and_time_may_be_two_columns(read):

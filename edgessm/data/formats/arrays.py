@@ -12,8 +12,9 @@ import safetensors.numpy
 from edgessm.data.columns import Columns
 from edgessm.data.formats.source import Source
 from edgessm.data.limits import check_columns
-from edgessm.data.table import Table, listed, plain, roles_by_name
+from edgessm.data.table import Table, listed, roles_by_name
 from edgessm.errors import DataError
+from edgessm.units import plain
 
 NUMPY_PACKINGS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}  # others unpack past their stated size
 

@@ -16,8 +16,9 @@ import polars as pl
 from edgessm.data.columns import Columns
 from edgessm.data.formats.source import Source
 from edgessm.data.limits import MAX_LINE_BYTES, check_columns
-from edgessm.data.table import REPEATED, Table, plain, roles_by_name
+from edgessm.data.table import REPEATED, Table, roles_by_name
 from edgessm.errors import DataError
+from edgessm.units import plain
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 100

@@ -7,7 +7,8 @@ import polars as pl
 from edgessm.data.columns import Columns
 from edgessm.data.formats.parquet_size import pages
 from edgessm.data.formats.source import Source
-from edgessm.data.table import Table, plain, roles_by_name
+from edgessm.data.table import Table, roles_by_name
+from edgessm.units import plain
 
 SHORT_NAME_BYTES = 32  # these count as one cell
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from edgessm.data import Columns, values
 from edgessm.data.formats import read_table
-from edgessm.data.table import Table, listed, plain
+from edgessm.data.table import Table, listed
 from edgessm.data.times import as_float, read_times
 from edgessm.signature import FileOptions
 from edgessm.targets.meters.meter import Meter
 from edgessm.targets.meters.trace import MeterError, Trace
+from edgessm.units import plain
 
 # A column's name says its unit, and the factor takes that to W, V, A or J.
 UNITS = {
