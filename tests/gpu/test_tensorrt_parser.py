@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from edgessm.quant.formats import MatrixFormat
 
 from edgessm.export.onnx_graph import write_onnx
 from edgessm.graph import Entry, Slot
 from edgessm.graph import node as ops
-from edgessm.quant.formats import MatrixFormat
 from edgessm.quant.matrices import Matrix
 from tests.gpu.emulation.parser import as_tensorrt_reads
 
