@@ -33,6 +33,7 @@ class Features(Record):
 
     count: int
     labels: tuple[str, ...] | None = None
+    max_magnitude: FiniteFloat | None = None  # an engine refuses more, which could overflow it
 
 
 class Timing(Record):

@@ -1,5 +1,7 @@
 """Small models, and ways to run a graph on each back end."""
 
+from unittest.mock import patch
+
 import numpy as np
 import torch
 
@@ -39,6 +41,11 @@ def engines_of(graph, folder, backends=("native", "onnx")):
     manifest = write_native(graph, "model", folder)
     write_onnx_graphs(graph, folder)
     return [start(folder, manifest, backend) for backend in backends]
+
+
+def no_feature_bound():
+    """Engines made within this take any finite feature, as those of format 1 do."""
+    return patch("edgessm.export.layout.max_feature_magnitude", return_value=None)
 
 
 def interpret(graph, **columns):

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.health.anatomy import Anatomy
-from edgessm.health.finite import finite_checks
+from edgessm.health.finite import finite_checks, max_feature_magnitude
 from edgessm.kernels.c_printer import identifier
 from edgessm.meaning import REPORT
 
@@ -30,6 +31,10 @@ def describe(graph: Graph, name: str) -> Manifest:
     for output in (output for shapes in outputs.values() for output in shapes):
         if not re.fullmatch(r"[a-z][a-z0-9_]*", output, re.ASCII) or output in _C_KEYWORDS:
             raise ExportError(f"Rename the output {output!r}: it must be a lower-case name in C.")
+    if signature.features:
+        bound = {"max_magnitude": max_feature_magnitude(graph)}
+        features = signature.features.model_copy(update=bound)
+        signature = signature.model_copy(update={"features": features})
     name = identifier(name)
     return Manifest(
         name=name if name[:1].isalpha() else f"model_{name}".rstrip("_"),
@@ -110,7 +115,8 @@ def _state_fields(graph: Graph) -> tuple[StateField, ...]:
 
 def _fingerprint(graph: Graph) -> str:
     """Equal for graphs that compute the same thing from the same state."""
-    digest = hashlib.sha256(graph.signature.model_dump_json(exclude={"summary"}).encode())
+    unused: dict[str, Any] = {"summary": True, "features": {"max_magnitude"}}
+    digest = hashlib.sha256(graph.signature.model_dump_json(exclude=unused).encode())
     for slot in graph.slots.values():
         digest.update(repr((slot.name, slot.storage)).encode() + slot.to_bytes(slot.initial))
     for entry in graph.entries.values():

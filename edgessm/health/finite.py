@@ -1,10 +1,11 @@
-"""Where an engine must look for values that are not finite.
+"""Where an engine must look for values that are not finite, and which features would cause them.
 
 Clamps, maxima and byte codes can turn a NaN into a plausible number, so the outputs alone prove
 little. But a large float32 state is slow to read twice, and need not be if its NaNs always show
 in the outputs and are still in the state afterwards.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,11 +14,16 @@ import numpy as np
 
 from edgessm.bundle.manifest import FiniteCheck, StateField
 from edgessm.graph import Entry, Graph, Node
+from edgessm.graph.interpreter import Interpreter
 
 # If any element of an input is not finite, neither is some element of the result.
 _PASSING = frozenset(
     {"add", "sub", "mul", "sum", "linear", "rms_norm", "reshape", "expand", "transpose", "concat"}
 )
+# An exponential's overflow is left out: sigmoids and untaken branches make good use of it.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sum", "linear"})
+_PROBED_MAGNITUDES = [*(2.0**power for power in range(44, 128, 6)), float(np.finfo("f4").max)]
+HEADROOM = 2**12  # for what a state adds up over many such events
 
 
 class FloatRun(NamedTuple):
@@ -56,6 +62,45 @@ def _passing_into(step: Entry, results: Iterable[Node]) -> set[str]:
             if len(sliced[whole, axis]) == whole.extent(axis):
                 reaching.add(whole)
     return {node.arg for node in reaching if node.op == "slot"}
+
+
+def max_feature_magnitude(graph: Graph) -> float | None:
+    """A bound that keeps features well short of overflowing a step. None if they cannot."""
+    if not graph.signature.features:
+        return None
+    usual = _overflows(graph, 1.0)  # such as a division by zero that a select discards
+
+    def is_harmful(magnitude: float) -> bool:
+        return not _overflows(graph, magnitude) <= usual
+
+    first = bisect_left(_PROBED_MAGNITUDES, True, key=is_harmful)
+    if first == len(_PROBED_MAGNITUDES):
+        return None
+    columns = graph.signature.summary.features if graph.signature.summary else ()
+    seen = max((abs(end) for column in columns for end in (column.low, column.high)), default=0)
+    bound = max(_PROBED_MAGNITUDES[max(0, first - 1)] / HEADROOM, seen * HEADROOM)
+    return float(np.float32(min(bound, _PROBED_MAGNITUDES[-1])))
+
+
+def _overflows(graph: Graph, magnitude: float) -> set[Node]:
+    """The nodes that overflow at one event of this size, or at the ordinary one after it."""
+    inputs, found = graph.entries["step"].inputs, set[Node]()
+    ordinary = {name: np.full(x.shape, x.dtype == "float32", x.dtype) for name, x in inputs.items()}
+    features = [name for name in inputs if name == "x"]
+    for signs in ([1], [-1, -1, 1]):
+        interpreter = Interpreter(graph)
+        large = {name: magnitude * np.resize(signs, inputs[name].shape) for name in features}
+        for event in (ordinary | large, ordinary):
+            interpreter.call("step", event)
+            values = interpreter.values
+            found.update(
+                node
+                for node, value in values.items()
+                if node.op in _ARITHMETIC
+                and not np.isfinite(value).all()
+                and all(np.isfinite(values[x]).all() for x in node.inputs)
+            )
+    return found
 
 
 def float_runs(fields: Iterable[StateField], *checks: FiniteCheck) -> list[FloatRun]:

@@ -204,7 +204,10 @@ def _features(features: Features, values: np.ndarray) -> np.ndarray:
     values = _numbers("x", values).reshape(-1, features.count)
     with np.errstate(over="ignore"):
         x = values.astype(np.float32, copy=False)
-    _refuse(~np.isfinite(x).all(axis=1), "x", values, "is not finite in float32")
+    if not np.abs(x).max(initial=0) <= (bound := features.max_magnitude or LARGEST_FLOAT32):
+        _refuse(~np.isfinite(x).all(axis=1), "x", values, "is not finite in float32")
+        reason = f"is too large: a feature beyond ±{bound:.3g} could overflow this engine"
+        _refuse((np.abs(x) > bound).any(axis=1), "x", values, reason)
     return x
 
 

@@ -10,7 +10,7 @@ from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.quant import Quantizer
 from edgessm.runtime.finite import run_through
-from tests.engines import assert_same_bits, graph_of
+from tests.engines import assert_same_bits, graph_of, no_feature_bound
 from tests.gpu.device.conftest import bundle_of
 from tests.gpu.device.test_sessions import load
 
@@ -29,7 +29,8 @@ def bundle(tmp_path_factory):
 
     quantizer = Quantizer(graph_of(step, 4, [slot]))
     plan = dict.fromkeys(quantizer.plan("int8"), StateFormat(8))
-    return bundle_of(quantizer.apply(plan), tmp_path_factory.mktemp("finite"))
+    with no_feature_bound():
+        return bundle_of(quantizer.apply(plan), tmp_path_factory.mktemp("finite"))
 
 
 @pytest.fixture(scope="module", params=["cuda", "tensorrt:plain"])

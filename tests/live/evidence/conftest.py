@@ -6,6 +6,7 @@ import edgessm
 from edgessm import nn
 from edgessm.models.base import StreamModel
 from edgessm.signature import Features, Signature, Timing
+from tests.engines import no_feature_bound
 
 
 class Echo(StreamModel):
@@ -32,7 +33,8 @@ def echo_with(tmp_path_factory):
     def engine(reset):
         path = folder / f"{reset.replace(':', '_')}.edgessm"
         if not path.exists():
-            edgessm.convert(Echo(), path, check_events=0, reset=reset)
+            with no_feature_bound():
+                edgessm.convert(Echo(), path, check_events=0, reset=reset)
         return edgessm.load(path)
 
     return engine
