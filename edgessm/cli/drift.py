@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def drift(
     paths: Annotated[
         list[Path],
-        Argument(metavar="BUNDLE... [EVENTS]", help="Bundles, then events; else simulated ones."),
+        Argument(metavar="BUNDLE... [EVENTS]", help="Bundles, then events; else their summary."),
     ],
     events: Annotated[
         int, Option(parser=options.count, metavar="N", help="The session's length, such as 1e7.")
@@ -68,8 +68,14 @@ def drift(
     else:
         _print_tables(results)
     write_report(results)
-    if not all(result.passed for result in results):
+    if _passed(results) is False:
         raise Exit(1)
+
+
+def _passed(results: list["Drift"]) -> bool | None:
+    """None if no bundle failed, but one has no verdict."""
+    verdicts = {result.passed for result in results}
+    return False if False in verdicts else None if None in verdicts else True
 
 
 def _bundles_and_events(paths: list[Path]) -> tuple[list[Path], Path | None]:
@@ -97,5 +103,5 @@ def _print_tables(results: list["Drift"]) -> None:
 
 def _print_json(results: list["Drift"]) -> None:
     each = [json.loads(result.model_dump_json()) for result in results]  # infinities become null
-    together = {"passed": all(result.passed for result in results), "bundles": each}
+    together = {"passed": _passed(results), "bundles": each}
     print(json.dumps(each[0] if len(each) == 1 else together))

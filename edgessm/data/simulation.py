@@ -20,7 +20,7 @@ def simulate(signature: Signature, count: int, seed: int = 0) -> Events:
     return Events(
         columns,
         np.array([0, count]),
-        "simulated events",
+        "events simulated from a summary" if signature.summary else "simulated events",
         type_labels=ids.labels if ids else None,
         feature_labels=signature.features.labels if signature.features else None,
         time_unit=timing.unit if timing else None,

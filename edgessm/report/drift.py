@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from edgessm.harness.drift import SLIP_EVENTS
 from edgessm.report.console import print_table, say
-from edgessm.report.tables import NOT_MEASURED, Table, percent, short_count
+from edgessm.report.tables import NO_SUMMARY_NOTE, NOT_MEASURED, Table, percent, short_count
 
 if TYPE_CHECKING:
     from edgessm.workflows.drift import Drift
@@ -19,6 +19,7 @@ FIGURES = {
     "rmse": "forecast RMSE",
     "agreement": "same top choice as the twin",
 }
+VERDICTS = {True: "PASS", False: "FAIL", None: "NO VERDICT"}
 TRENDS = {True: "rising", False: "not rising", None: "too short to tell"}
 PHASE_NOTE = (
     "A phase sums increments that come from quantized layers, so it wanders from its twin's, up "
@@ -38,7 +39,7 @@ def print_drift(result: "Drift", in_full: bool = True) -> None:
             print_table(*table)
     if in_full and result.whole.phases and not _is_trivial(result):
         say(PHASE_NOTE)
-    say(f"\n{'PASS' if result.passed else 'FAIL'}: {verdict_line(result)}")
+    say(f"\n{VERDICTS[result.passed]}: {verdict_line(result)}")
 
 
 def session_line(result: "Drift") -> str:
@@ -68,8 +69,10 @@ def reference_line(result: "Drift") -> str:
 
 
 def verdict_line(result: "Drift") -> str:
-    if result.passed and _is_trivial(result):
+    if result.passed is not False and _is_trivial(result):
         return "the outputs stay finite. Nothing else was compared."
+    if result.passed is None:
+        return f"the budget of {budget_text(result)} holds on these events. {NO_SUMMARY_NOTE}"
     outcome = "holds" if result.first_break is None else f"breaks at event {result.first_break:,}"
     trend = f" The error is {TRENDS[result.rising]} at the end." * (result.rising is not None)
     return f"the budget of {budget_text(result)} {outcome}.{trend * result.finite}"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from edgessm.harness.intervals import Estimate
 from edgessm.report.console import print_table, say
 from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_table
-from edgessm.report.tables import Table
+from edgessm.report.tables import NO_SUMMARY_NOTE, Table
 
 if TYPE_CHECKING:
     from edgessm.workflows.stress import FaultResult, Stress
@@ -44,10 +44,14 @@ def session_line(result: "Stress") -> str:
 
 
 def verdict_lines(result: "Stress") -> list[str]:
+    if result.recommended is None:
+        return [f"No policy is recommended. {NO_SUMMARY_NOTE}"]
     hopeless = ", ".join(name for name, fault in result.faults.items() if not fault.helped_by)
     advice = (
         f"With one fault in {result.events_per_fault:,} events, use --reset {result.recommended}."
     )
+    if not result.representative:
+        advice = f"On these events, --reset {result.recommended} does best. {NO_SUMMARY_NOTE}"
     return [f"No policy clearly helps with: {hopeless}.", advice] if hopeless else [advice]
 
 

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+NO_SUMMARY_NOTE = (
+    "The bundle has no summary of real events, so the simulated ones may be nothing like them. "
+    "Pass an event file, or export with --data."
+)
 NOT_MEASURED = "not measured"
 
 

@@ -36,7 +36,7 @@ class Drift(Record):
     error: float
     error_last_tenth: float
     state_bytes: int
-    passed: bool
+    passed: bool | None  # None: no verdict
     finite: bool
     first_break: int | None  # counting from 0
     rising: bool | None  # None: the session is too short to tell
@@ -55,6 +55,7 @@ class Drift(Record):
 
     source: str
     simulated: bool
+    representative: bool  # whether the events were real, or drawn from a summary of real ones
     source_events: int
     resample: int | None
     seed: int
@@ -81,8 +82,9 @@ def drift(
 ) -> Drift:
     """Run a bundle beside its float twin for a session of `events`, in constant memory.
 
-    `data` is looped, or drawn from in blocks of `resample` events. Without it, events are
-    simulated. A broken budget raises nothing: see `passed`. `on` names a device to run on.
+    `data` is looped, or drawn from in blocks of `resample` events. Without it, events are drawn
+    from the bundle's summary; with neither, nothing passes. A broken budget raises nothing: see
+    `passed`. `on` names a device to run on.
     """
     _check_numbers(events, budget, resample, seed)
     if on is not None:
@@ -93,6 +95,12 @@ def drift(
     engine = load(bundle, backend)
     manifest, check = engine.manifest, engine.manifest.check
     budget, budget_source = _choose_budget(manifest, budget)
+    representative = data is not None or manifest.signature.summary is not None
+    if not representative and manifest.signature.features and manifest.precision != "float32":
+        raise EdgessmError(
+            f"{bundle} has no summary of real events, and its error depends on the scale of its "
+            "features. Pass an event file after it, or export it again with --data."
+        )
     if data is None:
         source = simulated(manifest, SIMULATED_EVENTS, seed)
     else:
@@ -111,7 +119,7 @@ def drift(
         error=whole.error,
         error_last_tenth=last_tenth.error,
         state_bytes=engine.state_bytes,
-        passed=broke_at is None,
+        passed=False if broke_at is not None else representative or None,
         finite=math.isfinite(whole.error),
         first_break=broke_at,
         rising=is_rising(meter.bins),
@@ -128,6 +136,7 @@ def drift(
         float32_state_bytes=manifest.float32_state_bytes,
         source=Path(source.source).name,
         simulated=data is None,
+        representative=representative,
         source_events=len(source),
         resample=resample,
         seed=seed,

@@ -47,7 +47,7 @@ class FaultResult(Record):
 class Stress(Record):
     """An event's error is in units of the output's spread, and counts as 1 at most."""
 
-    recommended: str
+    recommended: str | None  # None: the features were simulated at an arbitrary scale
     state_fault_contamination: dict[str, Estimate]  # by policy, over the faults of the state
     costs: dict[str, Cost]
     faults: dict[str, FaultResult]
@@ -60,6 +60,7 @@ class Stress(Record):
     device: str
     source: str
     simulated: bool
+    representative: bool  # whether the events were real, or drawn from a summary of real ones
     calibration_events: int  # from the start of the source; 0 if the bundle brought its limits
     events: int  # tested on, after those
     limits: Limits
@@ -117,10 +118,10 @@ def stress(
             policies=outcomes,
         )
     on_progress("probing memory and phase")
+    representative = data is not None or manifest.signature.summary is not None
+    best = advice.recommend((f.policies for f in faults.values()), costs, events_per_fault)
     return Stress(
-        recommended=advice.recommend(
-            (f.policies for f in faults.values()), costs, events_per_fault
-        ),
+        recommended=best if representative or not manifest.signature.features else None,
         state_fault_contamination=advice.pooled(
             f.policies for f in faults.values() if f.damages_state
         ),
@@ -134,6 +135,7 @@ def stress(
         device=processor_name(),
         source=Path(source.source).name,
         simulated=data is None,
+        representative=representative,
         calibration_events=0 if own_limits(manifest) else early.length,
         events=test.length,
         limits=monitored.limits or Limits(),

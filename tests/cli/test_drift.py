@@ -35,11 +35,20 @@ main()
     assert min(fields["error"], fields["error_last_tenth"], fields["state_bytes"]) > 0.0001
 
 
-def test_a_pass_names_its_events_and_shows_the_predictions(int8_bundle):
+def test_a_pass_names_its_events_and_shows_the_predictions(int8_bundle, log):
+    done = drift(int8_bundle, *log, "--events", "2000", "--budget", "0.5")
+    assert done.exit_code == 0
+    for words in ("events of log.csv", "predicted at 10M", "PASS: the budget of 50% holds"):
+        assert words in done.stdout
+
+
+def test_ids_and_gaps_run_without_events_or_a_summary_but_get_no_verdict(int8_bundle):
     done = drift(int8_bundle, "--events", "2000", "--budget", "0.5")
     assert done.exit_code == 0
-    for words in ("simulated events", "predicted at 10M", "PASS: the budget of 50% holds"):
-        assert words in done.stdout
+    for words in ("simulated events", "NO VERDICT", "Pass an event file"):
+        assert words in " ".join(done.stdout.split())
+    fields = json.loads(drift(int8_bundle, "--events", "200", "--budget", "0.5", "--json").stdout)
+    assert (fields["passed"], fields["representative"]) == (None, False)
 
 
 def test_bundles_are_told_from_the_event_file(int8_bundle, log, tmp_path):

@@ -154,7 +154,7 @@ class Exploding(torch.nn.Module):
 @pytest.mark.parametrize("hidden", [False, True])
 def test_an_explosion_fails_though_the_native_exp_stays_finite(hidden, tmp_path):
     bundle = edgessm.convert(Abreast(y=Exploding(hidden)), tmp_path / "grows", check_events=0)
-    assert edgessm.drift(bundle, events=800).passed
+    assert edgessm.drift(bundle, events=800).finite
     result = edgessm.drift(bundle, events=4000)
     assert not result.passed and not result.finite
     assert 874 - 40 <= result.first_break <= 874  # the state is seen once in a bin
