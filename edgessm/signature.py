@@ -94,6 +94,7 @@ class Summary(Record):
     events: PositiveInt
     sequences: PositiveInt
     sequence_events: PositiveInt  # the median
+    clip_events: PositiveInt | None = None  # how long a sequence may be, if there were several
     features: tuple[Distribution, ...] = ()
     gaps: Distribution | None = None  # within sequences, in the model's unit
     time_magnitude: float | None = None  # the mean absolute time, to two digits

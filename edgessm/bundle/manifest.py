@@ -112,6 +112,13 @@ class Outlook(Record):
     forecasts: tuple[Forecast, ...]
 
 
+class Withheld(Record):
+    """The most that real features could have saved, where an export saw none."""
+
+    weight_bytes: NonNegativeInt
+    state_bytes: NonNegativeInt
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     name: Identifier  # the prefix of the C symbols
@@ -135,9 +142,21 @@ class Manifest(Record):
     budget: float | None = None  # None: the formats were kept as asked, whatever their error
     default_budget: float | None = None  # for the bits that were asked for
     pools: bool = False  # over all events of a sequence, so each sequence needs a fresh state
+    clip_events: int | None = None  # a model that pools starts afresh once in this many events
+    withheld: Withheld | None = None
     check: Check | None = None
     outlook: Outlook | None = None
     sha256: dict[str, str] = {}  # of every other file, by relative path
+
+    @property
+    def staleness(self) -> str | None:
+        """A notice for an engine whose answer hardly moves once a session is long."""
+        if not self.pools or self.clip_events:
+            return None
+        return (
+            "This model takes a mean over all the events of a session, so on a long stream its "
+            "answer goes stale. Reset it for each clip, or export it with --window N."
+        )
 
     @property
     def state_bytes(self) -> int:

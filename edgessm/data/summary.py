@@ -17,6 +17,8 @@ MIN_SLICE_EVENTS = 8
 MIN_EVENTS = 4 * MIN_SLICE_EVENTS  # for a summary, and for each of its components
 SLICE_EDGES = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5)  # from each end, as shares
 
+CLIP_HEADROOM = 1.25  # where lengths vary, a later clip may be longer than any so far
+
 MAX_IDS = 1024
 MAX_COMPONENTS = 16
 MAX_CORRELATED_VALUES = 1 << 22  # correlations are taken on stretches that hold this many in all
@@ -41,12 +43,23 @@ def summarize(events: Events, signature: Signature) -> Summary | None:
         facts |= _correlations(columns)
     lengths = np.diff(events.bounds)
     counts = {"events": len(events), "sequences": len(lengths)}
+    if len(lengths) > 1:
+        counts["clip_events"] = math.ceil(lengths.max() * (CLIP_HEADROOM if np.ptp(lengths) else 1))
     return Summary.model_validate(facts | counts | {"sequence_events": int(np.median(lengths))})
 
 
 def with_summary(signature: Signature, events: Events) -> Signature:
-    """An earlier summary stays if the events are too few for their own."""
-    summary = summarize(events, signature) or signature.summary
+    """An earlier summary stays if the events are too few for their own.
+
+    So does its length of a clip, unless these are longer clips with labels, and not plain streams.
+    """
+    earlier, summary = signature.summary, summarize(events, signature)
+    if summary is None:
+        return signature
+    if earlier and earlier.clip_events:
+        labelled = summary.clip_events if "label" in events.columns else None
+        length = max(earlier.clip_events, labelled or 0)
+        summary = summary.model_copy(update={"clip_events": length})
     return signature.model_copy(update={"summary": summary})
 
 

@@ -1,6 +1,7 @@
 """Runs a step graph on windows of a stream, each from a fresh state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from edgessm.graph.node import Node, apply, mark
 READY = "ready"
 MOST_EVENTS = 100_000
 MOST_LANES = 32
+FORGETTING_LOG_DECAY = -80.0
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,52 @@ def _restarting(graph: Graph, own: dict[str, Slot], position: Node, start: int) 
     return graph.entries["step"].rewrite(fresh_at_start)
 
 
-def _check(graph: Graph) -> None:
+def clip_by_clip(graph: Graph, length: int) -> Graph:
+    """A graph that is `graph` for `length` events, and then starts afresh once in that many.
+
+    From there on, its predictions are those at the end of the latest whole clip.
+    """
+    position = Slot("(clip position)", "exact", np.zeros((), np.float32))
+    now, last = position.read(), 2 * length - 1  # after the first clip, it cycles from `length`
+    step = graph.entries["step"].rewrite(partial(_cleared, graph, now, length))
+    slots, outputs = graph.slots | {position.name: position}, dict(step.outputs)
+    writes = step.writes | {position.name: apply("if_less", now, last, now + 1, length)}
+    for name in graph.meaning.predictions(step.outputs):
+        value = outputs[name]
+        held = Slot(f"(latest {name})", "exact", np.zeros(value.shape, np.float32))
+        latest = apply("if_less", now, last, held.read(), value)
+        outputs[name] = writes[held.name] = apply("if_less", now, length, value, latest)
+        slots[held.name] = held
+    step = replace(step, outputs=outputs, writes=writes).rewrite()
+    return replace(graph, slots=slots, entries=graph.entries | {"step": step})
+
+
+def _cleared(graph: Graph, position: Node, start: int, node: Node) -> Node:
+    """What `node` would be in a new session, if the position is `start`."""
+    if node.op == "slot":
+        initial = graph.slots[node.arg].initial
+        if initial.any() or initial.dtype.kind != "f":
+            return apply("if_equal", position, start, initial, node)
+        # A select would become a branch, which splits the scan's fused loop.
+        return node * apply("if_equal", position, start, 0, 1)
+    if node.op == "mark" and node.arg[0] == "phase":  # an accumulator would not be cleared
+        return node.inputs[0]
+    if node.op == "mark" and node.arg[0] == "decay":  # writes that wait to be rounded must go too
+        value, log_decay, *factors = node.inputs
+        log_decay = apply("if_equal", position, start, FORGETTING_LOG_DECAY, log_decay)
+        return mark("decay", node.arg[1], value, log_decay, *factors)
+    if node.op == "input" and node.arg == "gap" and graph.signature.timing:
+        return apply("if_equal", position, start, graph.signature.timing.first_gap, node)
+    return node
+
+
+def has_fixed_origin(graph: Graph) -> bool:
     timing = graph.signature.timing
-    if timing and (timing.max_time is not None or timing.origin is not None):
+    return bool(timing and (timing.max_time is not None or timing.origin is not None))
+
+
+def _check(graph: Graph) -> None:
+    if has_fixed_origin(graph):
         raise ExportError(
             "This model counts time from a fixed origin, so its windows cannot start afresh. "
             "Export it without --window, or let it read only the gaps between events."

@@ -8,6 +8,7 @@ import numpy as np
 from edgessm.bundle.formats import Format, StateFormat
 from edgessm.errors import ExportError
 from edgessm.graph import Graph, Slot
+from edgessm.graph.graph import in_order
 from edgessm.quant.buffering import can_buffer
 from edgessm.quant.precision import Precision
 from edgessm.quant.statistics import ROUNDED_WIDTHS, StateStatistics
@@ -65,10 +66,24 @@ def slot_parts(
             parts[name] = Part([*precision.window()], slot.initial.size, name)
         elif slot.role == "recurrent":
             ladder = precision.state()
+            if precision.scale_unknown and _holds_features(graph, name):
+                ladder = ladder[-1:]
             if name not in buffered:
                 ladder = [StateFormat(format.bits, format.rounding) for format in ladder]
             parts |= _state_parts(slot, ladder, statistics.get(name))
     return parts
+
+
+def _holds_features(graph: Graph, slot: str) -> bool:
+    """Whether features reach a slot with no matrix between, and so each in its own unit."""
+    writes, seen, found = graph.entries["step"].writes, set[str](), {slot}
+    while found:
+        seen |= found
+        nodes = in_order([writes[name] for name in found], lambda node: node.op != "linear")
+        if any(node.op == "input" and node.arg == "x" for node in nodes):
+            return True
+        found = {node.arg for node in nodes if node.op == "slot" and node.arg in writes} - seen
+    return False
 
 
 def _state_parts(

@@ -1,6 +1,6 @@
 """What a user asks for, and the formats that each part may then take."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from edgessm.bundle.formats import (
@@ -31,6 +31,9 @@ class Precision:
     rounding: Rounding = "dither"
     angle_form: AngleForm = "accumulated"
     round_every: int = 1
+    # No real features were seen. The error of 8 bits and of bfloat16 then depends on what nobody
+    # measured: a step of 1013 / 127 hides a signal of ±8. So the preset gives only 16-bit codes.
+    scale_unknown: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for option, value, allowed in (
@@ -70,7 +73,7 @@ class Precision:
     # Each of these is a ladder: the format asked for, then those that it may be raised to.
 
     def matrix(self) -> list[MatrixFormat]:
-        bits = self.weight_bits or PRESETS[self.preset][0]
+        bits = self.weight_bits or (32 if self.scale_unknown else PRESETS[self.preset][0])
         narrow = [MatrixFormat(bits, 8), MatrixFormat(bits, 16)] if bits < 32 else []
         return narrow if narrow and self.weight_bits else [*narrow, MatrixFormat()]
 
@@ -81,6 +84,8 @@ class Precision:
 
     def window(self) -> list[WindowFormat]:
         """Twice the bits of the state: a window is small, and its error is seen at once."""
+        if self.scale_unknown and not self.state_bits:
+            return [WindowFormat()]
         widths = (min(2 * bits, 16) if bits < 32 else 32 for bits in self._widths(self.state_bits))
         return [WindowFormat(bits) for bits in dict.fromkeys(widths)]
 
@@ -95,4 +100,5 @@ class Precision:
         ]
 
     def _widths(self, named: int | None) -> list[int]:
-        return [named] if named else [bits for bits in WIDTHS if bits >= PRESETS[self.preset][1]]
+        fewest = max(PRESETS[self.preset][1], 16 if self.scale_unknown else 0)
+        return [named] if named else [bits for bits in WIDTHS if bits >= fewest]

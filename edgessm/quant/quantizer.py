@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from edgessm.bundle.formats import Format, Plan
+from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, Plan
 from edgessm.graph import Entry, Graph
 from edgessm.graph import node as ops
 from edgessm.quant.channels import Split, split_slots
@@ -35,6 +35,16 @@ class Quantizer:
         parts |= slot_parts(self.graph, precision, self.statistics.states if by_memory else {})
         self.parts |= parts
         return {name: part.ladder[0] for name, part in parts.items()}
+
+    def code_bytes(self, plan: Plan) -> tuple[int, int]:
+        """Those of the matrices, and those of the state. Scales are not counted."""
+        weight_bits = state_bits = 0
+        for name, format in plan.items():
+            if isinstance(format, MatrixFormat):
+                weight_bits += self.parts[name].values * format.weight_bits
+            elif not isinstance(format, AngleFormat):  # an accumulator is 32 bits wide in any case
+                state_bits += self.parts[name].values * format.bits
+        return weight_bits // 8, state_bits // 8
 
     def apply(self, plan: Plan) -> Graph:
         """Groups of channels that have the same format share a slot."""

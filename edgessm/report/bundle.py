@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
-from edgessm.bundle.manifest import Check, Manifest, Shape, in_any_layer
+from edgessm.bundle.manifest import Check, Manifest, Shape, Withheld, in_any_layer
 from edgessm.bundle.policy import Policy
 from edgessm.report.console import print_table, say
 from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_table
@@ -23,12 +23,32 @@ def print_export(manifest: Manifest, in_full: bool = False) -> None:
         _print_check(manifest, manifest.check)
     if manifest.precision != "float32":
         _print_formats(manifest)
+    if manifest.withheld:
+        _print_withheld(manifest.withheld)
+    if manifest.clip_events:
+        say(
+            f"Past {manifest.clip_events:,} events it starts afresh once in that many, and gives "
+            "the answer for the latest whole clip. --window and --hop choose another way."
+        )
+    if manifest.staleness:
+        say(manifest.staleness)
     if manifest.outlook and manifest.outlook.findings:
         print_outlook(manifest.outlook, in_full)
     if manifest.policy:
         _print_policy(manifest.policy, manifest.state[-1].size_bytes, in_full)
     if manifest.assumed:
         say(f"Assumed: {_pairs(manifest.assumed)}.")
+
+
+def _print_withheld(withheld: Withheld) -> None:
+    say("The scale of the real features is unknown, so only bits that you set by name go below 16.")
+    if withheld.weight_bytes or withheld.state_bytes:
+        say(
+            f"With --data EVENTS, the export could save up to {withheld.weight_bytes:,} bytes of "
+            f"weights and {withheld.state_bytes:,} of each stream's state."
+        )
+    else:
+        say("The check says little about their error on your features. Pass --data EVENTS.")
 
 
 def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:

@@ -1,6 +1,6 @@
 """The stages of an export, from a traced model to the files of a checked engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +45,7 @@ class Build:
     folder: Path
     scratch: Path
     on_progress: Callable[[str], None]
+    harder: Sequence[Stream] = ()  # the formats must hold the budget on these too
 
     def run(self) -> Built:
         with ThreadPoolExecutor(1) as background:  # the compiler works while this calibrates
@@ -97,7 +98,7 @@ class Build:
                 quantizer,
                 plan,
                 twin,
-                self.stream,
+                [self.stream, *self.harder] if self.stream else [],
                 self.budget,
                 self.folder,
                 self.scratch,

@@ -2,27 +2,34 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from edgessm.bundle import Manifest, drafting, write_manifest
 from edgessm.bundle.formats import AngleForm, Rounding
+from edgessm.bundle.manifest import Withheld
 from edgessm.data import Columns, Events
 from edgessm.errors import ExportError
 from edgessm.export.cross import cross_compile
-from edgessm.graph.windows import Windows, windowed
+from edgessm.graph.windows import Windows, clip_by_clip, windowed
+from edgessm.harness.stream import Stream
 from edgessm.health.choice import parse_policy
-from edgessm.quant import Precision
+from edgessm.models.base import StreamModel
+from edgessm.quant import Plan, Precision, Quantizer
 from edgessm.targets.profiles import find_target
+from edgessm.tracing.adapter import UserModel
 from edgessm.tracing.arguments import Example
 from edgessm.workflows import checking
 from edgessm.workflows.building import Build
 from edgessm.workflows.guarding import add_policy, check_can_reset
+from edgessm.workflows.replay import in_plausible_spans, off_centre, refuses_late_events
 from edgessm.workflows.sources import Model, load_source, step_graph
+from edgessm.workflows.windowing import ClipSession, clip_length
 
 HORIZON_EVENTS = 10_000_000
+CLIPS_PER_SESSION = 3  # in the check of an engine that starts afresh by itself
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,13 @@ def convert(
         graph = step_graph(loaded, events)
         graph = windowed(graph, windows) if windows else graph
         reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
+        if clip_events := (clip_length(loaded, graph) if pools else None):
+            reference = ClipSession(reference, graph, clip_events)
+            graph = clip_by_clip(graph, clip_events)
+            stream = stream and replace(stream, resets=stream.resets[::CLIPS_PER_SESSION])
+        harder: list[Stream] = []
+        if stream and events is None:
+            asked, stream, harder = _without_events(loaded.model, asked, limit, stream)
         manifest, quantizer, plan = Build(
             name=path.resolve().name.removesuffix(".edgessm"),
             graph=graph,
@@ -111,6 +125,7 @@ def convert(
             folder=draft,
             scratch=Path(scratch),
             on_progress=on_progress,
+            harder=harder,
         ).run()
         facts = {
             "family": loaded.family,
@@ -119,6 +134,8 @@ def convert(
             "window": windows and windows.length,
             "hop": windows and windows.hop,
             "pools": pools,
+            "clip_events": clip_events,
+            "withheld": _withheld(quantizer, plan, asked) if asked.scale_unknown else None,
         }
         if policy.kind != "never":
             on_progress("calibrating the reset policy")
@@ -128,6 +145,26 @@ def convert(
             cross_compile(draft, manifest, device)
         manifest = write_manifest(draft, manifest.model_copy(update=facts))
     return Exported(path, manifest)
+
+
+def _without_events(
+    model: StreamModel, asked: Precision, budget: float | None, stream: Stream
+) -> tuple[Precision, Stream, list[Stream]]:
+    """For a simulated stream: the safe formats, the stream to check on, and harder ones."""
+    signature, harder = model.signature, []
+    if signature.features and not signature.summary and budget and not asked.is_exact:
+        asked, harder = replace(asked, scale_unknown=True), [off_centre(stream)]
+    # A user's module keeps the long pass, which is what shows a lost memory.
+    if refuses_late_events(signature) and not (len(stream.resets) or isinstance(model, UserModel)):
+        stream, harder = in_plausible_spans(stream), [*harder, stream]
+    return asked, stream, harder
+
+
+def _withheld(quantizer: Quantizer, plan: Plan, asked: Precision) -> Withheld:
+    informed = Quantizer(quantizer.graph)
+    narrowest = informed.code_bytes(informed.plan(replace(asked, scale_unknown=False)))
+    weights, state = (a - b for a, b in zip(quantizer.code_bytes(plan), narrowest, strict=True))
+    return Withheld(weight_bytes=weights, state_bytes=state)
 
 
 def _plain(option: Any) -> Any:

@@ -1,7 +1,7 @@
 """Chooses the formats of an export, and writes its engine."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edgessm.bundle import Manifest
@@ -48,21 +48,21 @@ def write_within_budget(
     quantizer: Quantizer,
     plan: Plan,
     twin: Engine,
-    stream: Stream | None,
+    streams: Sequence[Stream],
     budget: float | None,
     folder: Path,
     scratch: Path,
     on_progress: Callable[[str], None],
 ) -> tuple[Plan, Manifest]:
-    """Write the engine of `plan`, or of a wider one if that would break the budget."""
+    """Write the engine of `plan`, or of a wider one if that would break the budget on a stream."""
     name, built = twin.manifest.name, scratch / "asked"
     manifest = write_native(graph := quantizer.apply(plan), name, built)
-    if stream and budget:
-        target = budget * (1 - MARGIN)
+    target = budget * (1 - MARGIN) if budget else 0
+    for at, stream in enumerate(streams if budget else ()):
         if _error(start(built, manifest, "native"), twin, stream) > target:
             on_progress("finding the parts that need more bits")
-            plan = widen(quantizer, plan, twin, stream, target, scratch / "search")
-            plan, built = without_dear_angles(quantizer, plan), scratch / "widened"
+            plan = widen(quantizer, plan, twin, stream, target, scratch / f"search{at}")
+            plan, built = without_dear_angles(quantizer, plan), scratch / f"widened{at}"
             manifest = write_native(graph := quantizer.apply(plan), name, built)
     for part in list(built.iterdir()):
         shutil.move(part, folder)

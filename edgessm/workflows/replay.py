@@ -11,6 +11,8 @@ from edgessm.harness.stream import Stream
 from edgessm.signature import Signature
 
 SIMULATED_CLIP_EVENTS = 128
+SIMULATED_SPAN_EVENTS = 4096  # longer than the sequences of the usual point-process data sets
+FEATURE_OFFSET = 128  # in standard deviations
 
 
 def read_fitted(
@@ -30,12 +32,32 @@ def simulate_for(signature: Signature, count: int, pools: bool, seed: int = 0) -
     events = simulate(signature, count, seed)
     if not pools:
         return events
-    starts = np.arange(0, len(events), SIMULATED_CLIP_EVENTS)
+    summary = signature.summary
+    clip_events = summary.sequence_events if summary else SIMULATED_CLIP_EVENTS
+    starts = np.arange(0, len(events), clip_events)
     return replace(events, bounds=np.append(starts, len(events)))
 
 
 def replayed(events: Events, manifest: Manifest, length: int) -> Stream:
     """Sequences are joined, unless the model pools over its events or refuses a late one."""
-    timing = manifest.signature.timing
-    reset = manifest.pools or bool(timing and timing.max_time is not None and not timing.restarts)
+    reset = manifest.pools or refuses_late_events(manifest.signature)
     return Stream.looping(events, manifest.signature, length, reset)
+
+
+def refuses_late_events(signature: Signature) -> bool:
+    timing = signature.timing
+    return bool(timing and timing.max_time is not None and not timing.restarts)
+
+
+def in_plausible_spans(stream: Stream) -> Stream:
+    """For a model that reads absolute time, when nothing says how long its sequences are.
+
+    Far from the origin, float32 times lose the gaps between them. The model itself is then too
+    noisy to compare with.
+    """
+    return replace(stream, resets=np.arange(0, stream.lap_events, SIMULATED_SPAN_EVENTS))
+
+
+def off_centre(stream: Stream) -> Stream:
+    """Standard normal features, moved as far from zero as a barometer's readings are."""
+    return replace(stream, columns=stream.columns | {"x": stream.columns["x"] + FEATURE_OFFSET})

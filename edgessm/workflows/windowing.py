@@ -1,13 +1,19 @@
-"""The reference for an engine on windows: the torch model on each, from a fresh state."""
+"""Engines that start afresh on windows or clips, and the torch model run in the same way."""
+
+from itertools import pairwise
 
 import numpy as np
 import torch
 
 from edgessm.graph import Graph
-from edgessm.graph.windows import READY, Windows
+from edgessm.graph.windows import READY, Windows, has_fixed_origin
+from edgessm.harness.tracking import Runner
+from edgessm.importers import LoadedModel
 from edgessm.models.base import StreamModel
+from edgessm.models.tasks import TaskModel
 from edgessm.runtime.rows import length_of
-from edgessm.tracing.adapter import as_batch, as_written
+from edgessm.tracing.adapter import UserModel, as_batch, as_written
+from edgessm.workflows.own_module import LAYOUT
 
 
 class WindowSession:
@@ -42,3 +48,52 @@ class WindowSession:
         if self.timing:
             inputs["gap"][:, 0] = self.timing.first_gap
         return {name: x[0, -1].numpy() for name, x in self.model(**inputs).items()}
+
+
+def clip_length(loaded: LoadedModel, graph: Graph) -> int | None:
+    """For a model that pools: how often it may start afresh, if it answers for whole sequences."""
+    model, summary = loaded.model, graph.signature.summary
+    if isinstance(model, UserModel):
+        answers_for_clips = all(output.time_axis is None for output in model.original.outputs)
+    else:  # a user's StreamModel does not say what its means are for
+        answers_for_clips = isinstance(model, TaskModel) or loaded.layout != LAYOUT
+    if summary and answers_for_clips and not has_fixed_origin(graph):
+        return summary.clip_events
+    return None
+
+
+class ClipSession:
+    """The reference for `clip_by_clip`. Takes a stream whose times are given as gaps."""
+
+    def __init__(self, session: Runner, graph: Graph, length: int) -> None:
+        self.session, self.timing, self.length = session, graph.signature.timing, length
+        self.held = graph.meaning.predictions(graph.entries["step"].outputs)
+        self.reset()
+
+    def reset(self) -> None:
+        self.session.reset()
+        self._events = 0  # of this clip
+        self._latest: dict[str, np.ndarray] = {}  # at the end of the last whole one
+
+    def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
+        cuts = range(self.length - self._events or self.length, length_of(columns), self.length)
+        parts = [
+            self._run_within_clip({name: x[start:stop].copy() for name, x in columns.items()})
+            for start, stop in pairwise([0, *cuts, None])
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _run_within_clip(self, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self._events == self.length:
+            self.session.reset()
+            self._events = 0
+            if self.timing:
+                columns["gap"][0] = self.timing.first_gap
+        outputs = self.session.run(**columns)
+        self._events += length_of(columns)
+        is_whole = self._events == self.length
+        for name, value in self._latest.items():
+            outputs[name][: -1 if is_whole else None] = value
+        if is_whole:
+            self._latest = {name: outputs[name][-1].copy() for name in self.held}
+        return outputs

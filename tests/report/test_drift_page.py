@@ -62,7 +62,7 @@ def seen(results, tmp_path_factory):
 def test_the_summary_gives_the_figures_and_names_stay_text(seen, results):
     header, *rows = seen["wide"]["rows"]
     good, broken = (dict(zip(header, row, strict=True)) for row in rows)
-    assert (good["bundle"], good["verdict"]) == (AWKWARD_NAME, "PASS")
+    assert (good["bundle"], good["verdict"]) == (AWKWARD_NAME, "NO VERDICT")
     assert good["error"] == percent(results[0].error)
     assert (broken["error"], broken["breaks at event"]) == ("not finite", "1,234")
     assert broken["verdict"] == "FAIL"
