@@ -10,12 +10,17 @@ from typing import Any
 from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.importers import hawkes, mamba, s2p2, s5, tides
 from edgessm.importers.bounds import check_spec
-from edgessm.importers.configs import Config, find_config
 from edgessm.importers.files import check_checksums, find_tensors, read_payload, unwrapped
-from edgessm.importers.layout import Imported, Importer
-from edgessm.importers.settings import Settings
+from edgessm.importers.settings import Config, Settings, find_config
 from edgessm.importers.sources import Source, locate
-from edgessm.importers.weights import CannotStream, UnknownParts, Weights, summarize
+from edgessm.importers.weights import (
+    CannotStream,
+    Imported,
+    Importer,
+    UnknownParts,
+    Weights,
+    summarize,
+)
 from edgessm.models import saved
 from edgessm.models.base import StreamModel
 

@@ -5,10 +5,16 @@ from typing import Literal
 from torch import nn
 
 from edgessm.importers import mixers
-from edgessm.importers.layout import Imported, Importer, feature_signature
 from edgessm.importers.settings import Positive, Settings
-from edgessm.importers.weights import CannotStream, UnknownParts, Weights, hollow
-from edgessm.models.imported import Pipeline
+from edgessm.importers.weights import (
+    CannotStream,
+    Imported,
+    Importer,
+    UnknownParts,
+    Weights,
+    on_meta,
+)
+from edgessm.models.imported import Pipeline, feature_signature
 from edgessm.models.stack import Layer, SquaredReluMLP, Stack, StackConfig
 from edgessm.nn import RunningMean
 from edgessm.signature import Ids, Signature
@@ -76,10 +82,10 @@ def _read_layers(
     firsts: dict[str, StackConfig] = {}
     configs = {layer: _layer_config(layer, settings, layout, firsts) for layer in mixing}
     family, first = next(iter(firsts.items()))
-    stack = hollow(first.model_copy(update={"n_layers": 0}).build)
+    stack = on_meta(first.model_copy(update={"n_layers": 0}).build)
     for saved in layers:
         config = configs.get(saved)
-        layer = hollow(config.build_layer) if config else _feed_forward(saved, first, settings)
+        layer = on_meta(config.build_layer) if config else _feed_forward(saved, first, settings)
         stack.layers.append(mixers.fill(saved, layer, settings))
     if settings.values.get("mup"):
         stack.norm_f = _unweighted(stack.norm_f)
@@ -106,7 +112,7 @@ def _layer_config(
 def _feed_forward(saved: Weights, config: StackConfig, settings: Settings) -> Layer:
     settings.choose("mlp_hidden_act", Literal["relu2"], "relu2")
     d_mlp, bias = saved.shape("mixer.up_proj.weight", 2)[0], "mixer.up_proj.bias" in saved
-    return hollow(Layer, config, hollow(SquaredReluMLP, config.d_model, d_mlp, bias))
+    return on_meta(Layer, config, on_meta(SquaredReluMLP, config.d_model, d_mlp, bias))
 
 
 def _unweighted(norm: nn.Module) -> nn.Module:
@@ -119,7 +125,7 @@ def _read_head(
     weights: Weights, embed: nn.Embedding, settings: Settings, may_be_tied: bool
 ) -> nn.Linear:
     tokens, width = embed.weight.shape
-    head = hollow(nn.Linear, width, tokens, bias=False)
+    head = on_meta(nn.Linear, width, tokens, bias=False)
     untied = settings.stated("tie_embeddings", bool) is False
     if "lm_head.weight" not in weights and may_be_tied and not untied:
         settings.assume("tie_embeddings", bool, True)
@@ -131,27 +137,18 @@ def _read_head(
     return weights.fill(head, {"weight": weight})
 
 
-def build_mixer(weights: Weights, settings: Settings, layout: str) -> tuple[nn.Module, str]:
-    """A mixer on its own, and its family."""
-    family = mixers.read_mixer(weights, settings, layout)
-    mixer = hollow(settings.family_config(mixers.CONFIGS[family]).build_mixer)
-    if settings.config.values.get("model_type") == "falcon_h1":
-        return weights.fill(mixer, mixers.falcon_h1_projections(weights, settings)), family
-    return mixers.fill(weights, mixer, settings), family
-
-
 def read_bare_mixer(weights: Weights, settings: Settings) -> Imported:
     layout = "transformers" if "model_type" in settings.config.values else "mamba_ssm"
-    mixer, family = build_mixer(weights, settings, layout)
+    mixer, family = mixers.build_mixer(weights, settings, layout)
     model = Pipeline(feature_signature(settings.values["d_model"]), mixer)
     return Imported(model, family, f"{layout} mixer")
 
 
 def read_mambalite(weights: Weights, settings: Settings) -> Imported:
     """A linear layer, one mixer with no norm or residual, a mean over time and a classifier."""
-    mixer, family = build_mixer(weights.under("mamba."), settings, "mamba_ssm")
+    mixer, family = mixers.build_mixer(weights.under("mamba."), settings, "mamba_ssm")
     width, features = settings.values["d_model"], weights.shape("linear_in.weight", 2)[1]
-    embed = weights.under("linear_in.").fill(hollow(nn.Linear, features, width))
+    embed = weights.under("linear_in.").fill(on_meta(nn.Linear, features, width))
     head = nn.Sequential(weights.under("classifier.").linear(width))
     if settings.assume("pooling", Literal["mean", "last"], "mean") == "mean":
         head.append(RunningMean())  # after the linear layer, where there is less to keep

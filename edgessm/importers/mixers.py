@@ -1,15 +1,27 @@
-"""The settings of a Mamba-1, -2 or -3 mixer, as mamba_ssm, transformers and mambapy save it."""
+"""The Mamba-1, -2 and -3 mixers of mamba_ssm, transformers and mambapy, as `edgessm.nn` blocks.
+
+A mixer is built from its saved weights, or swapped for one inside a live module.
+"""
 
 import math
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from edgessm.errors import CheckpointError
-from edgessm.importers.configs import HYBRIDS
-from edgessm.importers.settings import Choice, NonNegative, Positive, Settings
-from edgessm.importers.weights import Module, Weights
+from edgessm.errors import CheckpointError, EdgessmError
+from edgessm.importers.settings import (
+    HYBRIDS,
+    Choice,
+    Config,
+    NonNegative,
+    Positive,
+    Settings,
+    flatten,
+)
+from edgessm.importers.weights import Module, Weights, on_meta
 from edgessm.models.mamba1 import Mamba1Config
 from edgessm.models.mamba2 import Mamba2Config, StepLimits
 from edgessm.models.mamba3 import Mamba3Config
@@ -20,6 +32,14 @@ CONFIGS: dict[str, type[StackConfig]] = {
     "mamba1": Mamba1Config,
     "mamba2": Mamba2Config,
     "mamba3": Mamba3Config,
+}
+# Classes are known by name, so that their libraries need not be installed and copies count too.
+LIBRARIES = {
+    **dict.fromkeys(("Mamba", "Mamba2", "Mamba3"), "mamba_ssm"),
+    **dict.fromkeys(("MambaMixer", "Mamba2Mixer", "FalconMambaMixer"), "transformers"),
+    **dict.fromkeys(("BambaMixer", "FalconH1Mixer", "GraniteMoeHybridMambaLayer"), "transformers"),
+    **dict.fromkeys(("NemotronHMamba2Mixer", "Zamba2MambaMixer"), "transformers"),
+    "MambaBlock": "mambapy",
 }
 FiveFactors = tuple[float, float, float, float, float]
 ALWAYS_GROUPED = ("falcon_h1", "nemotron_h", "zamba2")  # their norms, in every version
@@ -41,6 +61,15 @@ def read_mixer(mixer: Weights, settings: Settings, layout: str) -> str:
     return "mamba2"
 
 
+def build_mixer(weights: Weights, settings: Settings, layout: str) -> tuple[nn.Module, str]:
+    """A mixer on its own, and its family."""
+    family = read_mixer(weights, settings, layout)
+    mixer = on_meta(settings.family_config(CONFIGS[family]).build_mixer)
+    if settings.config.values.get("model_type") == "falcon_h1":
+        return weights.fill(mixer, _falcon_h1_projections(weights, settings)), family
+    return fill(weights, mixer, settings), family
+
+
 def fill(weights: Weights, module: Module, settings: Settings) -> Module:
     """Fill a module, with ones for the unweighted norms of FalconMamba and of mambapy's muP."""
     weightless = r".*norm\.weight" if settings.values.get("mup") else None
@@ -54,7 +83,7 @@ def fill(weights: Weights, module: Module, settings: Settings) -> Module:
     return weights.fill(module, ones)
 
 
-def falcon_h1_projections(mixer: Weights, settings: Settings) -> dict[str, Tensor]:
+def _falcon_h1_projections(mixer: Weights, settings: Settings) -> dict[str, Tensor]:
     """FalconH1 scales its input and the five parts of `in_proj`. Fold that into the weights."""
     d_model, d_ssm = settings.values["d_model"], settings.values["d_ssm"]
     states = settings.values["ngroups"] * settings.values["d_state"]
@@ -94,15 +123,11 @@ def _read_mamba1(mixer: Weights, settings: Settings) -> None:
     settings.known(dt_rank=mixer.shape("dt_proj.weight", 2)[1])
     normed = mixer.find(r"(dt|B|C)_layernorm\.") is not None
     if settings.stated("mup", bool) is not None and settings.assume("mup", bool, False):
-        normed = settings.choose(
-            "inner_layernorms", bool, False
-        )  # unweighted, so they have no keys
+        normed = settings.choose("inner_layernorms", bool, False)  # unweighted, so without keys
     else:
         settings.known(inner_layernorms=normed)
-    if (
-        settings.stated("model_type", str) == "falcon_mamba"
-        or "mixer_rms_eps" in settings.overrides
-    ):
+    is_falcon = settings.stated("model_type", str) == "falcon_mamba"
+    if is_falcon or "mixer_rms_eps" in settings.overrides:
         settings.known(inner_norm_eps=settings.assume("mixer_rms_eps", Positive, 1e-6))
     elif normed:
         settings.known(inner_norm_eps=settings.assume("norm_eps", Positive, 1e-5))
@@ -154,7 +179,87 @@ def _read_mamba3(mixer: Weights, settings: Settings) -> None:
     settings.known(rope_fraction=0.5 if angles == d_state // 4 else 1.0)
     settings.known(is_outproj_norm="norm.weight" in mixer, **{"mimo_rank": rank} if is_mimo else {})
     settings.assume("A_floor", NonNegative, 1e-4)
-    # mamba_ssm's language model has accepted Mamba-3 layers only since it took up the heavy tail.
+    # Every mamba_ssm whose language model accepts Mamba-3 layers uses the heavy_tail activation.
     in_language_model = settings.config.values.get("layer") == "Mamba3"
     decide = settings.assume if in_language_model else settings.require
     decide("a_activation", Activation, "heavy_tail")
+
+
+def swap_mixers(module: nn.Module, settings: Mapping[str, object] | None = None) -> nn.Module:
+    """Replace each mixer of mamba_ssm, transformers or mambapy by an `edgessm.nn` block.
+
+    The blocks have the same weights and keys. They ignore caches and masks that their callers
+    pass. `module` is changed in place and returned; a bare mixer gives its replacement.
+    """
+    found = [
+        (name, part)
+        for name, part in module.named_modules(remove_duplicate=False)
+        if _is_mixer(part)
+    ]
+    if not found:
+        raise EdgessmError(
+            f"{type(module).__name__} has no mixer of mamba_ssm, transformers or mambapy."
+        )
+    # All are built first, so that a failure changes nothing. A shared mixer stays shared.
+    blocks = {mixer: _replacement(name, mixer, settings or {}) for name, mixer in found}
+    for name, mixer in found:
+        if name:
+            module.set_submodule(name, blocks[mixer])
+    return blocks.get(module, module)
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    ours = type(module).__module__.startswith("edgessm.")
+    return _library_of(module) is not None and hasattr(module, "in_proj") and not ours
+
+
+def _library_of(module: nn.Module) -> str | None:
+    return LIBRARIES.get(type(module).__name__)
+
+
+def _replacement(name: str, mixer: nn.Module, overrides: Mapping[str, object]) -> nn.Module:
+    weights = Weights(mixer.state_dict())
+    settings = Settings(overrides, Config(_attributes(mixer), "the module"))
+    try:
+        block, _ = build_mixer(weights, settings, str(_library_of(mixer)))
+        weights.check_used()
+        settings.check()
+    except EdgessmError as error:
+        raise CheckpointError(f"{name or type(mixer).__name__}: {error}") from error
+    block.register_forward_pre_hook(_only_the_input, with_kwargs=True)
+    like = next(mixer.parameters())
+    return block.to(like.device, like.dtype).train(mixer.training)
+
+
+def _attributes(mixer: nn.Module) -> dict[str, Any]:
+    """A live mixer's attributes, and those of its config, serve as the config of its weights."""
+    config = getattr(mixer, "config", None)
+    model_type = getattr(config, "model_type", None)
+    values = flatten(getattr(config, "__dict__", {}) | {"model_type": model_type})
+    values |= flatten(vars(mixer))
+    norm = getattr(mixer, "norm", None)
+    if hasattr(mixer, "mup_vector"):
+        values |= _falcon_h1_attributes(mixer)
+    if eps := getattr(norm, "variance_epsilon", None):
+        values["norm_eps"] = eps
+    values["hidden_act"] = values.get("activation", "silu")
+    values["grouped_norm"] = hasattr(norm, "group_size")
+    return values
+
+
+def _falcon_h1_attributes(mixer: Any) -> dict[str, Any]:
+    """This mixer keeps no config. Its multipliers are a vector over z, x, B, C and the step."""
+    width, states = mixer.intermediate_size, mixer.groups_time_state_size
+    starts = [0, width, 2 * width, 2 * width + states, -1]
+    return {
+        "model_type": "falcon_h1",
+        "bias": None,
+        "ssm_multipliers": mixer.mup_vector.flatten()[starts].tolist(),
+        "norm_before_gate": getattr(mixer.norm, "norm_before_gate", False),
+    }
+
+
+def _only_the_input(
+    block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return arguments[:1] or (options.get("hidden_states", options.get("u", options.get("x"))),), {}

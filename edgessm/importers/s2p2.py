@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from edgessm.errors import CheckpointError
-from edgessm.importers.layout import Imported, Importer, read_time_scale
-from edgessm.importers.pairs import into_state, out_of_state
+from edgessm.importers.s5 import real_input_weight, real_output_weight
 from edgessm.importers.settings import Settings
-from edgessm.importers.weights import Weights, hollow
+from edgessm.importers.weights import Imported, Importer, Weights, on_meta
 from edgessm.models.imported import EasyTPPProcess
 from edgessm.models.s2p2 import S2P2Config
 
@@ -19,10 +18,10 @@ def read_s2p2(weights: Weights, settings: Settings) -> Imported:
     types, width = head.shape("weight", 2)
     settings.known(d_model=width, n_layers=len(layers), num_types=types)
     config = _read_config(weights.under("layers.0."), settings)
-    model = hollow(EasyTPPProcess, config, types, read_time_scale(settings))
+    model = on_meta(EasyTPPProcess, config, types, settings.time_scale())
 
     biased = "bias" in head or settings.require("bias", bool, False)
-    rows = max(types, weights.shape("layers_mark_emb.weight", 2)[0])  # the last one pads
+    rows = max(types, weights.shape("layers_mark_emb.weight", 2)[0])  # the last row is for padding
     converted = {
         "embed.weight": weights.take("layers_mark_emb.weight", rows, width)[:types],
         "level_head.weight": head.take("weight", types, width),
@@ -65,11 +64,11 @@ def _state_parts(saved: Weights, config: S2P2Config, first: bool) -> dict[str, T
         "log_decay": saved.take("Lambda_P_log_neg_real", modes),
         # With complex_values off, the frequencies are saved but not used.
         "frequency": saved.take("Lambda_P_imag", modes) * saved.is_complex("E_tilde_PH"),
-        "E.weight": into_state(take_complex("E_tilde_PH", modes, width)),
-        "C.weight": 2 * out_of_state(take_complex("C_tilde_HP", width, modes)),
+        "E.weight": real_input_weight(take_complex("E_tilde_PH", modes, width)),
+        "C.weight": 2 * real_output_weight(take_complex("C_tilde_HP", width, modes)),
     }
     if not first:
-        parts["B.weight"] = into_state(take_complex("B_tilde_PH", modes, width))
+        parts["B.weight"] = real_input_weight(take_complex("B_tilde_PH", modes, width))
         parts["D"] = saved.take("D_HH", width)
     return parts
 

@@ -1,14 +1,19 @@
-"""A checkpoint's tensors. Each is checked as it is taken, and none may be left over."""
+"""What an importer is given and what it gives back.
+
+It takes tensors from `Weights`. Each is checked as it is taken, and none may be left over.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from edgessm.errors import CheckpointError
+from edgessm.importers.settings import Settings
+from edgessm.models.base import StreamModel
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -107,7 +112,7 @@ class Weights:
 
     def linear(self, inputs: int) -> nn.Linear:
         """These weights as a linear layer with a bias."""
-        return self.fill(hollow(nn.Linear, inputs, self.shape("weight", 2)[0]))
+        return self.fill(on_meta(nn.Linear, inputs, self.shape("weight", 2)[0]))
 
     def check_used(self) -> None:
         if unused := [self.prefix + key for key in self if self.prefix + key not in self._used]:
@@ -131,13 +136,27 @@ class Weights:
         )
 
 
-def hollow(build: Callable[..., Module], *arguments: Any, **options: Any) -> Module:
-    """A module with no values yet. It takes no memory, and fails loudly if it is left unfilled."""
+def on_meta(build: Callable[..., Module], *arguments: Any, **options: Any) -> Module:
+    """A module on the meta device. It takes no memory, and fails loudly if it is left unfilled."""
     with torch.device("meta"):
         return build(*arguments, **options)
 
 
-def summarize(keys: Iterable[str], most: int = 4) -> str:
+def summarize(keys: Iterable[str], limit: int = 4) -> str:
     names = list(keys)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+class Imported(NamedTuple):
+    model: StreamModel
+    family: str
+    layout: str
+
+
+class Importer(NamedTuple):
+    read: Callable[[Weights, Settings], Imported]
+    markers: list[str]  # regular expressions that each start some key of this layout
+
+    def matches(self, weights: Weights) -> bool:
+        return all(map(weights.find, self.markers))

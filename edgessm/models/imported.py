@@ -15,9 +15,13 @@ from edgessm.models.base import StreamModel
 from edgessm.models.s2p2 import S2P2Config
 from edgessm.models.stack import StackConfig
 from edgessm.nn import Slot
-from edgessm.signature import Ids, Signature, Timing
+from edgessm.signature import Features, Ids, Signature, Timing
 
 RELEASED_TIME_RANGE = (1e-6, 1e6)  # where the released A-MHP's training loop clamps its times
+
+
+def feature_signature(count: int, timing: Timing | None = None) -> Signature:
+    return Signature(features=Features(count=count), timing=timing)
 
 
 class Pipeline(StreamModel):

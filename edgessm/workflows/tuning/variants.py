@@ -11,8 +11,8 @@ import torch
 
 from edgessm.data import Columns, Events, fit_to, read_splits
 from edgessm.harness.quality import Quality
-from edgessm.importers.configs import file_beside
 from edgessm.importers.files import shards_of
+from edgessm.importers.settings import config_beside
 from edgessm.importers.sources import locate
 from edgessm.importers.user_file import split_reference
 from edgessm.signature import Record
@@ -111,7 +111,7 @@ def model_files(model: Model, source: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checkpoint(source: str | PathLike[str]) -> Sent:
     weights = locate(source if isinstance(source, str) else Path(source)).path
-    beside = [config] if (config := file_beside(weights)) else []
+    beside = [config] if (config := config_beside(weights)) else []
     if weights.name.endswith(".index.json"):
         beside += shards_of(weights)
     return Sent(weights, tuple(beside))

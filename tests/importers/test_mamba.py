@@ -66,32 +66,6 @@ def test_mambapy_models_load_and_swap(mup, save):
     assert_close(logits, parts["lm_head"](hidden / (6 / 4 if mup else 1)))
 
 
-def test_a_swapped_model_streams_and_keeps_its_keys():
-    model = shaken(mambapy.Mamba(mambapy.MambaConfig(d_model=6, n_layers=2)))
-    x, keys, state, steps = torch.randn(2, 9, 6), set(model.state_dict()), nn.State(), []
-    expected = model(x)
-    assert set(swap_mixers(model).state_dict()) == keys
-    for event in x.split(1, dim=1):
-        with nn.carry(state):
-            steps.append(model(event))
-    assert_close(torch.cat(steps, dim=1), expected)
-
-
-def test_a_mamba_ssm_mixer_is_known_by_its_name_and_attributes():
-    """mamba_ssm needs a GPU to import, so a module with its keys and attributes stands in."""
-    options = {"ngroups": 2, "norm_before_gate": True, "dt_limit": (0.0, 0.03)}
-    ours, x = shaken(nn.Mamba2(6, 4, headdim=3, **options)), torch.randn(2, 9, 6)
-    theirs = type("Mamba2", (torch.nn.Module,), {"__module__": "mamba_ssm"})()
-    vars(theirs).update(options, d_model=6)
-    theirs._modules, theirs._parameters = ours._modules, ours._parameters
-    assert_close(swap_mixers(theirs)(x, inference_params=None), ours(x))
-
-
-def test_a_module_with_nothing_to_swap():
-    with pytest.raises(EdgessmError, match="Sequential has no mixer"):
-        swap_mixers(torch.nn.Sequential(nn.Mamba(4)))
-
-
 def mixer_of_transformers(weights, prefix):
     config = transformers.MambaConfig(hidden_size=64, num_hidden_layers=1)
     mixer = transformers.models.mamba.modeling_mamba.MambaMixer(config, layer_idx=0).eval()

@@ -1,13 +1,14 @@
-"""The Mamba-2 mixers inside transformers' hybrids, against transformers itself."""
+"""Swapping mixers, and taking them out of transformers' hybrids, against their own libraries."""
 
 import re
 
 import pytest
 import torch
 import transformers
+from mambapy import mamba as mambapy
 
 from edgessm import nn
-from edgessm.errors import CheckpointError
+from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.importers import load_model, swap_mixers
 from tests.importers.checks import assert_close, shaken
 
@@ -93,3 +94,29 @@ def test_a_gated_delta_net_is_not_offered_as_a_mamba_mixer(tmp_path):
     build("Qwen3Next", options | {"mlp_only_layers": [0, 1]}).save_pretrained(tmp_path)
     message = refusal(tmp_path)
     assert "model.layers.1.self_attn attends" in message and "--prefix" not in message
+
+
+def test_a_swapped_model_streams_and_keeps_its_keys():
+    model = shaken(mambapy.Mamba(mambapy.MambaConfig(d_model=6, n_layers=2)))
+    x, keys, state, steps = torch.randn(2, 9, 6), set(model.state_dict()), nn.State(), []
+    expected = model(x)
+    assert set(swap_mixers(model).state_dict()) == keys
+    for event in x.split(1, dim=1):
+        with nn.carry(state):
+            steps.append(model(event))
+    assert_close(torch.cat(steps, dim=1), expected)
+
+
+def test_a_mamba_ssm_mixer_is_known_by_its_name_and_attributes():
+    """mamba_ssm needs a GPU to import, so a module with its keys and attributes stands in."""
+    options = {"ngroups": 2, "norm_before_gate": True, "dt_limit": (0.0, 0.03)}
+    ours, x = shaken(nn.Mamba2(6, 4, headdim=3, **options)), torch.randn(2, 9, 6)
+    theirs = type("Mamba2", (torch.nn.Module,), {"__module__": "mamba_ssm"})()
+    vars(theirs).update(options, d_model=6)
+    theirs._modules, theirs._parameters = ours._modules, ours._parameters
+    assert_close(swap_mixers(theirs)(x, inference_params=None), ours(x))
+
+
+def test_a_module_with_nothing_to_swap():
+    with pytest.raises(EdgessmError, match="Sequential has no mixer"):
+        swap_mixers(torch.nn.Sequential(nn.Mamba(4)))
