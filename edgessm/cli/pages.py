@@ -20,6 +20,7 @@ def report_writer(
     With `tables`, the function writes CSV and LaTeX too.
     """
     from edgessm.report.console import progress
+    from edgessm.targets.packages import REPORT_REQUIREMENTS, pip_install, unmet_requirements
 
     if path is None:
         return lambda result: None
@@ -29,10 +30,9 @@ def report_writer(
             f"{option} {path}: the report is one HTML file. Name it like report.html{others}."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        report = getattr(edgessm, function)
-    except ModuleNotFoundError:
-        raise EdgessmError("A report needs `pip install jinja2 matplotlib`.") from None
+    if unmet := unmet_requirements(REPORT_REQUIREMENTS):
+        raise EdgessmError(f"A report needs {pip_install(*unmet)}.")
+    report = getattr(edgessm, function)
 
     def write(result: Any) -> None:
         report(result, path)

@@ -28,6 +28,7 @@ def print_verification(verification: "Verification") -> None:
         for backend, result in verification.passed.items()
     ]
     rows += [(backend, "cannot run", why) for backend, why in verification.unavailable.items()]
+    rows += [(backend, "failed", why) for backend, why in verification.failed.items()]
     print_table(["back end", "test vectors", ""], rows)
 
 

@@ -1,14 +1,18 @@
 """Engines and sessions. Nothing here imports torch."""
 
-from contextlib import suppress
+import sys
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
+from types import ModuleType
 
 from edgessm.bundle import Manifest, open_bundle
-from edgessm.errors import BundleError, EdgessmError, PolicyError
+from edgessm.errors import BundleError, CheckError, EdgessmError
 from edgessm.runtime.engine import Engine, Session
+from edgessm.targets.conditions import read_fact
 from edgessm.targets.gpu import GpuError
+from edgessm.targets.messages import NoAnswerError, in_own_process
+from edgessm.targets.packages import UnavailableError, pip_install
 
 __all__ = ["BACKENDS", "Engine", "Session", "load", "start", "start_all"]
 
@@ -18,6 +22,8 @@ BACKENDS = {
     "cuda": "cuda.CudaEngine",
     "tensorrt": "tensorrt.TensorRtEngine",
 }
+GPU_BACKENDS = ("cuda", "tensorrt")
+OFFLINE_CORES = Path("/sys/devices/system/cpu/offline")
 
 
 def load(bundle: str | PathLike[str], backend: str = "native") -> Engine:
@@ -38,15 +44,9 @@ def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
     if backend not in BACKENDS:
         raise EdgessmError(f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.")
     module, name = BACKENDS[backend].split(".")
-    try:
-        engine_class = getattr(import_module(f"{__name__}.{module}"), name)
-    except ModuleNotFoundError as error:
-        raise EdgessmError(f"The {backend} back end needs `pip install {error.name}`.") from None
-    except (ImportError, OSError) as error:
-        raise EdgessmError(
-            f"A library of the {backend} back end is installed but does not load ({error}). "
-            "Install it anew, or use another back end."
-        ) from None
+    if backend == "onnx" and "onnxruntime" not in sys.modules and _has_offline_cores():
+        probe_onnx_runtime()
+    engine_class = getattr(_imported(f"{__name__}.{module}", backend), name)
     options = getattr(engine_class, "options", ())
     if option and option[0] not in options:
         known = " or ".join([backend, *(f"{backend}:{x}" for x in options)])
@@ -55,9 +55,51 @@ def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
 
 
 def start_all(folder: Path, manifest: Manifest) -> list[Engine]:
-    """An engine on each back end, but for those that cannot run this bundle here."""
+    """An engine on each back end, but for those that this machine or this bundle rules out."""
     engines = []
-    for backend in BACKENDS:
-        with suppress(GpuError, PolicyError):
+    for backend in ["native"] if manifest.policy else BACKENDS:
+        try:
             engines.append(start(folder, manifest, backend))
+        except UnavailableError:
+            if backend not in GPU_BACKENDS:
+                raise
+        except GpuError as error:
+            raise CheckError(
+                f"The {backend} back end is installed, but fails on this model. To leave the GPU "
+                f"out, run again with CUDA_VISIBLE_DEVICES set to nothing.\n{error}"
+            ) from None
     return engines
+
+
+def probe_onnx_runtime() -> str:
+    """Its version, from another process: some releases abort on import if cores are offline."""
+    try:
+        return str(in_own_process(_onnx_runtime_version))
+    except NoAnswerError as error:
+        remedy = f"Run {pip_install('--upgrade', '--force-reinstall', 'onnxruntime')}"
+        if _has_offline_cores():
+            remedy = "Bring all CPU cores online (on a Jetson, choose nvpmodel's MAXN mode)"
+        raise UnavailableError(
+            f"ONNX Runtime crashes when it is imported. {remedy}, or use another back end.\n{error}"
+        ) from None
+
+
+def _onnx_runtime_version() -> str:
+    return str(_imported("onnxruntime", "onnx").__version__)
+
+
+def _has_offline_cores() -> bool:
+    return bool(read_fact(OFFLINE_CORES))
+
+
+def _imported(module: str, backend: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        install = pip_install(str(error.name).partition(".")[0])
+        raise UnavailableError(f"The {backend} back end needs {install}.") from None
+    except (ImportError, OSError) as error:
+        raise UnavailableError(
+            f"A library of the {backend} back end is installed but does not load ({error}). "
+            "Install it anew, or use another back end."
+        ) from None

@@ -14,7 +14,9 @@ from edgessm.runtime.engine import Engine, Session, aligned_bytes, split, width
 from edgessm.runtime.gpu.cache import cache_folder
 from edgessm.runtime.inputs import Checked
 from edgessm.runtime.vectors import verify
+from edgessm.targets.board import identify_board
 from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError, pip_command, pip_install
 
 _PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -43,10 +45,7 @@ class OnnxEngine(Engine):
     def _open(self, entry: str, provider: str) -> ort.InferenceSession:
         wanted, path = _PROVIDERS[provider], self.folder / f"{entry}.onnx"
         if wanted not in ort.get_available_providers():
-            raise GpuError(
-                f"This ONNX Runtime has no {wanted}. Run `pip uninstall onnxruntime` and "
-                "`pip install onnxruntime-gpu`, or use the cuda back end."
-            )
+            raise UnavailableError(f"This ONNX Runtime has no {wanted}. {_gpu_build_remedy()}")
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
@@ -62,7 +61,7 @@ class OnnxEngine(Engine):
                 raise
             raise GpuError(f"ONNX Runtime cannot use {wanted}: {error}\n{remedy}") from None
         if graph.get_providers()[0] != wanted:
-            raise GpuError(f"ONNX Runtime could not load {wanted}. {remedy}")
+            raise UnavailableError(f"ONNX Runtime could not load {wanted}. {remedy}")
         return graph
 
     def _providers(self, provider: str) -> list[tuple[str, dict[str, str]]]:
@@ -79,6 +78,13 @@ class OnnxEngine(Engine):
 
     def _new_session(self) -> Session:
         return OnnxSession(self)
+
+
+def _gpu_build_remedy() -> str:
+    if identify_board().machine != "x86_64":
+        return "PyPI has no GPU build of it for JetPack 6. Use the cuda or tensorrt back end."
+    removal, install = pip_command("uninstall", "onnxruntime"), pip_install("onnxruntime-gpu")
+    return f"Run {removal} and then {install}, or use the cuda back end."
 
 
 class OnnxSession(Session):

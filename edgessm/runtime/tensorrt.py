@@ -18,8 +18,10 @@ from edgessm.runtime.gpu.tensorrt_forms import ByteWeightsForm, PlainForm, Plugi
 from edgessm.runtime.gpu.tensorrt_stepper import TensorRtStepper
 from edgessm.runtime.vectors import stored_events, verify
 from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError
 
 FORMS = {form.name: form for form in (PlainForm, ByteWeightsForm, PluginForm, ScanForm)}
+FAILURES = (CheckError, GpuError, UnavailableError)  # the gravest first
 
 
 class TensorRtEngine(Engine):
@@ -59,12 +61,12 @@ class TensorRtEngine(Engine):
             try:
                 self._use(form)
                 trials[form] = self._latency_us()
-            except (GpuError, CheckError) as error:
+            except FAILURES as error:
                 trials[form] = str(error)
                 failures.append(type(error))
         if len(failures) == len(trials):
             reasons = "".join(f"\n{form}: {reason}" for form, reason in trials.items())
-            failure = CheckError if CheckError in failures else GpuError
+            failure = min(failures, key=FAILURES.index)
             raise failure(
                 f"TensorRT runs no form of {self.folder}. Try the cuda back end.{reasons}"
             )

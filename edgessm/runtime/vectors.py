@@ -19,6 +19,8 @@ FLOAT_TOLERANCE = 1e-3
 # rounding itself does: the 8-bit budget, or the error that the export measured if that is more.
 ROUNDING_TOLERANCE = 0.03
 LEAST_SPREAD = 0.01  # an output that hardly varies is judged against this share of its size
+LATE_COUNT = 2**31 - 3  # float32 cannot hold it, so integers that pass through floats show
+MAX_OTHER_CODES = 0.1  # the share of a field's codes that ties may move in one step
 
 
 class Verified(NamedTuple):
@@ -32,6 +34,7 @@ def record(engine: Engine, events: Outputs, laps: int, rounds: bool) -> None:
     outputs, digest = _replay(engine, events, laps)
     arrays = {f"event.{name}": column for name, column in events.items()}
     arrays |= {f"output.{name}": values for name, values in outputs.items()}
+    arrays |= {f"late.{name}": codes for name, codes in _late_codes(engine, events).items()}
     np.savez(engine.folder / VECTORS, laps=laps, rounds=rounds, digest=digest, **arrays)  # type: ignore[arg-type]
 
 
@@ -55,6 +58,11 @@ def verify(engine: Engine) -> Verified:
     if errors[worst] > (tolerance := _tolerance(engine, bool(stored["rounds"]))):
         raise CheckError(
             f"{failure}: {worst} is {errors[worst]:.2%} off, and {tolerance:.2%} is allowed. "
+            "Use the native back end."
+        )
+    if (late := _named(stored, "late.")) and not _rounds_alike(_late_codes(engine, events), late):
+        raise CheckError(
+            f"{failure}: late in a session, it rounds its state differently. "
             "Use the native back end."
         )
     return Verified(laps * length_of(events), errors[worst], same_bits)
@@ -91,6 +99,24 @@ def _replay(engine: Engine, events: Outputs, laps: int) -> tuple[Outputs, str]:
     if all(np.isfinite(values).all() for values in outputs.values()):
         digest.update(session.state.tobytes())
     return {name: _sample(values) for name, values in outputs.items()}, digest.hexdigest()
+
+
+def _late_codes(engine: Engine, events: Outputs) -> Outputs:
+    """The state's codes after one event, with its counters just short of their wrap."""
+    session, fields = engine.session(), engine.manifest.state
+    counters = [field.name for field in fields if field.role == "counter"]
+    if not counters or engine.manifest.policy:  # a policy would take this for damage
+        return {}
+    for name in counters:
+        session.field(name).view(np.int32)[:] = LATE_COUNT
+    run_through(session, {name: column[1:2] for name, column in events.items()})
+    names = [field.name for field in fields if field.storage == "uint8"]
+    return {name: _sample(session.field(name)[None]).copy() for name in names}
+
+
+def _rounds_alike(actual: Outputs, expected: Outputs) -> bool:
+    """Another dither moves a third of the codes in every field, and hardly shows in the outputs."""
+    return any(np.mean(actual[name] != x) <= MAX_OTHER_CODES for name, x in expected.items())
 
 
 def _sample(values: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from pathlib import Path
 from edgessm.bundle import Manifest
 from edgessm.errors import ExportError
 from edgessm.files import replacing
+from edgessm.targets.packages import pip_install
 from edgessm.targets.profiles import Target
 
 C_FLAGS = ["-O2", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
@@ -36,7 +37,7 @@ def find_compiler(target: Target | None = None) -> list[str]:
     """For this machine `$CC`, else the system's compiler, else zig. For a target, always zig."""
     if target:
         if not find_spec("ziglang"):
-            raise ExportError(f"--target {target.name} needs `pip install ziglang`.")
+            raise ExportError(f"--target {target.name} needs {pip_install('ziglang')}.")
         return [*ZIG, "-target", f"{target.machine}-linux-gnu.{GLIBC}"]
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
@@ -44,7 +45,7 @@ def find_compiler(target: Target | None = None) -> list[str]:
         return [system]
     if find_spec("ziglang"):
         return [*ZIG]
-    raise ExportError("There is no C compiler here. Install one, or run `pip install ziglang`.")
+    raise ExportError(f"There is no C compiler here. Install one, or run {pip_install('ziglang')}.")
 
 
 def build_library(project: Path, library: Path, target: Target | None = None) -> None:

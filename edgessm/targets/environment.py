@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +13,12 @@ from edgessm.errors import EdgessmError
 from edgessm.targets.board import find_gpu
 from edgessm.targets.locks import locked
 from edgessm.targets.messages import Progress, last_lines
-from edgessm.targets.packages import gpu_requirement, requirements, unmet_requirements
+from edgessm.targets.packages import (
+    gpu_requirements,
+    keeping_numpy,
+    requirements,
+    unmet_requirements,
+)
 
 
 def prepare_python(on_progress: Progress) -> Path:
@@ -19,7 +26,8 @@ def prepare_python(on_progress: Progress) -> Path:
     if not (unmet := unmet_requirements()):
         return Path(sys.executable)
     # Live releases use an environment, so other requirements get another one.
-    key = hashlib.sha256(repr((sys.executable, sys.version, requirements(), unmet)).encode())
+    facts = (sys.executable, sys.version, requirements(), keeping_numpy(unmet))
+    key = hashlib.sha256(repr(facts).encode())
     data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
     folder = data / "edgessm/environments" / key.hexdigest()[:12]
     python, complete = folder / "bin/python", folder / "complete"
@@ -29,22 +37,23 @@ def prepare_python(on_progress: Progress) -> Path:
             _create(folder)
             _install(python, unmet)
             complete.touch()
-        if gpu := find_gpu():
-            _add_if_possible(folder, gpu_requirement(gpu.cuda_major), on_progress)
+        if (gpu := find_gpu()) and (for_gpu := gpu_requirements(gpu.cuda_major)):
+            _add_if_possible(folder, for_gpu, on_progress)
             if find_spec("tensorrt"):  # one that refuses int8 weights needs its graphs rewritten
-                _add_if_possible(folder, "onnx", on_progress)
+                _add_if_possible(folder, ["onnx"], on_progress)
     return python
 
 
-def _add_if_possible(folder: Path, package: str, on_progress: Progress) -> None:
+def _add_if_possible(folder: Path, packages: Sequence[str], on_progress: Progress) -> None:
     """The CPU's back ends run without it, and the check reports those that cannot."""
-    if (installed := folder / f"complete-{package}").exists():
+    names = " and ".join(packages)
+    if (installed := folder / f"complete-{names}").exists():
         return
-    on_progress(f"installing {package}")
+    on_progress(f"installing {names}")
     try:
-        _install(folder / "bin/python", [package])
+        _install(folder / "bin/python", packages)
     except EdgessmError:
-        on_progress(f"pip could not install {package}; going on without it")
+        on_progress(f"pip could not install {names}; going on without it")
     else:
         installed.touch()
 
@@ -61,11 +70,12 @@ def _create(folder: Path) -> None:
     )
 
 
-def _install(python: Path, packages: list[str]) -> None:
+def _install(python: Path, packages: Sequence[str]) -> None:
+    packages = keeping_numpy(packages)
     _run(
         [python, "-m", "pip", "install", "--quiet", "--no-input", "--prefer-binary", *packages],
         "pip could not install the runtime. Give the device a network, or prepare an environment "
-        f"with {' '.join(packages)} there and name it with --python.",
+        f"with {shlex.join(packages)} there and name it with --python.",
     )
 
 

@@ -6,25 +6,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgessm.errors import EdgessmError
-from edgessm.targets.packages import gpu_requirement
+from edgessm.targets.board import find_gpu
+from edgessm.targets.packages import UnavailableError, gpu_requirements, pip_install
 
 # Without contraction every operation rounds as it does in the C engine. 177 is "never used".
 NVRTC_FLAGS = ["--std=c++17", "--fmad=false", "--diag-suppress=177"]
-INSTALL = (
-    f"Run `pip install '{gpu_requirement(12)}'` (JetPack 6) or "
-    f"`pip install '{gpu_requirement(13)}'`, whichever matches the driver."
+NO_DRIVER = (
+    "There is no NVIDIA driver here, or it finds no GPU. Check `nvidia-smi` and "
+    "CUDA_VISIBLE_DEVICES (in a container, pass --gpus all), or use the native back end."
 )
 
 
 class GpuError(EdgessmError):
-    """A GPU or one of its libraries is missing, or has failed."""
+    """A GPU back end has all that it needs, and failed to compile, build or launch."""
 
 
 class Device(NamedTuple):
     handle: Any
     name: str
     architecture: int  # 87 for sm_87
-    driver_version: int  # 12060 for CUDA 12.6
+    cuda_major: int  # of the newest CUDA that the driver runs
 
 
 def bindings(library: str) -> Any:
@@ -32,7 +33,19 @@ def bindings(library: str) -> Any:
     try:
         return import_module(f"cuda.bindings.{library}")
     except ImportError:
-        raise GpuError(f"Using a GPU needs the package cuda-bindings. {INSTALL}") from None
+        raise _unusable("Using a GPU needs the package cuda-bindings.") from None
+
+
+def _unusable(reason: str) -> UnavailableError:
+    """The remedy names the packages that fit the driver. If that is the cause, it is named."""
+    if not (gpu := find_gpu()):
+        return UnavailableError(NO_DRIVER)
+    if not (wanted := gpu_requirements(gpu.cuda_major)):
+        return UnavailableError(
+            f"The driver runs CUDA {gpu.cuda_major}, and the GPU back ends need 12 or later "
+            "(on a Jetson, JetPack 6). Update it, or use the native back end."
+        )
+    return UnavailableError(f"{reason} Run {pip_install(*wanted)}.")
 
 
 def call(function: Callable[..., tuple], *arguments: Any) -> Any:
@@ -49,16 +62,13 @@ def find_device() -> Device:
     driver = bindings("driver")
     try:
         (status,) = driver.cuInit(0)
-    except RuntimeError:
-        raise GpuError(
-            "There is no NVIDIA driver here. Install one (on a Jetson, JetPack has it; in a "
-            "container, pass --gpus all), or use the native back end."
-        ) from None
+    except RuntimeError:  # libcuda.so.1 is missing
+        raise UnavailableError(NO_DRIVER) from None
     if status:
-        raise GpuError(
-            f"The NVIDIA driver finds no GPU that it can use ({status.name}). Check `nvidia-smi` "
-            "and CUDA_VISIBLE_DEVICES, or use the native back end."
-        )
+        raise UnavailableError(f"{NO_DRIVER} CUDA says {status.name}.")
+    cuda_major = call(driver.cuDriverGetVersion) // 1000
+    if cuda_major < driver.CUDA_VERSION // 1000 or not gpu_requirements(cuda_major):
+        raise _unusable(f"cuda-bindings does not fit the driver, which runs CUDA {cuda_major}.")
     handle, attributes = call(driver.cuDeviceGet, 0), driver.CUdevice_attribute
     major, minor = (
         call(driver.cuDeviceGetAttribute, attribute, handle)
@@ -68,22 +78,33 @@ def find_device() -> Device:
         )
     )
     name = call(driver.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(errors="replace")
-    return Device(handle, name, 10 * major + minor, call(driver.cuDriverGetVersion))
+    return Device(handle, name, 10 * major + minor, cuda_major)
 
 
 def nvrtc_version() -> tuple[int, int]:
     try:
         major, minor = call(bindings("nvrtc").nvrtcVersion)
     except RuntimeError:
-        raise GpuError(f"CUDA's run-time compiler, NVRTC, is missing. {INSTALL}") from None
+        raise _unusable("CUDA's run-time compiler, NVRTC, is missing.") from None
+    return major, minor
+
+
+def check_nvrtc(architecture: int) -> tuple[int, int]:
+    """Its version, if it compiles for this architecture."""
+    (major, minor), nvrtc = nvrtc_version(), bindings("nvrtc")
+    if architecture not in call(nvrtc.nvrtcGetSupportedArchs):
+        gpu = find_gpu()  # NVRTC 13 dropped the GPUs before sm_75; new ones need a new NVRTC
+        wanted = gpu_requirements(12 if architecture < 75 or not gpu else gpu.cuda_major)
+        raise UnavailableError(
+            f"NVRTC {major}.{minor} cannot compile for sm_{architecture}. "
+            f"Run {pip_install('--upgrade', *wanted)}, or use the native back end."
+        )
     return major, minor
 
 
 def compile_cubin(source: Path, architecture: int) -> bytes:
     """Machine code for one architecture, so that the driver need not be as new as NVRTC."""
-    (major, minor), nvrtc = nvrtc_version(), bindings("nvrtc")
-    if architecture not in call(nvrtc.nvrtcGetSupportedArchs):
-        raise GpuError(f"NVRTC {major}.{minor} cannot compile for sm_{architecture}. {INSTALL}")
+    (major, minor), nvrtc = check_nvrtc(architecture), bindings("nvrtc")
     headers = sorted([*source.parent.glob("*.h"), *source.parent.glob("*.cuh")])
     texts, names = [h.read_bytes() for h in headers], [h.name.encode() for h in headers]
     program = call(

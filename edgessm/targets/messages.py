@@ -1,25 +1,32 @@
 """How a job in another process, here or over ssh, reports its progress and its end."""
 
 import json
+import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
 from edgessm.errors import CheckError, EdgessmError
+from edgessm.targets.packages import UnavailableError
 
 Progress = Callable[[str], None]
 
 _MARK = b"@edgessm "  # login scripts and libraries print to standard output too
+_ERRORS = (CheckError, UnavailableError, EdgessmError)  # the kinds that a caller tells apart
+_SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
 
 
 class NoAnswerError(EdgessmError):
     """A job ended with neither a result nor an error of its own."""
 
     def __init__(self, status: int, log: str) -> None:
-        super().__init__(last_lines(log) or f"It ended with status {status}.")
+        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
+        super().__init__(last_lines(log) or f"It ended with {ending}.")
         self.status = status
 
 
@@ -32,7 +39,8 @@ def answer(job: Callable[[], Any]) -> None:
     try:
         _send({"result": job()})
     except (EdgessmError, OSError) as error:
-        _send({"error": str(error), "failed_check": isinstance(error, CheckError)})
+        kind = next((at for at, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
+        _send({"error": str(error), "kind": kind})
 
 
 def ask(
@@ -56,9 +64,21 @@ def ask(
         if "result" in end:
             return end["result"]
         if "error" in end:
-            raise (CheckError if end["failed_check"] else EdgessmError)(end["error"])
+            raise _ERRORS[end["kind"]](end["error"])
         log.seek(0)
         raise NoAnswerError(process.returncode, log.read().decode(errors="replace"))
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a module's function with JSON values. If it crashes, raise `NoAnswerError`."""
+    call = json.dumps([function.__module__, function.__name__, arguments]).encode()
+    command = [sys.executable, "-c", _SERVE, *map(str, sys.path)]
+    return ask(command, lambda pipe: pipe.write(call), lambda stage: None)
+
+
+def _serve() -> None:
+    module, name, arguments = json.load(sys.stdin)
+    answer(lambda: getattr(import_module(module), name)(*arguments))
 
 
 def last_lines(log: str) -> str:

@@ -1,7 +1,10 @@
 """The packages that the runtime and the full install need, and which of them are here."""
 
 import re
-from collections.abc import Iterator
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -11,17 +14,46 @@ from edgessm.errors import EdgessmError
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 FULL_INSTALL = "Run `pip install .` in a clone of edgessm, or use a machine that has all of it."
 DASK_INSTALL = "Run `pip install distributed`."
+REPORT_REQUIREMENTS = ("jinja2>=3.1", "matplotlib>=3.8")
+# By the major version of CUDA that the driver runs. These are the extras cuda12 and cuda13.
+GPU_REQUIREMENTS = {
+    12: ("cuda-bindings>=12.9,<13", "nvidia-cuda-nvrtc-cu12"),
+    13: ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"),
+}
 # What the full install adds to the runtime, by the name of its module.
 EXPORT_PACKAGES = ("torch", "brevitas", "onnx", "jinja2", "huggingface_hub")
 _STAND_INS = {"onnxruntime": ["onnxruntime-gpu"]}  # the same module: installing ours would hide it
+
+
+class UnavailableError(EdgessmError):
+    """This machine lacks a device or a usable library. Nothing was tried that could fail."""
 
 
 def requirements() -> list[str]:
     return [line for line in REQUIREMENTS.read_text().splitlines() if not line.startswith("#")]
 
 
-def gpu_requirement(cuda_major: int) -> str:
-    return f"cuda-core[cu{cuda_major}]"
+def gpu_requirements(cuda_major: int) -> tuple[str, ...]:
+    """Empty for a driver that is too old. A newer driver runs what an older one does."""
+    return GPU_REQUIREMENTS.get(min(cuda_major, max(GPU_REQUIREMENTS)), ())
+
+
+def keeping_numpy(wanted: Sequence[str]) -> list[str]:
+    """JetPack's packages are built for NumPy 1, and fail to import if pip brings in NumPy 2."""
+    has_numpy_1 = _numbers(installed_version("numpy") or "")[:1] == [1]
+    return [*wanted, "numpy<2"] if has_numpy_1 else list(wanted)
+
+
+def pip_command(*arguments: str) -> str:
+    """For a message. On a device, the `pip` on the PATH belongs to another Python than this."""
+    on_path = shutil.which("pip")
+    is_ours = on_path and Path(on_path).parent == Path(sys.executable).parent
+    pip = ["pip"] if is_ours else [sys.executable, "-m", "pip"]
+    return f"`{shlex.join([*pip, *arguments])}`"
+
+
+def pip_install(*wanted: str) -> str:
+    return pip_command("install", *keeping_numpy(wanted))
 
 
 def installed_version(name: str) -> str | None:
@@ -33,11 +65,13 @@ def installed_version(name: str) -> str | None:
     return None
 
 
-def unmet_requirements() -> list[str]:
+def unmet_requirements(wanted: Sequence[str] = ()) -> list[str]:
+    """Those of `wanted`, or else of the runtime's, that are missing or too old."""
+
     def is_met(name: str, lowest: str) -> bool:
         return _numbers(installed_version(name) or "") >= _numbers(lowest)
 
-    return [line for line in requirements() if not is_met(*line.split(">="))]
+    return [line for line in wanted or requirements() if not is_met(*line.split(">="))]
 
 
 @contextmanager

@@ -5,15 +5,16 @@ import shlex
 import shutil
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 
 from edgessm.errors import EdgessmError
-from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
+from edgessm.runtime import probe_onnx_runtime
+from edgessm.runtime.gpu.tensorrt_build import create, find_tensorrt
 from edgessm.signature import Record
 from edgessm.targets import packages
 from edgessm.targets.board import Board, Gpu, find_gpu, identify_board
 from edgessm.targets.compiler import find_compiler
-from edgessm.targets.gpu import nvrtc_version
+from edgessm.targets.gpu import check_nvrtc, find_device
+from edgessm.targets.messages import in_own_process
 from edgessm.targets.meters import Processor, find_meter
 
 
@@ -37,13 +38,13 @@ def doctor() -> Diagnosis:
         "run and measure bundles": _runtime,
         "train and export": partial(_installed, packages.EXPORT_PACKAGES, packages.FULL_INSTALL),
         "compile C": _compiler,
-        "export --target": partial(_installed, ("ziglang",), "Run `pip install ziglang`."),
-        "back end onnx": _onnx,
-        "back end cuda": partial(_cuda, board, gpu),
-        "back end tensorrt": partial(_tensorrt, board, gpu),
+        "export --target": partial(_installed, ("ziglang",)),
+        "back end onnx": lambda: f"onnxruntime {probe_onnx_runtime()}",
+        "back end cuda": partial(_on_gpu, _cuda, board, gpu),
+        "back end tensorrt": partial(_on_gpu, _tensorrt, board, gpu),
         "measure energy, CPU": partial(_meter, "cpu"),
         "measure energy, GPU": partial(_meter, "gpu"),
-        "sweeps on --scheduler": partial(_installed, ("distributed",), packages.DASK_INSTALL),
+        "sweeps on --scheduler": partial(_installed, ("distributed",)),
         "deploy and --on": partial(_program, "ssh", "Install OpenSSH's client."),
     }
     findings = [_finding(ability, probe) for ability, probe in probes.items()]
@@ -60,13 +61,14 @@ def _finding(ability: str, probe: Callable[[], str]) -> Finding:
 
 def _runtime() -> str:
     if unmet := packages.unmet_requirements():
-        raise EdgessmError(f"Run `pip install {shlex.join(unmet)}`.")
+        raise EdgessmError(f"Run {packages.pip_install(*unmet)}.")
     return "the runtime is complete"
 
 
-def _installed(names: tuple[str, ...], advice: str) -> str:
+def _installed(names: tuple[str, ...], advice: str = "") -> str:
     versions = {name: packages.installed_version(name) for name in names}
     if missing := [name for name, version in versions.items() if not version]:
+        advice = advice or f"Run {packages.pip_install(*missing)}."
         raise EdgessmError(f"Missing: {', '.join(missing)}. {advice}")
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
@@ -87,28 +89,25 @@ def _meter(processor: Processor) -> str:
     return f"{meter.name}: {', '.join(meter.rails)}"
 
 
-def _onnx() -> str:
-    try:
-        return f"onnxruntime {import_module('onnxruntime').__version__}"
-    except ImportError as error:
-        raise EdgessmError(f"{error}. Run `pip install --force-reinstall onnxruntime`.") from None
-
-
-def _cuda(board: Board, gpu: Gpu | None) -> str:
-    return "{}, NVRTC {}.{}".format(_bindings(board, gpu), *nvrtc_version())
-
-
-def _tensorrt(board: Board, gpu: Gpu | None) -> str:
-    return f"{_bindings(board, gpu)}, TensorRT {find_tensorrt().__version__}"
-
-
-def _bindings(board: Board, gpu: Gpu | None) -> str:
+def _on_gpu(probe: Callable[[], str], board: Board, gpu: Gpu | None) -> str:
+    """In a process of its own, since a library that does not fit the driver may abort."""
     if gpu:
-        advice = f"Run `pip install '{packages.gpu_requirement(gpu.cuda_major)}'`."
-        return _installed(("cuda-bindings",), advice)
+        return str(in_own_process(probe))
     if board.l4t:
         raise EdgessmError(
             "The GPU does not answer. Run `sudo apt install nvidia-jetpack`, and join the groups "
             "video and render."
         )
     raise EdgessmError("No NVIDIA GPU answers. If there is one, install its driver.")
+
+
+def _cuda() -> str:
+    major, minor = check_nvrtc(find_device().architecture)
+    return f"cuda-bindings {packages.installed_version('cuda-bindings')}, NVRTC {major}.{minor}"
+
+
+def _tensorrt() -> str:
+    find_device()
+    trt = find_tensorrt()
+    create(trt, trt.Builder)
+    return f"TensorRT {trt.__version__}"

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from edgessm.bundle import Manifest, open_bundle
-from edgessm.errors import CheckError, EdgessmError
-from edgessm.runtime import BACKENDS, Engine, start, vectors
+from edgessm.bundle import open_bundle
+from edgessm.errors import CheckError, EdgessmError, PolicyError
+from edgessm.runtime import BACKENDS, GPU_BACKENDS, load, probe_onnx_runtime, start, vectors
 from edgessm.signature import Record
+from edgessm.targets.board import find_gpu
+from edgessm.targets.gpu import NO_DRIVER
+from edgessm.targets.messages import NoAnswerError, in_own_process
+from edgessm.targets.packages import UnavailableError
 
 
 class Verification(Record):
     passed: dict[str, vectors.Verified]  # by back end
-    unavailable: dict[str, str]  # why each of the others cannot run here
+    unavailable: dict[str, str]  # what each of these lacks here
+    failed: dict[str, str] = {}  # these lack nothing, but crashed or did not build
 
 
 def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Verification:
@@ -20,24 +25,34 @@ def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Veri
 
     The native back end must be able to run, and so must those in `backends`.
     """
-    manifest, needed = open_bundle(Path(bundle)), ["native", *backends]
-    passed, unavailable = {}, {}
-    for backend in dict.fromkeys([*needed, *BACKENDS]):
+    passed = {"native": vectors.verify(start(Path(bundle), open_bundle(Path(bundle)), "native"))}
+    unavailable: dict[str, str] = {}
+    failed: dict[str, str] = {}
+    for backend in dict.fromkeys([*backends, *BACKENDS]):
         try:
-            engine = _start(Path(bundle), manifest, backend)
+            if backend not in passed:
+                passed[backend] = _verify_apart(str(bundle), backend)
         except EdgessmError as error:
-            if backend in needed or isinstance(error, CheckError):
+            if backend in backends or isinstance(error, CheckError):
                 raise
-            unavailable[backend] = str(error)
-        else:
-            passed[backend] = vectors.verify(engine)
-    return Verification(passed=passed, unavailable=unavailable)
+            (unavailable if isinstance(error, UnavailableError) else failed)[backend] = str(error)
+    return Verification(passed=passed, unavailable=unavailable, failed=failed)
 
 
-def _start(folder: Path, manifest: Manifest, backend: str) -> Engine:
+def _verify_apart(bundle: str, backend: str) -> vectors.Verified:
+    """In a process of its own, so that a library that aborts takes only its back end with it."""
+    if backend in GPU_BACKENDS and not find_gpu():
+        raise UnavailableError(NO_DRIVER)
     try:
-        return start(folder, manifest, backend)
-    except ImportError as error:  # installed, but for another system
-        raise EdgessmError(
-            f"The {backend} back end does not load: {error}. Reinstall it."
-        ) from None
+        return vectors.Verified(*in_own_process(_verify, bundle, backend))
+    except NoAnswerError as error:
+        if backend == "onnx":
+            probe_onnx_runtime()  # which knows the remedy, if the import is what crashes
+        raise EdgessmError(f"The {backend} back end crashed. Use another.\n{error}") from None
+
+
+def _verify(bundle: str, backend: str) -> vectors.Verified:
+    try:
+        return vectors.verify(load(bundle, backend))
+    except PolicyError as error:
+        raise UnavailableError(str(error)) from None

@@ -61,5 +61,5 @@ def test_failures_name_their_cause(tmp_path):
     (tmp_path / "bad.cu").write_text("not CUDA")
     with pytest.raises(gpu.GpuError, match=r"(?s)could not compile.*not CUDA"):
         gpu.compile_cubin(tmp_path / "bad.cu", 87)
-    with pytest.raises(gpu.GpuError, match=r"cannot compile for sm_20.*pip install"):
+    with pytest.raises(gpu.UnavailableError, match=r"cannot compile for sm_20.*pip install"):
         gpu.compile_cubin(tmp_path / "bad.cu", 20)

@@ -15,7 +15,7 @@ from edgessm import runtime
 from edgessm.errors import EdgessmError
 from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
 from edgessm.runtime.vectors import stored_events
-from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError
 from tests.engines import assert_same_bits
 
 
@@ -30,14 +30,11 @@ def test_no_gpu_is_exit_2_with_a_remedy(backend, int8_bundle):
 
 
 def test_missing_packages_are_named(int8_bundle, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(GpuError, match=r"pip install 'cuda-core\[cu12\]'"):
-        edgessm.load(int8_bundle, "cuda")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
-    with pytest.raises(GpuError, match="system-site-packages"):
+    with pytest.raises(UnavailableError, match=r"install tensorrt-cu1|python3-libnvinfer"):
         find_tensorrt()
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(GpuError, match="pip install onnxruntime-gpu"):
+    with pytest.raises(UnavailableError, match=r"install onnxruntime-gpu|no GPU build"):
         edgessm.load(int8_bundle, "onnx:cuda")
 
 
@@ -96,5 +93,5 @@ def test_the_gpu_providers_of_onnx_runtime(provider, int8_bundle, tmp_path, monk
     assert engine.verified.events == 32
     assert_same_bits(engine.session().run(**events), on_cpu.session().run(**events))
     monkeypatch.setattr(CopyingAtBind, "loads", False)
-    with pytest.raises(GpuError, match="could not load"):
+    with pytest.raises(UnavailableError, match="could not load"):
         edgessm.load(int8_bundle, f"onnx:{provider}")

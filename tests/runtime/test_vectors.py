@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import edgessm
@@ -12,6 +13,7 @@ from edgessm.graph.windows import Windows, windowed
 from edgessm.runtime import start
 from edgessm.runtime.vectors import verify
 from tests.engines import engines_of, graph_of
+from tests.gpu.emulation.parser import as_tensorrt_reads
 
 
 def test_each_back_end_reproduces_the_vectors(int8_bundle):
@@ -46,3 +48,18 @@ def test_the_vectors_reach_the_end_of_a_window(tmp_path):
     (engine,) = engines_of(windowed(graph, Windows(100, 100)), tmp_path, ["native"])
     assert verify(engine).events == 128
     assert np.load(tmp_path / "vectors.npz")["output.y"].any()
+
+
+def test_integers_that_pass_through_floats_fail_the_late_vectors(int8_bundle, tmp_path):
+    """With one Mod for each shift, TensorRT's dither is right for the first 30,000 events."""
+    copy = shutil.copytree(int8_bundle, tmp_path / "copy")
+    manifest, model = open_bundle(copy), onnx.load(copy / "step.onnx")
+    onnx.save(as_tensorrt_reads(model), copy / "step.onnx")
+    verify(start(copy, manifest, "onnx"))
+    remainders = {node.output[0] for node in model.graph.node if node.op_type == "Mod"}
+    for node in model.graph.node:
+        if node.op_type == "Mod" and node.input[0] in remainders:
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
+    onnx.save(as_tensorrt_reads(model), copy / "step.onnx")
+    with pytest.raises(CheckError, match="late in a session"):
+        verify(start(copy, manifest, "onnx"))

@@ -4,12 +4,15 @@ import subprocess
 import sys
 import time
 from functools import partialmethod
+from itertools import repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import edgessm
+from edgessm.harness import energy
 from edgessm.targets import meters
 from edgessm.targets.compiler import find_compiler
 from edgessm.targets.conditions import largest_cache_bytes, power_mode, temperature_c
@@ -117,6 +120,28 @@ def test_tegrastats_is_read_until_the_work_has_ended(install):
     install("tegrastats", "")
     with pytest.raises(MeterError, match="stopped printing"):
         Tegrastats()
+
+
+def test_tegrastats_is_given_the_time_that_its_sensor_averages_over(monkeypatch):
+    """A board draws 5 W at rest and 8 W at work, and each event takes 1 ms."""
+    watts = []  # in each millisecond so far
+    clock = SimpleNamespace(time=lambda: len(watts) / 1e3)
+    clock.sleep = lambda seconds: watts.extend([5.0] * round(seconds * 1e3))
+    stopwatch = SimpleNamespace(load=id, time_ns=lambda: watts.extend([8.0] * 10) or range(10))
+
+    def record(work):
+        clock.sleep(1)
+        work()
+        clock.sleep(1)
+        printed_ms = np.arange(430, len(watts), 100)
+        shown = [np.mean(watts[end - 430 : end]) for end in printed_ms // 430 * 430]
+        return Trace.of_power(printed_ms / 1e3, shown)
+
+    meter = Tegrastats.__new__(Tegrastats)
+    meter.rails, meter.record = ("VDD_IN",), record
+    monkeypatch.setattr(energy, "time", clock)
+    result = energy.measure_energy(meter, stopwatch, repeat(None), 0.25, None)
+    assert result.per_event_above_idle_j.median == pytest.approx(3e-3, rel=0.01)
 
 
 def powercap(package_uj, dram_uj):

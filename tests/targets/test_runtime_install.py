@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 import edgessm
 from edgessm.data import simulate, write_events
 from edgessm.targets import packages
-from edgessm.targets.board import Board, Gpu
+from edgessm.targets.board import Board
 from edgessm.workflows import doctor
 
 
@@ -77,16 +77,13 @@ def test_doctor_tells_the_two_installs_apart(command):
     assert next(f for f in edgessm.doctor().findings if f.ability == "train and export").available
 
 
-@pytest.mark.parametrize(
-    ("gpu", "remedy"), [(Gpu("Orin", 87, 12), "cuda-core[cu12]"), (None, "nvidia-jetpack")]
-)
-def test_doctor_gives_a_jetson_its_own_remedies(gpu, remedy, monkeypatch):
+def test_doctor_gives_a_jetson_its_own_remedies(monkeypatch):
     monkeypatch.setattr(doctor, "identify_board", lambda: Board("aarch64", None, l4t="36.4.3"))
-    monkeypatch.setattr(doctor, "find_gpu", lambda: gpu)
+    monkeypatch.setattr(doctor, "find_gpu", lambda: None)
     monkeypatch.setattr(packages, "installed_version", lambda name: None)
     details = {finding.ability: finding.detail for finding in edgessm.doctor().findings}
-    assert remedy in details["back end cuda"]
-    assert remedy in details["back end tensorrt"]
+    assert "nvidia-jetpack" in details["back end cuda"]
+    assert "nvidia-jetpack" in details["back end tensorrt"]
     assert "pip install 'cffi>=" in details["run and measure bundles"]
 
 

@@ -6,9 +6,18 @@
 #include <string.h>
 
 /* All paths give the same bits only if each operation rounds exactly as written. */
-#if defined(__FAST_MATH__)
-#error "Build without -ffast-math: it would change the engine's results."
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || \
+    defined(__NO_SIGNED_ZEROS__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__) ||  \
+    (defined(__GCC_IEC_559) && !__GCC_IEC_559 && (defined(__x86_64__) || defined(__aarch64__)))
+#error "Build without -ffast-math, its parts and -fsingle-precision-constant: they change the results."
+#elif defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ == 2
+#error "Build with -msse2 -mfpmath=sse: the x87's wider registers change the results."
 #elif defined(__clang__)
+#if __clang_major__ >= 15 /* It has no macros for those parts, but refuses this pragma with them. */
+static inline __attribute__((unused)) void build_without_unsafe_math(void) {
+#pragma clang fp eval_method(source) /* Build without parts of -ffast-math: they change the results. */
+}
+#endif
 #pragma clang fp contract(off)
 #elif defined(__GNUC__)
 #pragma GCC optimize("fp-contract=off")

@@ -10,8 +10,7 @@ from edgessm.bundle.manifest import WEIGHTS, Manifest
 from edgessm.runtime.gpu.cache import cache_folder, cached
 from edgessm.runtime.gpu.driver import Arguments, DeviceMemory, Gpu, Module, PinnedMemory, Queue
 from edgessm.runtime.gpu.stepper import Inputs, Stepper, pack_events
-from edgessm.targets.gpu import NVRTC_FLAGS, Device, GpuError, compile_cubin, nvrtc_version
-from edgessm.targets.packages import gpu_requirement
+from edgessm.targets.gpu import NVRTC_FLAGS, Device, compile_cubin, nvrtc_version
 
 MOST_EVENTS = 256  # in one launch: a display's watchdog ends kernels that run for seconds
 MOST_EXCHANGE_BYTES = 16 << 20
@@ -32,13 +31,7 @@ class Kernels:
 
 
 def _cubin(source: Path, device: Device) -> bytes:
-    version, driver_major = nvrtc_version(), device.driver_version // 1000
-    if version[0] > driver_major:
-        raise GpuError(
-            f"The driver runs CUDA {driver_major}, but NVRTC is of CUDA {version[0]}. Update the "
-            f"driver, or install '{gpu_requirement(max(driver_major, 12))}' in a fresh environment."
-        )
-    facts = (device.architecture, version, NVRTC_FLAGS)
+    facts = (device.architecture, nvrtc_version(), NVRTC_FLAGS)
     files = [file for pattern in ("*.cu", "*.cuh", "*.h") for file in source.parent.glob(pattern)]
     path = cache_folder("cuda", facts, files) / "kernels.cubin"
     return cached(path, partial(compile_cubin, source, device.architecture))

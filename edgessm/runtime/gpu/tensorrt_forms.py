@@ -14,6 +14,7 @@ from edgessm.runtime.gpu.cache import cached
 from edgessm.runtime.gpu.driver import Gpu
 from edgessm.runtime.gpu.stepper import Inputs, pack_events
 from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError, pip_install
 
 
 class PlainForm:
@@ -94,7 +95,9 @@ class ScanForm(PlainForm):
 
     def _prepare(self, cache: Path) -> None:
         if not (self.folder / launches.SCAN_GRAPH).is_file():
-            raise GpuError(f"{self.folder} has no quantized scan. Use another form of tensorrt.")
+            raise UnavailableError(
+                f"{self.folder} has no quantized scan. Use another form of tensorrt."
+            )
         self._scans = launches.read_launches(self.folder, launches.SCAN_PROJECT).entries
         self._load_plugin(launches.SCAN_PLUGIN, launches.SCAN_PROJECT, cache)
 
@@ -132,8 +135,8 @@ class PluginForm(PlainForm):
 def _build_with_byte_weights(trt: Any, source: Path) -> bytes:
     try:
         from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
-    except ModuleNotFoundError as error:
-        raise GpuError(f"Rewriting the weights needs `pip install {error.name}`.") from None
+    except ModuleNotFoundError:
+        raise UnavailableError(f"Rewriting the weights needs {pip_install('onnx')}.") from None
     with tempfile.TemporaryDirectory() as folder:
         write_with_byte_weights(source, graph := Path(folder, source.name))
         return building.build_engine(trt, graph)

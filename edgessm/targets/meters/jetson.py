@@ -17,7 +17,7 @@ TOTALS = (
     ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin
     ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),  # AGX Xavier
 )
-UNSTATED_INTERVAL_S = 0.1
+USUAL_INTERVAL_S = 0.43  # an INA3221 that averages 512 samples of 3 channels, 280 µs each
 
 
 def total_rails(found: Collection[str]) -> tuple[str, ...]:
@@ -81,4 +81,4 @@ def _update_interval_s(chip: Path) -> float:
     """The kernel's figure includes the samples that the chip averages."""
     with suppress(MeterError):
         return read_number(chip / "update_interval") / 1e3
-    return UNSTATED_INTERVAL_S
+    return USUAL_INTERVAL_S

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from threading import Thread
 
-from edgessm.targets.meters.jetson import total_rails
+from edgessm.targets.meters.jetson import USUAL_INTERVAL_S, total_rails
 from edgessm.targets.meters.meter import Meter
 from edgessm.targets.meters.trace import MeterError, Trace
 
 # The present power comes first, then one or two averages. RAM 408/15823MB and GPU@28C do not match.
 _RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]*) (\d{1,9})(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
 PATIENCE_S = 10
+PRINT_INTERVAL_MS = 100
 
 Sample = tuple[float, dict[str, float]]  # Unix time, and watts by rail
 
@@ -27,7 +28,7 @@ def parse_rails(line: str) -> dict[str, float]:
 
 class Tegrastats(Meter):
     name = "tegrastats"
-    update_interval_s = 0.05
+    update_interval_s = USUAL_INTERVAL_S  # the sensor's, however often the program prints
 
     def __init__(self) -> None:
         if not shutil.which("tegrastats"):
@@ -51,7 +52,7 @@ class Tegrastats(Meter):
     @contextmanager
     def _running(self) -> Iterator[Callable[[], Sample]]:
         """Lines are timed as they arrive: their own stamps are optional, and in whole seconds."""
-        command = ["tegrastats", "--interval", f"{self.update_interval_s * 1e3:.0f}"]
+        command = ["tegrastats", "--interval", str(PRINT_INTERVAL_MS)]
         samples: SimpleQueue[Sample | None] = SimpleQueue()
 
         def listen() -> None:

@@ -14,7 +14,8 @@ from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph import Entry, Graph, Slot
 from edgessm.graph import node as ops
 from edgessm.signature import Features, Signature, Timing
-from edgessm.targets.gpu import GpuError, find_device
+from edgessm.targets.gpu import find_device
+from edgessm.targets.packages import UnavailableError
 from tests.gpu.emulation.plugin_calls import through_c, through_plugin
 from tests.gpu.graphs import graph_for
 from tests.gpu.headers import tensorrt_headers
@@ -24,7 +25,7 @@ from tests.gpu.headers import tensorrt_headers
 def gpu_with_an_empty_cache(tmp_path_factory):
     try:
         find_device()
-    except GpuError as error:
+    except UnavailableError as error:
         pytest.skip(str(error))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

@@ -10,7 +10,7 @@ from edgessm.data import simulate
 from edgessm.export.engine_files import write_onnx_graphs
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.dither import COUNTER
-from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError
 from tests.engines import LOG
 from tests.gpu.device.conftest import bundle_of
 from tests.gpu.emulation.plugin_calls import evaluator
@@ -99,5 +99,5 @@ def test_a_stream_moves_between_the_cpu_and_the_scan_form(emulation, tmp_path):
 
 def test_a_model_with_no_quantized_state_has_no_scan_form(restarting_bundle):
     pytest.importorskip("tensorrt")
-    with pytest.raises(GpuError, match="no quantized scan"):
+    with pytest.raises(UnavailableError, match="no quantized scan"):
         edgessm.load(restarting_bundle, "tensorrt:scan")

@@ -14,7 +14,7 @@ from edgessm.data import simulate
 from edgessm.errors import CheckError, EventError
 from edgessm.runtime import start, start_all
 from edgessm.runtime.gpu import kernels
-from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError
 from tests.engines import LOG, assert_same_bits
 
 EVENTS = simulate(LOG, 8).inputs(LOG)
@@ -24,10 +24,8 @@ EXACT = ["cuda", "tensorrt:plugin"]
 def load(bundle, backend):
     try:
         return edgessm.load(bundle, backend)
-    except GpuError as error:
-        if any(lack in str(error) for lack in ("cannot be imported", "needs", "has no")):
-            pytest.skip(str(error))
-        raise
+    except UnavailableError as error:
+        pytest.skip(f"{backend} is unavailable: {error}")
 
 
 @pytest.mark.parametrize("backend", EXACT)

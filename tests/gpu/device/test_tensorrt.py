@@ -8,6 +8,7 @@ from edgessm.errors import CheckError
 from edgessm.runtime import tensorrt as backend
 from edgessm.runtime.gpu import tensorrt_build
 from edgessm.targets.gpu import GpuError
+from edgessm.targets.packages import UnavailableError
 
 
 @pytest.fixture
@@ -61,5 +62,5 @@ def test_a_form_with_wrong_answers_is_dropped(trt, emulation, restarting_bundle,
 
 def test_an_old_tensorrt_is_refused(trt, monkeypatch):
     monkeypatch.setattr(trt, "__version__", "8.6.2")
-    with pytest.raises(GpuError, match=r"too old.*cuda back end"):
+    with pytest.raises(UnavailableError, match=r"too old.*cuda back end"):
         tensorrt_build.find_tensorrt()
