@@ -1,10 +1,15 @@
 """Writing files whole or not at all."""
 
+import fcntl
 import os
+import select
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, BinaryIO
+
+from edgessm.errors import DataError
 
 
 def sibling(path: Path) -> Path:
@@ -17,6 +22,35 @@ def is_among(path: Path, files: Iterable[Path]) -> bool:
     return any(file.exists() and path.samefile(file) for file in files)
 
 
+def write_all(stream: BinaryIO, content: bytes | memoryview) -> None:
+    """Write and flush. An unbuffered pipe may take only a part, as when a signal comes."""
+    stream.flush()
+    raw, left = getattr(stream, "raw", stream), memoryview(content)
+    while left:
+        if (taken := raw.write(left)) is None:  # it is full, and was opened not to block
+            select.select([], [raw], [])
+        left = left[taken or 0 :]
+
+
+def open_locked(path: Path) -> BinaryIO:
+    """Open a file to add to it, and keep other runs from it until it is closed."""
+    with ExitStack() as stack:
+        _lock(file := stack.enter_context(path.open("a+b")), fcntl.LOCK_EX)
+        stack.pop_all()
+    return file
+
+
+def _lock(file: IO[bytes], kind: int) -> None:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise DataError(
+            f"A live run is writing {file.name}. Stop it, or pass -o another file."
+        ) from None
+    except OSError:  # a file system without locks
+        pass
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write, which becomes `path` only if the block succeeds."""
@@ -25,6 +59,8 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError, PermissionError), path.open("rb") as earlier:
+        _lock(earlier, fcntl.LOCK_SH)
     draft = sibling(path)
     try:
         yield draft

@@ -50,7 +50,7 @@ def run(
         float | None, _live("Report a key silent for so many expected gaps.")
     ] = None,
     max_jump: Annotated[
-        float | None, _live("Later events can undo a jump of more typical gaps (1000).")
+        float | None, _live("Eight later events can undo a jump of more typical gaps (1000).")
     ] = None,
     unit_seconds: Annotated[float | None, _live("The seconds in the model's unit of time.")] = None,
     evidence: Annotated[

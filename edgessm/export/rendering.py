@@ -6,7 +6,7 @@ import jinja2
 
 FAILURES = [
     ("BAD_ID", "the type or token id is out of range"),
-    ("NOT_FINITE", "a value is not finite, or is so large that it could overflow float32"),
+    ("NOT_FINITE", "a value is not finite, or is too large: it could overflow float32"),
     ("TIME_REVERSED", "the time is before the last event's"),
     ("TIME_TOO_LATE", "the time is past what the model can read; export with --set max_time"),
     ("BAD_WEIGHTS", "the weights are damaged, misaligned or of another model"),

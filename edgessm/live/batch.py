@@ -63,10 +63,19 @@ class Batch:
             self.dated,
         )
 
+    def interleaved(self, newer: "Batch") -> "Batch":
+        """Merge the lines of two files by time. Each keeps its order, whatever times it has."""
+        times = [np.minimum.accumulate(self.times[::-1])[::-1], np.maximum.accumulate(newer.times)]
+        return (self + newer).take(np.argsort(np.concatenate(times), kind="stable"))
+
     def take(self, indices: np.ndarray) -> "Batch":
         inputs = {name: x[indices] for name, x in self.inputs.items()}
         keys, times = self.keys[indices], self.times[indices]
         return Batch(self.table.take(indices), keys, inputs, times, self.dated)
+
+    def scaled(self, factor: float) -> "Batch":
+        timed = {name: x * factor for name, x in self.inputs.items() if name in ("time", "gap")}
+        return replace(self, inputs=self.inputs | timed, times=self.times * factor)
 
     def as_events(self) -> Events:
         """Sorted by key and then by time, as a file of these lines would be."""

@@ -1,133 +1,278 @@
-"""Reading a file that grows, is rotated or is truncated, from a position that can be saved."""
+"""Reading a file that grows, is rotated or is truncated, from a position that can be saved.
+
+A writer may keep a rotated file open for any length of time, so the latest files of the log are
+all read side by side.
+"""
 
 import os
 import time
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from edgessm.errors import DataError
-from edgessm.live.lines import POLL_S, READ_BYTES, Lines, LineSource, Splitter
-from edgessm.live.rotation import Generation, generations, renamed
+from edgessm.live.lines import POLL_S, READ_BYTES, Lines, LineSource
+from edgessm.live.rotation import (
+    GZIP,
+    MARK_BYTES,
+    Entry,
+    Position,
+    Tail,
+    files_beside,
+    generations,
+    is_akin,
+    size_of,
+)
 from edgessm.live.settings import Live, Notice, Notify
 
-MARK_BYTES = 1024
+MAX_ROTATED_FILES = 32  # that are watched; the one that has been idle longest makes room
+MAX_EXAMPLES = 4
+MERGED_READS = 16  # are taken at once from files that were written side by side
 
 
-class Position(Splitter):
-    inode: int = 0
-    offset_bytes: int = 0
-    mark: bytes = b""  # the last bytes read: they know a file that was copied or rewritten
-    modified_ns: int = 0  # files rotated out by then are done with
+class Progress(BaseModel):
+    """How far a log has been read."""
 
-    def is_in(self, file: FileIO) -> bool:
-        start = self.offset_bytes - len(self.mark)
-        return 0 <= start < 2**62 and os.pread(file.fileno(), len(self.mark), start) == self.mark
+    positions: list[Position] = []  # oldest first
+    files: int = 0  # that have been begun
+    since_ns: int = 0  # other rotated files that were last written before this are done with
+    examples: list[str] = []  # unusual names that the log has been rotated to
 
 
 class FollowedFile(LineSource):
-    def __init__(self, path: Path, position: Position | None, live: Live, notify: Notify) -> None:
+    def __init__(
+        self,
+        path: Path,
+        progress: Progress | None,
+        live: Live,
+        notify: Notify,
+        own_files: Collection[Path] = (),
+    ) -> None:
+        """`own_files` are the run's output and databases, which are no part of the log."""
         self._path, self._live, self._notify = path, live, notify
-        self._file: FileIO | None = None
-        self.position = position or _top_of(path)
+        self._own_files = {file.resolve() for file in own_files}
+        self._progress = progress or Progress()
+        self._tails = [Tail(position) for position in self._progress.positions]
+        self._current: Tail | None = None  # has the log's name, and would show a rotation
+        self._copies: set[Entry] = set()  # of what has been read
+        if not progress:
+            self._start()
 
-    def read(self) -> Lines | None:
-        if lines := self._read_on() or self._move_on():
-            return lines
+    @property
+    def progress(self) -> Progress:
+        self._progress.positions = [tail.position for tail in self._tails]
+        return self._progress
+
+    def read(self) -> list[Lines] | None:
+        found = None
+        while found is None:
+            if not self._is_in_place():
+                self._survey()
+            found = self._read_round()
+        if found:
+            return found
         if self._live.follow:
             time.sleep(POLL_S)
-            return self.position.split(b"")
+            return []
+        unfinished = [tail.position for tail in self._tails if tail.position.unfinished]
         if self._live.state is None:
-            return self._last_line()
-        if self.position.unfinished:
-            self._notify(Notice("note", f"The last line of {self._path} waits for its newline."))
+            return [position.finish() for position in unfinished] or None
+        if unfinished:
+            self._tell(f"The last line of {self._path} waits for its newline.")
         return None
+
+    def confirm(self, lines: Lines) -> None:
+        for tail in self._tails:
+            tail.position.is_blank &= tail.position.file != lines.file
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
-        self._file = None
+        for tail in self._tails:
+            tail.close()
 
-    def _read_on(self) -> Lines | None:
-        if not self._file or not self.position.mark:
-            self.close()
-            self._file = self._find()
-        return self._read_chunk(self._file) if self._file else None
+    def _start(self) -> None:
+        """Pass over what was rotated before the first run."""
+        entries = self._entries() if self._path.is_file() else []
+        if not (log := self._log_among(entries)):
+            raise DataError(f"{self._path} is not a file. Create it, or pipe the events to `-`.")
+        self._progress.since_ns = log.modified_ns
+        for tail in filter(None, map(self._begin, self._unclaimed(entries))):
+            while tail.unread_bytes() and tail.read(READ_BYTES):  # its time does not show its age
+                tail.position.is_blank = tail.position.count < 2
+        self._begin(log)
 
-    def _read_chunk(self, file: FileIO) -> Lines | None:
-        position = self.position
-        chunk = os.pread(file.fileno(), READ_BYTES, position.offset_bytes)
-        if not position.is_in(file):  # checked after the read, so that it covers the read
-            self.close()
-            return self._read_on()
-        if not chunk:
-            return None
-        position.offset_bytes += len(chunk)
-        position.mark = (position.mark + chunk)[-MARK_BYTES:]
-        position.modified_ns = os.fstat(file.fileno()).st_mtime_ns
-        return position.split(chunk)
+    def _read_round(self) -> list[Lines] | None:
+        """What waits in each file. None if one was truncated before any could be read.
 
-    def _find(self) -> FileIO | None:
-        """The file that holds the position: the same one under any name, or else a copy."""
-        position, found = self.position, generations(self._path)
-        paths = renamed(self._path, position.inode)
-        if position.mark:
-            paths += [one.path for one in reversed(found)]
-        else:  # nothing was read to know a copy by, so whatever was rotated since comes first
-            paths[:0] = [one.path for one in self._rotated_since(found)]
-        for path in paths:
-            with suppress(FileNotFoundError, IsADirectoryError):
-                if position.is_in(file := FileIO(path)):
-                    position.inode = os.fstat(file.fileno()).st_ino
-                    return file
-                file.close()
-        return None
+        A writer goes from older files to newer, so the newer are measured first and read last.
+        """
+        unread = {tail: tail.unread_bytes() for tail in reversed(self._tails)}
+        is_shared = sum(map(bool, unread.values())) > 1
+        room_bytes, found = READ_BYTES * (MERGED_READS if is_shared else 1), list[Lines]()
+        for tail in self._tails:
+            if size_bytes := min(unread[tail], room_bytes):
+                if (lines := tail.read(size_bytes)) is None:
+                    self._current = None
+                    return found or None
+                found.append(lines)
+                room_bytes -= size_bytes
+            if size_bytes < unread[tail]:
+                break
+            if tail is not self._tails[-1] and (last := tail.wind_down()):
+                found.append(last)
+        return found
 
-    def _move_on(self) -> Lines | None:
-        """Start on the next file once it has content: until then, its writer may use the old."""
-        if not (following := self._next_file()):
-            return None
-        if lines := self._read_on() or self._last_line():  # what came since the last look
-            following.close()
-            return lines
-        if not self._file and self.position.offset_bytes:
-            gone = f"{self._path} was truncated or replaced after line {self.position.count}."
-            self._notify(Notice("note", f"{gone} No copy is beside it; reading on from the top."))
-        self.close()
-        inode, since_ns = os.fstat(following.fileno()).st_ino, self.position.modified_ns
-        self._file, self.position = following, Position(inode=inode, modified_ns=since_ns)
-        return self._read_chunk(following)
-
-    def _last_line(self) -> Lines | None:
-        return self.position.finish() if self.position.unfinished else None
-
-    def _next_file(self) -> FileIO | None:
+    def _is_in_place(self) -> bool:
+        """Whether it is certain that the log has not been rotated since the last survey."""
         with suppress(FileNotFoundError):
-            if self._file and self._path.stat().st_ino == self.position.inode:
+            tail = self._current
+            return bool(tail and self._path.stat().st_ino == tail.position.inode and tail.is_held)
+        return False
+
+    def _survey(self) -> None:
+        """Find each known file under its present name, and begin those that are new."""
+        entries, self._current = self._entries(), None
+        for tail in self._tails:
+            if tail.position.inode:
+                self._find(tail, entries)
+        log, last = self._log_among(entries), self._tails[-1:]
+        if (pending := self._take_in(entries)) is None or not log:
+            return
+        if not (current := self._tail_of(log) or self._begin(log)):
+            return
+        self._tails.sort(key=lambda tail: tail is current)
+        if last and last != [current]:
+            self._report_gaps(last[0], entries)
+        self._progress.since_ns = min(entry.modified_ns for entry in [log, *pending])
+        self._current = None if current.position.is_blank else current
+        self._make_room()
+
+    def _entries(self) -> list[Entry]:
+        folder, entries = self._path.parent.resolve(), files_beside(self._path)
+        return [entry for entry in entries if folder / entry.path.name not in self._own_files]
+
+    def _log_among(self, entries: list[Entry]) -> Entry | None:
+        return next((entry for entry in entries if entry.path == self._path), None)
+
+    def _tail_of(self, entry: Entry | None) -> Tail | None:
+        return next((x for x in self._tails if entry and x.position.inode == entry.inode), None)
+
+    def _find(self, tail: Tail, entries: list[Entry]) -> None:
+        """The same file under any name, or else a copy."""
+        position = tail.position
+        same = [entry for entry in entries if entry.inode == position.inode]
+        if not tail.is_held:
+            same = self._reattach(tail, chain(same, self._possible_copies(tail)))
+        if not tail.file:
+            tail.give_up()
+            if tail is self._tails[-1] or position.offset_bytes < position.size_bytes:
+                self._tell(
+                    f"{self._path} was truncated or replaced after line {position.count}. "
+                    "No copy is beside it; reading on from the top."
+                )
+        elif same and not self._log_among(same):
+            examples = self._progress.examples
+            if not generations(self._path, same, examples):
+                examples.append(same[0].path.name.removesuffix(GZIP))
+                del examples[:-MAX_EXAMPLES]
+
+    def _reattach(self, tail: Tail, candidates: Iterable[Entry]) -> list[Entry]:
+        """The first file that holds what was read. A blank start could be any other file's too."""
+        for entry in filter(tail.attach, candidates):
+            assert tail.file
+            if not (tail.position.is_blank and self._repeats_another(tail.file)):
+                return [entry]
+        tail.close()
+        return []
+
+    def _repeats_another(self, file: FileIO) -> bool:
+        return any(tail.position.is_copied_in(file) for tail in self._tails)
+
+    def _possible_copies(self, tail: Tail) -> Iterator[Entry]:
+        entries = self._entries()  # anew, since a file may have been copied or moved just now
+        yield from (entry for entry in entries if entry.inode == tail.position.inode)
+        if tail.position.is_blank:
+            yield from self._unclaimed(entries) if tail is self._tails[-1] else ()
+            return
+        yield from (entry for entry in entries if entry.path == self._path)
+        recent = [entry for entry in entries if entry.modified_ns >= self._progress.since_ns]
+        akin = [entry for entry in recent if is_akin(entry.path, self._path)]
+        yield from sorted(akin, key=lambda entry: entry.modified_ns, reverse=True)
+
+    def _unclaimed(self, entries: list[Entry]) -> list[Entry]:
+        claimed = {tail.position.inode for tail in self._tails}
+        claimed |= {entry.inode for entry in entries if entry.path == self._path}
+        return [
+            entry
+            for entry in generations(self._path, entries, self._progress.examples)
+            if entry.modified_ns >= self._progress.since_ns
+            and entry.inode not in claimed
+            and entry not in self._copies
+        ]
+
+    def _take_in(self, entries: list[Entry]) -> list[Entry] | None:
+        """Begin the new rotated files. Gives those that the log repeats; None if one moved."""
+        pending = []
+        for entry in self._unclaimed(entries):
+            if not (file := entry.open()):
+                if entry in self._entries():  # it is damaged, and will be reported
+                    continue
                 return None
-            for generation in self._newer():
-                status = os.fstat((file := FileIO(generation.path)).fileno())
-                if status.st_ino == generation.inode and status.st_size:
-                    return file
-                file.close()
-                if status.st_ino != generation.inode:  # rotated just now, so look again later
-                    break
-        return None
+            with file:
+                if self._repeats_another(file):
+                    self._copies.add(entry)
+                    continue
+                if self._is_start_of_log(file):
+                    pending.append(entry)
+                    continue
+            unread = self._tail_of(self._log_among(entries))
+            if unread and unread.position.is_blank:  # the log was copied and truncated unseen
+                unread.give_up()
+                if unread.attach(entry):
+                    continue
+            if not self._begin(entry):
+                return None
+        return pending
 
-    def _newer(self) -> list[Generation]:
-        found = generations(self._path)
-        inodes = [one.inode for one in found]
-        if self._file and self.position.inode in inodes:
-            return found[inodes.index(self.position.inode) + 1 :]
-        return self._rotated_since(found) + [one for one in found if one.path == self._path]
+    def _is_start_of_log(self, file: FileIO) -> bool:
+        start = max(0, size_of(file) - MARK_BYTES)
+        end = os.pread(file.fileno(), MARK_BYTES, start)
+        with suppress(FileNotFoundError), FileIO(self._path) as log:
+            return os.pread(log.fileno(), len(end), start) == end
+        return False
 
-    def _rotated_since(self, found: list[Generation]) -> list[Generation]:
-        since_ns = self.position.modified_ns
-        return [one for one in found if one.path != self._path and one.modified_ns > since_ns]
+    def _begin(self, entry: Entry) -> Tail | None:
+        tail = Tail(Position(file=self._progress.files + 1))
+        if not tail.attach(entry):
+            return None
+        self._progress.files += 1
+        self._tails.append(tail)
+        return tail
 
+    def _make_room(self) -> None:
+        done = [x for x in self._tails[:-1] if not (x.unread_bytes() or x.position.unfinished)]
+        for tail in sorted(done, key=Tail.idle_s, reverse=True)[:-MAX_ROTATED_FILES]:
+            tail.close()
+            self._tails.remove(tail)
 
-def _top_of(path: Path) -> Position:
-    if not path.is_file():
-        raise DataError(f"{path} is not a file. Create it, or pipe the events to `-`.")
-    rotated_ns = [one.modified_ns for one in generations(path) if one.path != path]
-    return Position(inode=path.stat().st_ino, modified_ns=max(rotated_ns, default=0))
+    def _report_gaps(self, last: Tail, entries: list[Entry]) -> None:
+        """After a rotation, name whatever may hide a part of the log."""
+        log, known = self._path, {tail.position.inode for tail in self._tails}
+        recent = [entry for entry in entries if entry.modified_ns >= self._progress.since_ns]
+        is_here = any(entry.inode == last.position.inode for entry in entries)
+        if last.file and not is_here and self._copies.isdisjoint(recent):
+            self._tell(
+                f"{log} was deleted, or moved out of its folder. It is read to its end, but any "
+                "file that came between it and the present one is not."
+            )
+        for entry in recent:
+            name = entry.path.name
+            may_be_part = name.startswith(log.stem) and log.suffix in name.removeprefix(log.stem)
+            if may_be_part and entry.inode not in known and entry not in self._copies:
+                self._tell(f"{entry.path} is not read. Is it a part of {log}?")
+
+    def _tell(self, message: str) -> None:
+        self._notify(Notice("note", message))

@@ -5,29 +5,45 @@ import json
 import os
 import re
 import sys
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import polars as pl
+from pydantic import ConfigDict
 
 from edgessm.data import Events
 from edgessm.data.formats.source import STANDARD_STREAM
 from edgessm.data.results import ECHOED_ROLES, ResultLayout
 from edgessm.data.writing import write_csv, write_json_lines, writer_for
 from edgessm.errors import DataError
+from edgessm.files import open_locked, write_all
 from edgessm.live.batch import Batch
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
 from edgessm.signature import Record
 
+MARK_BYTES = 256
+MAX_ROW_BYTES = 2**24  # that are searched for the end of a row
 _INTEGER = r"-?(?:0|[1-9][0-9]*)"
 _NUMBER = _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 
 
 class Written(Record):
+    """Where the rows of a snapshot end."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     inode: int
     size_bytes: int
+    mark: bytes = b""  # the last bytes, which tell that the file has not been rewritten
+
+    def is_in(self, file: BinaryIO) -> bool:
+        status, start = os.fstat(file.fileno()), self.size_bytes - len(self.mark)
+        if status.st_ino != self.inode or not 0 <= start <= self.size_bytes <= status.st_size:
+            return False
+        return os.pread(file.fileno(), len(self.mark), start) == self.mark
 
 
 def can_grow(path: Path) -> bool:
@@ -35,49 +51,94 @@ def can_grow(path: Path) -> bool:
 
 
 class Output:
-    def __init__(self, path: Path, engine: Engine, written: Written | None, resumes: bool) -> None:
+    """A file is locked for the run, and opened anew once it has been rotated."""
+
+    def __init__(self, path: Path, engine: Engine) -> None:
         self._path, self._engine = path, engine
         self._is_file = path != STANDARD_STREAM and (path.is_file() or not path.exists())
-        self._stream = (
-            sys.stdout.buffer if path == STANDARD_STREAM else self._open(written, resumes)
-        )
+        self._stream = sys.stdout.buffer if path == STANDARD_STREAM else self._open()
         self._has_written = False
+        self._size_bytes = 0  # of the file, after the last rows
+        self.was_rotated = False  # since the last snapshot
         self.columns: list[str] = []
         self.unknown_events = 0
+
+    def empty(self) -> None:
+        if self._is_file:
+            self._stream.truncate(0)
+
+    def set_aside(self) -> Path | None:
+        """Begin a new file. Gives the new name of the earlier one, if that has rows."""
+        if not (self._is_file and self._size()):
+            return None
+        place = self._path.resolve()
+        names = (f"{place.stem}.earlier-{number}{place.suffix}" for number in count(1))
+        earlier = next(path for path in map(place.with_name, names) if not os.path.lexists(path))
+        place.rename(earlier)
+        self.follow_rotation()
+        return earlier
+
+    def cut_back(self, written: Written | None, whole_rows: bool) -> bool:
+        """Drop what follows a snapshot, or only an unfinished row. True if no row is left over."""
+        if not (self._is_file and written and written.is_in(self._stream)):
+            return False
+        end = written.size_bytes
+        if not whole_rows:
+            start = max(end, self._size() - MAX_ROW_BYTES)
+            end = start + os.pread(self._stream.fileno(), MAX_ROW_BYTES, start).rfind(b"\n") + 1
+        self._stream.truncate(end)
+        return written.size_bytes > 0  # an empty file may have been copied and truncated
+
+    def follow_rotation(self) -> None:
+        if not self._is_file:
+            return
+        try:
+            is_moved = not os.path.samestat(self._path.stat(), os.fstat(self._stream.fileno()))
+        except FileNotFoundError:
+            is_moved = True
+        self.was_rotated |= is_moved or self._size() < self._size_bytes
+        if is_moved:
+            os.fsync(self._stream.fileno())
+            self._stream.close()
+            self._stream, self._has_written = self._open(), False
+        self._size_bytes = self._size()
 
     def write(self, batch: Batch, outputs: Outputs, came_as_json: bool) -> None:
         """Standard output answers in the format of the input."""
         as_json = writer_for(self._path) is write_json_lines if self._path.suffix else came_as_json
-        rows = self._rows(batch, outputs, as_json)
+        rows, text = self._rows(batch, outputs, as_json), io.BytesIO()
         if as_json:
-            self._stream.write(_json_lines(rows, batch.table.roles))
+            text.write(_json_lines(rows, batch.table.roles))
         else:
-            write_csv([rows], self._stream, header=self._needs_header(rows))
-        self._stream.flush()
+            write_csv([rows], text, header=False)
+        self.follow_rotation()
+        header = b"" if as_json else self._header(rows)
+        write_all(self._stream, header + text.getvalue())
         self._has_written = True
+        self._size_bytes = self._size() if self._is_file else 0
 
     def sync(self) -> Written | None:
         """Put the rows on disk, and say where they end."""
         if not self._is_file:
             return None
-        os.fsync(self._stream.fileno())
-        status = os.fstat(self._stream.fileno())
-        return Written(inode=status.st_ino, size_bytes=status.st_size)
+        os.fsync(file := self._stream.fileno())
+        status = os.fstat(file)
+        length = min(MARK_BYTES, status.st_size)
+        mark = os.pread(file, length, status.st_size - length)
+        return Written(inode=status.st_ino, size_bytes=status.st_size, mark=mark)
 
     def close(self) -> None:
         if self._path != STANDARD_STREAM:
             self._stream.close()
 
-    def _open(self, written: Written | None, resumes: bool) -> BinaryIO:
-        """Rows past the snapshot are dropped, since their events are about to come again."""
+    def _open(self) -> BinaryIO:
+        if not self._is_file:
+            return self._path.open("ab")
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        stream = self._path.open("ab")
-        status = os.fstat(stream.fileno())
-        if self._is_file and not resumes:
-            stream.truncate(0)
-        elif written and written.inode == status.st_ino and written.size_bytes < status.st_size:
-            stream.truncate(written.size_bytes)
-        return stream
+        return open_locked(self._path)
+
+    def _size(self) -> int:
+        return os.fstat(self._stream.fileno()).st_size
 
     def _rows(self, batch: Batch, outputs: Outputs, typed: bool) -> pl.DataFrame:
         table, engine = batch.table, self._engine
@@ -91,17 +152,17 @@ class Output:
         self.unknown_events += layout.unknown_count
         return rows
 
-    def _needs_header(self, rows: pl.DataFrame) -> bool:
-        if not self._is_file:
-            return not self._has_written
-        if not os.fstat(self._stream.fileno()).st_size:
-            return True
-        if not self._has_written:
-            write_csv([rows.clear()], header := io.BytesIO())
-            with self._path.open("rb") as file:
-                if file.read(header.tell()) != header.getvalue():
-                    raise DataError(f"{self._path} has other columns. Pass -o another file.")
-        return False
+    def _header(self, rows: pl.DataFrame) -> bytes:
+        """The CSV header, unless the output has it."""
+        is_empty = not (self._size() if self._is_file else self._has_written)
+        if self._has_written and not is_empty:
+            return b""
+        write_csv([rows.clear()], header := io.BytesIO())
+        if is_empty:
+            return header.getvalue()
+        if os.pread(self._stream.fileno(), header.tell(), 0) != header.getvalue():
+            raise DataError(f"{self._path} has other columns. Pass -o another file.")
+        return b""
 
 
 def _json_lines(rows: pl.DataFrame, roles: dict[str, list[str]]) -> bytes:

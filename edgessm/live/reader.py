@@ -8,11 +8,13 @@ import polars as pl
 
 from edgessm.data import Columns
 from edgessm.data.formats.delimited import MAX_TITLE_LINES
+from edgessm.data.keys import check_key
 from edgessm.data.table import Table, listed, plain
-from edgessm.errors import DataError
+from edgessm.errors import DataError, EventError
 from edgessm.live.batch import Batch, LineTable
 from edgessm.live.lines import Lines
 from edgessm.live.records import FILLER, Fields, Header, decode, frame_of, header_of, json_fields
+from edgessm.runtime.inputs import check_values
 from edgessm.signature import Signature
 
 Refuse = Callable[[int, str], object]  # takes a line's number and the reason
@@ -28,12 +30,33 @@ class Reader:
         self.source, self._signature, self._refuse = source, signature, refuse
         self._options = options.only_for(signature)
         self.header: Header | None = None
+        self.headers: dict[int, Header] = {}  # of each file of a rotating log
         self.dated: bool | None = None  # as the first event was
         self._used: list[str] = []  # the columns that matter
-        self._has_key = False
+        self._has_key = self._is_key_checked = False
         self._above_header: list[tuple[int, str]] = []  # why each of those lines was none
 
     def read(self, lines: Lines) -> Batch | None:
+        records = self._records_in_own_layout(lines)
+        if records and self.header and not self._is_key_checked:
+            # The lines to come may be of any stream, so a column need not vary yet to be the key.
+            check_key(self._layout(self.header), self._signature)
+            self._is_key_checked = True
+        return self._batch(records, self._refuse)
+
+    def _records_in_own_layout(self, lines: Lines) -> Numbered:
+        """A writer that stays with a rotated file keeps to that file's order of columns."""
+        newest = self.header
+        if own := self.headers.get(lines.file):
+            self.header = own
+        records = self._records(lines)
+        if self.header and lines.texts:
+            self.headers[lines.file] = self.header
+            if newest and lines.file < max(self.headers):
+                self.header = newest
+        return records
+
+    def _records(self, lines: Lines) -> Numbered:
         records = []
         for number, line in enumerate(lines.texts, lines.first):
             if not line.strip(FILLER):
@@ -44,7 +67,7 @@ class Reader:
             except DataError as error:
                 may_be_title = not self.header and not line.lstrip().startswith(b"{")
                 (self._skip_title if may_be_title else self._refuse)(number, str(error))
-        return self._batch(records, self._refuse)
+        return records
 
     def reread(self, records: Iterable[tuple[int, str]], refuse: Refuse) -> Batch | None:
         """What `Batch.records` gave, perhaps in an earlier run."""
@@ -52,7 +75,7 @@ class Reader:
 
     def use(self, header: Header) -> None:
         """Settle which columns matter, or raise if the model lacks one."""
-        table = self._table([], list(header.names)).with_roles(self._options)
+        table = self._layout(header)
         signature, roles = self._signature, table.roles.keys()
         labels = signature.features and signature.features.labels
         named = [found for label in labels or () if (found := table.find(label))]
@@ -110,7 +133,7 @@ class Reader:
         try:
             yield self._events(records)
             return
-        except (DataError, pl.exceptions.PolarsError) as error:
+        except (DataError, EventError, pl.exceptions.PolarsError) as error:
             reason = str(error).partition("\n")[0]
         if len(records) == 1:
             refuse(records[0][0], reason.removeprefix(f"{self.source}, line 0: "))
@@ -123,6 +146,8 @@ class Reader:
         batch = Batch.of(self._table(records, self._used), self._options, self._signature)
         if self.dated not in (None, batch.dated):
             raise DataError(f"the time must be a {'date' if self.dated else 'number'}, as before.")
+        if self._signature.features:
+            check_values(self._signature, batch.inputs)
         self.dated = batch.dated
         return batch
 
@@ -135,6 +160,9 @@ class Reader:
                 raise DataError(
                     f"it has a {name!r}, and the first line had none. Pass --key {name}."
                 )
+
+    def _layout(self, header: Header) -> Table:
+        return self._table([], list(header.names)).with_roles(self._options)
 
     def _table(self, records: Numbered, names: list[str]) -> Table:
         frame = frame_of([fields for _, fields in records], names)

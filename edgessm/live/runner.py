@@ -4,12 +4,12 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
 from threading import Event
 
 import numpy as np
 
 from edgessm.data import Columns
-from edgessm.data.fitting import check_times
 from edgessm.errors import DataError
 from edgessm.live.batch import Batch
 from edgessm.live.evidence.recorder import Recorder
@@ -18,17 +18,17 @@ from edgessm.live.jumps import Undone
 from edgessm.live.lines import Lines, LineSource
 from edgessm.live.output import Output
 from edgessm.live.reader import Reader
+from edgessm.live.review import Review
 from edgessm.live.sessions import KeyedSessions
 from edgessm.live.settings import Live, Notice, Notify
 from edgessm.live.store import Checkpoint, Store
-from edgessm.live.window import Window
+from edgessm.live.window import Present, Window
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs, width
 from edgessm.runtime.streams import Fed
 
 MAX_VALUES = 2**20  # outputs held at once
 REPLAYED_AT_ONCE = 4096
-SAMPLE_GAPS, MAX_SAMPLE = 100, 20_000
 
 
 class Runner:
@@ -36,21 +36,24 @@ class Runner:
         self, engine: Engine, store: Store, name: str, columns: Columns, live: Live, notify: Notify
     ) -> None:
         self._engine, self._store, self._live, self._notify = engine, store, live, notify
-        self._sessions = KeyedSessions(engine, store, live.max_keys, live.max_jump)
+        self._sessions = KeyedSessions(engine, store, live, notify)
         self._reader = Reader(name, engine.signature, columns, self._refuse)
         self.counts: Counter[str] = Counter()  # of this run: events, refused and overdue
         self.resumed = store.checkpoint()
-        self._saved = self.resumed or Checkpoint(fingerprint=engine.manifest.fingerprint)
-        self._events, self._judged = self._saved.events, self._saved.judged
-        self._sample: Batch | None = None
-        self._latest = math.nan if self._saved.latest is None else self._saved.latest
-        self._latest_at_s = time.monotonic()
-        self._reader.dated = self._saved.dated
-        if self._saved.header:
-            self._reader.use(self._saved.header)
-        if self._saved.fingerprint != engine.manifest.fingerprint:
-            self._warm_up()
-        self._window = Window(live.reorder, self._reader.reread(self._saved.held, self._refuse))
+        self._saved = saved = self.resumed or Checkpoint(fingerprint=engine.manifest.fingerprint)
+        self._events, self._review = saved.events, Review(engine, notify, saved.judged)
+        self._present = Present(saved.latest, engine.signature.timing, live)
+        self._reader.dated, self._reader.headers = saved.dated, dict(saved.headers)
+        if saved.header:
+            self._reader.use(saved.header)
+        self._time_factor = columns.only_for(engine.signature).time_factor
+        self._sessions_factor = self._time_factor  # that their events' times were multiplied by
+        if saved.fingerprint != engine.manifest.fingerprint:
+            self._warm_up("The bundle has changed")
+        elif saved.events and engine.signature.timing:
+            remembered = engine.signature.file_options.time_scale
+            self._sessions_factor = saved.time_factor or remembered or 1.0
+        self._window = Window(live.reorder, self._reader.reread(saved.held, self._refuse))
 
     def run(
         self, source: LineSource, output: Output, recorder: Recorder | None, stop: Event
@@ -61,34 +64,62 @@ class Runner:
         if recorder and self._saved.recorded and isinstance(source, FollowedFile):
             recorder.resume(self._saved.recorded)
         self._snapshot()
-        while not stop.is_set() and (lines := source.read()) is not None:
-            self._take(lines)
-            if self._changed and time.monotonic() - self._saved_at_s >= self._live.snapshot_seconds:
+        while not stop.is_set() and (waiting := source.read()) is not None:
+            self._take(waiting)
+            output.follow_rotation()
+            is_due = time.monotonic() - self._saved_at_s >= self._live.snapshot_seconds
+            if output.was_rotated or (self._changed and is_due):
                 self._snapshot()
         if not stop.is_set():
             self._reader.finish()
-            self._judge()
-        if not (stop.is_set() and self._live.state):
+            self._review.finish()
+        if self._window.held and not (stop.is_set() and self._live.state):
+            self._settle_scale(math.nan)
             self._answer(self._window.release(math.inf))
-        self._snapshot()
+        self._snapshot(is_running=False)
 
-    def _take(self, lines: Lines) -> None:
-        self._changed |= bool(lines.texts)
-        if batch := self._reader.read(lines):
-            self._inspect(batch)
-            self._latest, self._latest_at_s = batch.times[-1], time.monotonic()
+    def _take(self, waiting: list[Lines]) -> None:
+        is_quiet = not any(lines.texts for lines in waiting)
+        self._changed |= not is_quiet
+        if batch := self._events_in(waiting):
+            self._present.see(batch.times)
             self._answer(self._window.admit(batch))
-        now = self._latest if lines.texts else self._latest + self._quiet_time()
-        if not lines.texts:
+        if self._sessions_factor != self._time_factor:  # so the present is not known
+            return
+        now = self._present.now(is_quiet)
+        if is_quiet:
             self._answer(self._window.release(now))
         if self._live.overdue_gaps:
             self._report_overdue(now - self._live.reorder)
 
-    def _quiet_time(self) -> float:
-        """How long no event has come, in the model's unit if its length is known."""
-        timing = self._engine.signature.timing
-        unit_s = self._live.unit_seconds or (1 if timing and timing.unit == "s" else math.inf)
-        return (time.monotonic() - self._latest_at_s) / unit_s
+    def _events_in(self, waiting: list[Lines]) -> Batch | None:
+        batches = []
+        for lines in waiting:
+            if batch := self._reader.read(lines):
+                self._source.confirm(lines)
+                batches.append(batch)
+        if not batches:
+            return None
+        batch = reduce(Batch.interleaved, batches)
+        if (self._live.reorder or self._live.overdue) and np.isnan(batch.times[0]):
+            raise DataError("--reorder and --overdue need times. Name them with --time-column.")
+        self._settle_scale(batch.times[0])
+        return self._review.admit(batch, self._present.latest, self._refuse)
+
+    def _settle_scale(self, first_time: float) -> None:
+        """After a new --time-scale, the next time shows whether the log has changed its unit."""
+        if (ratio := self._time_factor / self._sessions_factor) == 1:
+            return
+        self._sessions_factor, latest = self._time_factor, self._present.latest
+        was_right = self._review.is_judged
+        if not math.isnan(first_time + latest):
+            was_right = abs(first_time - latest) < abs(first_time - latest * ratio)
+        if not was_right:
+            self._warm_up("The earlier rows took the times in another unit, so disregard them")
+        elif self._saved.time_factor:  # what was kept as written would now be misread
+            self._store.drop_history()
+            held = self._window.release(math.inf) if self._window.held else None
+            self._answer(held and held.scaled(1 / ratio))
 
     def _answer(self, batch: Batch | None) -> None:
         for part in self._parts(batch):
@@ -116,6 +147,7 @@ class Runner:
     def _deliver(self, batch: Batch, outputs: Outputs) -> None:
         assert self._reader.header
         self._output.write(batch, outputs, came_as_json=not self._reader.header.separator)
+        self._review.watch(outputs)
         if self._live.state and (kept := self._live.history):
             records = [text for _, text in batch.records()]
             self._store.remember(batch.keys.tolist(), records, self._events, kept)
@@ -154,55 +186,49 @@ class Runner:
             message = f"{who} is overdue: an event was due by {due:.15g}, and it is {now:.15g}."
             self._notify(Notice("overdue", message, key=key))
 
-    def _inspect(self, batch: Batch) -> None:
-        """Gather the first events, until they can show a wrong unit of time."""
-        if (self._live.reorder or self._live.overdue) and np.isnan(batch.times[0]):
-            raise DataError("--reorder and --overdue need times. Name them with --time-column.")
-        if not self._judged:
-            self._sample = sample = self._sample + batch if self._sample else batch
-            if len(sample) - len(set(sample.keys)) >= SAMPLE_GAPS or len(sample) >= MAX_SAMPLE:
-                self._judge()
-
-    def _judge(self) -> None:
-        if self._sample:
-            if doubt := check_times(self._sample.as_events(), self._engine.signature):
-                self._notify(Notice("note", doubt))
-            self._sample, self._judged = None, True
-
-    def _warm_up(self) -> None:
-        """Another model's states mean nothing to this one, so rebuild them from the history."""
+    def _warm_up(self, cause: str) -> None:
+        """Rebuild the sessions from the history, since their states no longer mean anything."""
         self._store.drop_sessions()
-        self._judged, replayed, skipped = False, 0, Counter[str]()
+        recorder, self._sessions.recorder = self._sessions.recorder, None
+        self._present = Present(None, self._engine.signature.timing, self._live)
+        self._review.is_judged, replayed, skipped = False, 0, Counter[str]()
         for records in self._store.history(REPLAYED_AT_ONCE):
             for part in self._parts(self._reader.reread(records, lambda _, x: skipped.update([x]))):
                 (_, refused), _ = self._step(part)
                 skipped.update(refused.values())
                 replayed += len(part) - len(refused)
-        message = f"The bundle has changed, and warmed up on {replayed:,} recent events."
+        self._sessions.recorder = recorder
+        message = f"{cause}. The sessions have warmed up on {replayed:,} recent events."
         if skipped:
-            message += f" It refused {skipped.total():,}: {next(iter(skipped))}"
+            message += f" The model refused {skipped.total():,}: {next(iter(skipped))}"
         if skipped and not replayed:
             raise DataError(f"{message} Pass another --state file to start afresh.")
         self._notify(Notice("note", message))
 
-    def _snapshot(self) -> None:
+    def _snapshot(self, is_running: bool = True) -> None:
         """Rows and evidence reach the disk first: a resumed run can drop them, not redo them."""
         if self._live.state:
             self._sessions.save()
-            source, held = self._source, self._window.held
+            source, held, headers = self._source, self._window.held, self._reader.headers
+            progress = source.progress if isinstance(source, FollowedFile) else None
+            files = {position.file for position in progress.positions} if progress else set()
             checkpoint = Checkpoint(
                 fingerprint=self._engine.manifest.fingerprint,
                 events=self._events,
+                is_running=is_running,
                 header=self._reader.header,
+                headers={file: headers[file] for file in files & headers.keys()},
+                time_factor=self._sessions_factor,
                 dated=self._reader.dated,
-                latest=self._latest,
-                judged=self._judged,
-                position=source.position if isinstance(source, FollowedFile) else None,
+                latest=self._present.latest,
+                judged=self._review.is_judged,
+                progress=progress,
                 held=held.records() if held else [],
                 written=self._output.sync(),
                 recorded=self._recorder.sync() if self._recorder else None,
             )
             self._store.commit(checkpoint)
+        self._output.was_rotated = False
         self._changed, self._saved_at_s = False, time.monotonic()
 
     def _refuse(self, line: int, reason: str) -> None:

@@ -8,11 +8,13 @@ import numpy as np
 from edgessm.live.batch import Batch
 from edgessm.live.evidence.originals import Originals
 from edgessm.live.evidence.recorder import Recorder
+from edgessm.live.evidence.trouble import HARMFUL
 from edgessm.live.jumps import Jumps, Undone
+from edgessm.live.settings import Live, Notice, Notify
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
-from edgessm.runtime.rows import joined
+from edgessm.runtime.rows import joined, part_of
 from edgessm.runtime.streams import Fed, Refusals
 
 Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue
@@ -22,14 +24,14 @@ DEFAULT_BYTES = 2**28
 
 
 class KeyedSessions:
-    def __init__(self, engine: Engine, store: Store, max_keys: int | None, max_jump: float) -> None:
-        self._store = store
+    def __init__(self, engine: Engine, store: Store, live: Live, notify: Notify) -> None:
+        self._store, self._notify, self._is_finite = store, notify, engine.is_finite.after
         fitting = max(1, DEFAULT_BYTES // max(1, engine.state_bytes))
-        self._capacity = max_keys or min(DEFAULT_KEYS, fitting)
+        self._capacity = live.max_keys or min(DEFAULT_KEYS, fitting)
         self._streams = engine.streams(self._capacity, reset=False)
         timing, self._jumps = engine.signature.timing, None
-        if timing and max_jump:
-            self._jumps = Jumps(self._streams, store, max_jump * timing.typical_gap)
+        if timing and live.max_jump:
+            self._jumps = Jumps(self._streams, store, timing.typical_gap, live.max_jump)
         self._slots: dict[str, int] = {}
         self._keys: list[str] = []  # by slot, as are the arrays
         self._last_use = np.zeros(self._capacity, np.int64)
@@ -74,10 +76,41 @@ class KeyedSessions:
         self, slots: np.ndarray, inputs: Outputs, given: Originals | None, undone: Undone
     ) -> Fed:
         if not (self.recorder and given):
-            return self._streams.feed(slots, **inputs)
+            return self._guarded_feed(slots, inputs)
         for at in undone:
             self.recorder.keep(given.keys[at], self._streams.states()[slots[at]])
         return self.recorder.feed(self._streams, slots, inputs, given)
+
+    def _guarded_feed(self, slots: np.ndarray, inputs: Outputs) -> Fed:
+        """Leave no state that is not finite, which would refuse its key for ever."""
+        streams, touched = self._streams, np.unique(slots)
+        before = streams.states()[touched]
+        fed = streams.feed(slots, **inputs)
+        if self._is_finite(streams.states()[touched]):
+            return fed
+        streams.states()[touched] = before
+        if len(slots) == 1:
+            return self._feed_afresh(slots, inputs, before)
+        half = len(slots) // 2
+        first, second = (
+            self._guarded_feed(slots[part], part_of(inputs, part))
+            for part in (slice(half), slice(half, None))
+        )
+        refused = first.refused | {half + at: reason for at, reason in second.refused.items()}
+        return Fed(joined([first.outputs, second.outputs]), refused)
+
+    def _feed_afresh(self, slots: np.ndarray, event: Outputs, before: np.ndarray) -> Fed:
+        """An event that overflows even a fresh state is the cause. Otherwise the state is."""
+        self._streams.reset(slots)
+        fed = self._streams.feed(slots, **event)
+        if fed.refused or not self._is_finite(self._streams.states()[slots]):
+            self._streams.states()[slots] = before
+            return Fed(fed.outputs, {0: HARMFUL})
+        key = self._keys[slots[0]]
+        whose = f"The state of {key!r}" if key else "The state"
+        message = f"{whose} overflowed, and starts afresh. With --evidence it would be rebuilt."
+        self._notify(Notice("rebuilt", message, key=key))
+        return fed
 
     def _parts(
         self, keys: np.ndarray, times: np.ndarray | None

@@ -1,7 +1,8 @@
 """The state file: an SQLite database, in which one transaction runs from snapshot to snapshot."""
 
+import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,13 +11,13 @@ from pydantic import Field, ValidationError
 
 from edgessm.errors import BundleError
 from edgessm.live.evidence.recorder import Mark
-from edgessm.live.following import Position
+from edgessm.live.following import Progress
 from edgessm.live.output import Written
 from edgessm.live.records import Header
 from edgessm.signature import Record
 
 APPLICATION_ID = int.from_bytes(b"ESSM", "big")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_UNTRIMMED_KEYS = 20_000
 _SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
@@ -37,11 +38,14 @@ class Checkpoint(Record):
 
     fingerprint: str
     events: int = Field(default=0, ge=0, lt=2**62)  # in all runs so far
+    is_running: bool | None = False  # false in the last snapshot of a run; None if not known
     header: Header | None = None
+    headers: dict[int, Header] = {}  # of each file that is watched
+    time_factor: float | None = None  # that the sessions' times were multiplied by
     dated: bool | None = None
     judged: bool = False  # whether the unit of time has been checked
     latest: float | None = None  # the last line's time
-    position: Position | None = None
+    progress: Progress | None = None
     held: list[tuple[int, str]] = []
     written: Written | None = None
     recorded: Mark | None = None  # in the evidence store
@@ -60,7 +64,7 @@ class Store:
         """Make all that was written since the last commit durable, at one stroke."""
         self._trim_history()
         self._database.execute("DELETE FROM checkpoint")
-        text = checkpoint.model_dump_json(exclude=None if checkpoint.recorded else {"recorded"})
+        text = checkpoint.model_dump_json()
         self._database.execute("INSERT INTO checkpoint VALUES (?)", [text])
         self._database.commit()
 
@@ -75,8 +79,11 @@ class Store:
         self._database.execute("DELETE FROM sessions")
         self._database.execute("DELETE FROM fallbacks")
 
+    def drop_history(self) -> None:
+        self._database.execute("DELETE FROM history")
+
     def keep_fallback(self, key: str, time: float, events: int, saved: bytes) -> None:
-        """Keep a session as it was at `time`, for the key's next `events`."""
+        """Keep a session as it was at `time`, for the key's next `events`, or with 0, next one."""
         query = "INSERT OR REPLACE INTO fallbacks VALUES (?, ?, ?, ?)"
         self._database.execute(query, [key, time, events, saved])
 
@@ -86,15 +93,16 @@ class Store:
 
     def age_fallbacks(self, key: str) -> None:
         for query in (
-            "DELETE FROM fallbacks WHERE key = ? AND events_left = 1",
+            "DELETE FROM fallbacks WHERE key = ? AND events_left <= 1",
             "UPDATE fallbacks SET events_left = events_left - 1 WHERE key = ?",
         ):
             self._database.execute(query, [key])
 
-    def fall_back(self, key: str, time: float) -> bytes | None:
+    def fall_back(self, key: str, time: float, events_left: Collection[int]) -> bytes | None:
         """Take out the latest session that is not past `time`, and drop those after it."""
-        query = "SELECT time, saved FROM fallbacks WHERE key = ? AND time <= ? ORDER BY time DESC"
-        since, saved = self._database.execute(query, [key, time]).fetchone() or (None, None)
+        query = "SELECT time, saved, events_left FROM fallbacks WHERE key = ? AND time <= ?"
+        found = self._database.execute(f"{query} ORDER BY time DESC", [key, time]).fetchall()
+        since, saved = next((row[:2] for row in found if row[2] in events_left), (None, None))
         if saved:
             self._database.execute(
                 "DELETE FROM fallbacks WHERE key = ? AND time >= ?", [key, since]
@@ -165,6 +173,25 @@ def _prepare(database: sqlite3.Connection, name: str) -> None:
             database.execute(statement)
     elif owner != APPLICATION_ID:
         raise BundleError(f"{name} is another program's database. Pass another --state file.")
+    elif version == 1:
+        _upgrade_format_1(database)
     elif version != FORMAT_VERSION:
         raise BundleError(f"{name} has the newer format {version}. Upgrade edgessm.")
-    database.execute(_FALLBACKS)  # a file of this format may lack it
+    database.execute(_FALLBACKS)  # a file of format 1 may lack it
+
+
+def _upgrade_format_1(database: sqlite3.Connection) -> None:
+    """It held a position in one file, and did not say whether its run had ended."""
+    for (text,) in database.execute("SELECT json FROM checkpoint").fetchall():
+        try:
+            saved = json.loads(text)
+            if position := saved.pop("position", None):
+                since_ns = position.pop("modified_ns") + 1
+                position["is_blank"] = not position["count"] or not saved["events"]
+                saved["progress"] = {"positions": [position], "since_ns": since_ns}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise sqlite3.DatabaseError("its snapshot is damaged") from None
+        database.execute(
+            "UPDATE checkpoint SET json = ?", [json.dumps(saved | {"is_running": None})]
+        )
+    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

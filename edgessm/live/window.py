@@ -1,12 +1,41 @@
-"""Holding events back for a while, so that late ones can take their place."""
+"""A stream's present time, and holding events back so that late ones can take their place."""
 
 import heapq
+import math
+import time
 
 import numpy as np
 
 from edgessm.live.batch import Batch
+from edgessm.live.jumps import MIN_JUMP_GAPS
+from edgessm.live.settings import Live
+from edgessm.signature import Timing
 
 MAX_HELD = 100_000
+
+
+class Present:
+    """The time of the last line, in the model's unit. A jump counts once another line follows."""
+
+    def __init__(self, latest: float | None, timing: Timing | None, live: Live) -> None:
+        self.latest = self._confirmed = math.nan if latest is None else latest
+        self._confirmed_at_s = self._latest_at_s = time.monotonic()
+        self._unit_s = live.unit_seconds or (1 if timing and timing.unit == "s" else math.inf)
+        self._jump = MIN_JUMP_GAPS * timing.typical_gap if timing and live.max_jump else math.inf
+
+    def see(self, times: np.ndarray) -> None:
+        now_s = time.monotonic()
+        before, before_s = (
+            (times[-2], now_s) if len(times) > 1 else (self.latest, self._latest_at_s)
+        )
+        self.latest, self._latest_at_s = float(times[-1]), now_s
+        is_jump = self.latest - before > self._jump
+        self._confirmed = float(before) if is_jump else self.latest
+        self._confirmed_at_s = before_s if is_jump else now_s
+
+    def now(self, is_quiet: bool) -> float:
+        """While no line comes, time passes if the length of its unit is known."""
+        return self._confirmed + is_quiet * (time.monotonic() - self._confirmed_at_s) / self._unit_s
 
 
 class Window:
@@ -25,7 +54,7 @@ class Window:
             return batch
         waiting = len(self.held or ())
         batch = self.held + batch if self.held else batch
-        entries = [(time, at) for at, time in enumerate(batch.times.tolist())]
+        entries = [(when, at) for at, when in enumerate(batch.times.tolist())]
         heap, leaving = sorted(entries[:waiting]), []
         for entry in entries[waiting:]:
             heapq.heappush(heap, entry)

@@ -17,8 +17,8 @@ from edgessm.live.following import FollowedFile
 from edgessm.live.lines import LineSource, Pipe
 from edgessm.live.output import Output, can_grow
 from edgessm.live.runner import Runner
-from edgessm.live.settings import Live, Notify, print_notice
-from edgessm.live.store import open_store
+from edgessm.live.settings import Live, Notice, Notify, print_notice
+from edgessm.live.store import Checkpoint, open_store
 from edgessm.runtime import load
 from edgessm.workflows.recording import check_own_file, recording
 from edgessm.workflows.run import check_output
@@ -68,15 +68,21 @@ def run_live(
         recorder = stack.enter_context(recording(engine, live, columns, notify))
         store = stack.enter_context(open_store(state))
         runner = Runner(engine, store, source_name(events), columns or Columns(), live, notify)
-        resumed, written = runner.resumed, None
         source: LineSource
-        if events == STANDARD_STREAM:  # its lines do not come again, so no row is taken back
+        if events == STANDARD_STREAM:
             source = Pipe(_standard_input())
         else:
-            position, written = (resumed.position, resumed.written) if resumed else (None, None)
-            source = stack.enter_context(closing(FollowedFile(events, position, live, notify)))
-        rows = stack.enter_context(closing(Output(output, engine, written, resumed is not None)))
+            progress = runner.resumed.progress if runner.resumed else None
+            own = [Path(path) for path in (output, state, live.evidence) if path]
+            source = FollowedFile(events, progress, live, notify, own)
+            stack.callback(source.close)
+        rows = stack.enter_context(closing(Output(output, engine)))
+        if news := _prepare_output(rows, runner.resumed, isinstance(source, Pipe), live):
+            notify(Notice("note", news))
         runner.run(source, rows, recorder, stop or Event())
+        if isinstance(source, Pipe) and source.splitter.unfinished:
+            line = source.splitter.count + 1
+            notify(Notice("note", f"The run stopped within line {line}, which has no row.", line))
     counts = runner.counts
     return LiveResult(
         counts["events"],
@@ -86,6 +92,23 @@ def run_live(
         rows.columns,
         recorder.store.last if recorder else None,
     )
+
+
+def _prepare_output(
+    rows: Output, resumed: Checkpoint | None, is_piped: bool, live: Live
+) -> str | None:
+    """Take back only rows that are about to come again. Gives what the user should know."""
+    if resumed is None:
+        if not (is_piped or live.follow or live.state):
+            rows.empty()
+        earlier = rows.set_aside()
+        return f"This run starts afresh. The earlier rows are in {earlier}." if earlier else None
+    has_ended = resumed.is_running is False
+    is_exact = rows.cut_back(resumed.written, whole_rows=not (has_ended or is_piped))
+    if not resumed.is_running or (is_exact and not is_piped):
+        return None
+    effect = "sessions lack any events" if is_piped else "rows may repeat any that came"
+    return f"The last run was cut short, so the {effect} after its first {resumed.events:,}."
 
 
 def is_piped_by_line(events: Path, output: Path) -> bool:

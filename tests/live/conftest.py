@@ -1,10 +1,13 @@
 import json
+import os
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import edgessm
-from edgessm.live import following, lines
+from edgessm.live import lines
 
 
 @pytest.fixture
@@ -27,6 +30,29 @@ def live(int8_bundle, tmp_path, monkeypatch):
     return LiveRun(int8_bundle, tmp_path, monkeypatch)
 
 
+def following(*steps):
+    """A `stop` that does one step at every third look, and is set after the last."""
+    turns = iter([turn for step in steps for turn in (step, None, None)] + [None] * 3)
+
+    def is_set():
+        turn = next(turns, "end")
+        if callable(turn):
+            turn()
+        return turn == "end"
+
+    return {
+        "follow": True,
+        "overdue": 0,
+        "unit_seconds": 1e9,
+        "stop": SimpleNamespace(is_set=is_set),
+    }
+
+
+def copy_and_truncate(path, copy):
+    shutil.copyfile(path, copy)
+    os.truncate(path, 0)
+
+
 class LiveRun:
     """A log, and runs over it."""
 
@@ -43,7 +69,7 @@ class LiveRun:
                 )
 
     def run(self, read_bytes=lines.READ_BYTES, **settings):
-        self._monkeypatch.setattr(following, "READ_BYTES", read_bytes)
+        self._monkeypatch.setattr("edgessm.live.following.READ_BYTES", read_bytes)
         self.result = edgessm.run_live(
             self.bundle, self.log, self.output, notify=self.notices.append, **settings
         )

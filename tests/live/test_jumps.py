@@ -1,7 +1,8 @@
-"""A timestamp far in the future does not shut out its key."""
+"""A timestamp in the future does not shut out its key."""
 
 import pytest
 
+from edgessm.data import Columns
 from edgessm.live.jumps import DOUBTED_EVENTS
 
 FUTURE = 1e9
@@ -21,6 +22,29 @@ def test_later_rows_are_as_if_the_outlier_had_never_come(live, events, at, setti
     live.append([*events[:at], line(FUTURE), *events[at:]])
     assert present(live.run(**settings)) == live.as_a_file(events)
     assert [(notice.kind, notice.key) for notice in live.notices] == [("undone", "../1")]
+
+
+@pytest.mark.parametrize("read_bytes", [40, 10**6])
+@pytest.mark.parametrize("ahead", [30, 380])
+def test_one_line_a_little_ahead_is_undone_too(live, events, ahead, read_bytes):
+    live.append([*events[:30], line(30 + ahead), *events[30:]])
+    rows = live.run(read_bytes)
+    assert rows[:30] + rows[31:] == live.as_a_file(events)
+    assert [(notice.kind, notice.key) for notice in live.notices] == [("undone", "../1")]
+
+
+@pytest.mark.parametrize("read_bytes", [40, 10**6])
+def test_a_late_line_does_not_undo_a_pause_that_two_lines_agree_on(live, read_bytes):
+    events = [line(time) for time in (1, 2, 100, 101, 102)]
+    live.append([*events[:4], line(3), events[4]])
+    assert live.run(read_bytes) == live.as_a_file(events)
+    assert [(notice.kind, notice.line) for notice in live.notices] == [("refused", 5)]
+
+
+def test_a_jump_makes_no_other_key_overdue(live):
+    live.append([line(1, "a"), line(2, "b"), line(FUTURE, "b"), line(3, "b")])
+    live.run(40, overdue=1000, columns=Columns(time_scale=1))
+    assert [notice.kind for notice in live.notices] == ["undone"]
 
 
 def test_several_outliers_are_undone_across_a_resume(live, events):

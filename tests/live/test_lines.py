@@ -10,8 +10,8 @@ import pytest
 
 from edgessm.data import Columns
 from edgessm.errors import DataError
-from edgessm.live import runner, window
-from edgessm.live.lines import MAX_LINE_BYTES, Splitter
+from edgessm.live import window
+from edgessm.live.lines import MAX_LINE_BYTES, Lines, Splitter
 from edgessm.live.reader import Reader
 from edgessm.signature import Features, Signature, Timing
 from edgessm.workflows import run_live
@@ -60,7 +60,7 @@ def test_a_long_line_is_refused_in_bounded_memory(live, events):
     splitter = Splitter()
     given = [len(splitter.split(b"x" * MAX_LINE_BYTES).texts) for _ in range(5)]
     assert given == [0, 1, 0, 0, 0] and not splitter.unfinished  # before its newline, and once
-    assert splitter.split(b"x\nnext\n") == (2, [b"next"])
+    assert splitter.split(b"x\nnext\n") == Lines(2, [b"next"])
     live.append([events[0], events[1] | {"note": "x" * 3 * MAX_LINE_BYTES}, events[2]])
     assert live.run() == live.as_a_file([events[0], events[2]])
     assert [(x.line, "1,048,576 bytes" in x.message) for x in live.notices] == [(2, True)]
@@ -144,7 +144,7 @@ def test_a_silent_key_is_reported_once_by_its_forecast(live, max_keys):
 
 def test_time_passes_while_no_line_comes(live, events, monkeypatch):
     seconds = iter(range(10**4))
-    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: 10 * next(seconds)))
+    monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: 10 * next(seconds)))
     live.append(events[:1])
     stop = SimpleNamespace(is_set=lambda: live.told("overdue"))
     assert len(live.run(follow=True, reorder=30, state=live.state, stop=stop)) == 1

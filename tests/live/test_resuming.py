@@ -1,13 +1,17 @@
-"""Snapshots, rotating logs and kills."""
+"""Snapshots, outputs and kills."""
 
+import json
+import os
+import select
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
-from types import SimpleNamespace
 
+import polars as pl
 import pytest
 
 import edgessm
@@ -16,65 +20,12 @@ from edgessm.errors import BundleError, DataError, EdgessmError
 from edgessm.live.store import open_store
 from edgessm.signature import Ids, Signature, Timing
 from tests.engines import point_process
+from tests.live.conftest import copy_and_truncate, following
 
 
-def following(*steps):
-    """A `stop` that does one step at every third look, and is set after the last."""
-    turns = iter([turn for step in steps for turn in (step, None, None)] + [None] * 3)
-
-    def is_set():
-        turn = next(turns, "end")
-        if callable(turn):
-            turn()
-        return turn == "end"
-
-    return {
-        "follow": True,
-        "overdue": 0,
-        "unit_seconds": 1e9,
-        "stop": SimpleNamespace(is_set=is_set),
-    }
-
-
-def test_a_followed_log_loses_no_line_to_rotation(live, events):
-    old = live.log.with_name("log.1")
-    live.append(events[:10])
-    steps = following(
-        lambda: live.log.rename(old),
-        live.log.touch,
-        lambda: live.append(events[10:20], old),  # its writer has not reopened it yet
-        lambda: live.append(events[20:30]),
-        lambda: (live.append(events[30:35]), shutil.move(old, old.with_name("gone"))),
-        lambda: (
-            live.append(events[35:40]),
-            shutil.copyfile(live.log, old),
-            live.log.write_text(""),
-        ),
-        lambda: live.append(events[40:45]),
-        lambda: (live.log.write_text(""), live.append(events[45:])),  # longer than it was
-    )
-    assert live.run(**steps) == live.as_a_file(events)
-    assert ["truncated" in notice.message for notice in live.notices] == [True]
-
-
-def test_rotations_between_runs_are_caught_up(live):
-    live.log.write_text("time,type\n1,open\n2,re")
-    assert len(live.run(state=live.state)) == 1
-    live.append([b"ad\n"])
-    live.log.rename(live.log.with_name("log.2"))
-    live.log.with_name("log.1").write_text("type,time\nwrite,3\n")
-    live.log.write_text("time,type\n4,close\n")
-    types = enumerate(["open", "read", "write", "close"], 1)
-    assert live.run(state=live.state) == live.as_a_file([{"time": t, "type": x} for t, x in types])
-    assert not live.told("refused")
-
-
-def test_a_log_that_was_empty_is_found_in_its_copy(live, events):
-    live.log.touch()
-    assert live.run(state=live.state) == []
-    live.append(events[:5], live.log.with_name("log-20240503"))
-    live.append(events[5:])
-    assert live.run(state=live.state) == live.as_a_file(events)
+def copy_and_delete(path, copy):
+    shutil.copyfile(path, copy)
+    path.unlink()
 
 
 def test_rows_past_the_snapshot_are_redone_and_the_window_is_kept(live, events):
@@ -107,7 +58,7 @@ def test_a_state_file_is_ours_alone(live, events):
     with open_store(live.state), pytest.raises(BundleError, match="in use"):
         live.run(state=live.state)
     for change, message in (
-        ("user_version = 2", "newer format 2"),
+        ("user_version = 3", "newer format 3"),
         ("application_id = 1", "another"),
     ):
         with closing(sqlite3.connect(live.state)) as database:
@@ -144,6 +95,66 @@ def test_a_terminated_run_takes_a_last_snapshot(live, events):
     assert run.returncode == 0
     live.append(events[30:])
     assert live.run(state=live.state) == live.as_a_file(events)[30:]
+
+
+def test_a_signal_during_a_stalled_unbuffered_write_loses_no_row(live):
+    live.append({"time": at, "type": "open"} for at in range(2000))
+    command = [sys.executable, "-u", "-m", "edgessm", "run", live.bundle, live.log, "--follow"]
+    source, sink = os.pipe()
+    with subprocess.Popen([*command, f"--state={live.state}"], stdout=sink) as run:
+        while select.select([], [sink], [], 0)[1] and run.poll() is None:  # until it is full
+            time.sleep(0.01)
+        run.send_signal(signal.SIGTERM)
+        os.close(sink)
+        with os.fdopen(source) as pipe:
+            rows = list(map(json.loads, pipe))
+    assert run.returncode == 0
+    assert [row["time"] for row in rows + live.run(state=live.state)] == list(range(2000))
+
+
+def test_a_second_run_cannot_take_the_output(live, events, tmp_path):
+    def others():
+        whole = shutil.copyfile(live.log, tmp_path / "whole.jsonl")
+        for run in (edgessm.run_live, edgessm.run):
+            with pytest.raises(DataError, match="A live run is writing"):
+                run(live.bundle, whole, live.output)
+
+    live.append(events[:30])
+    steps = following(lambda: None, others, lambda: live.append(events[30:]))
+    assert live.run(**steps) == live.as_a_file(events)
+
+
+@pytest.mark.parametrize("rotate", [os.rename, copy_and_truncate, copy_and_delete])
+def test_rows_follow_a_rotated_output(live, events, tmp_path, rotate):
+    new, old = tmp_path / "rows.csv", tmp_path / "rows.csv.1"
+    live.append(events[:20])
+    steps = following(lambda: None, lambda: (rotate(new, old), live.append(events[20:])))
+    assert edgessm.run_live(live.bundle, live.log, new, **steps).events == 60
+    times = [event["time"] for event in events]
+    assert [pl.read_csv(path)["time"].to_list() for path in (old, new)] == [times[:20], times[20:]]
+
+
+def test_starting_afresh_as_advised_keeps_the_earlier_rows(live, events, tmp_path):
+    live.append(events[:50])
+    live.run(state=live.state)
+    earlier = live.output.read_bytes()
+    live.state.write_text("damage" * 100)
+    live.log.unlink()
+    live.append(events[50:])
+    with pytest.raises(BundleError, match="another --state file to start afresh"):
+        live.run(state=live.state)
+    assert live.run(state=tmp_path / "second") == live.as_a_file(events[50:])
+    assert (tmp_path / "out.earlier-1.jsonl").read_bytes() == earlier
+    assert "out.earlier-1.jsonl" in live.notices[0].message
+    live.run(**following())
+    assert (tmp_path / "out.earlier-1.jsonl").read_bytes() == earlier
+
+
+def test_a_run_that_ended_takes_back_no_rows_of_another(live, events):
+    live.append(events[:5])
+    live.run(state=live.state)
+    live.append([{"time": "theirs"}], live.output)
+    assert live.run(state=live.state)[5:] == [{"time": "theirs"}]
 
 
 def test_killed_runs_resume_bit_for_bit(int8_bundle, tmp_path):

@@ -54,3 +54,22 @@ def test_an_evidence_store_of_format_1_goes_on_as_it_did(tmp_path, monkeypatch):
         later = {name: column[SAVED_AFTER:] for name, column in EVENTS.items()}
         outputs = evidence.session("pump").run(**later)
     assert_same_bits(outputs, dict(np.load(tmp_path / "expected.npz")))
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).parent.glob("state-*.db.xz")), ids=lambda p: p.name
+)
+def test_a_live_state_file_goes_on_as_it_did(stored, tmp_path, monkeypatch):
+    """It has read the first events of the log, with the bundle of format 1."""
+    shutil.unpack_archive(stored.with_name("format-1.tar.xz"), tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    bundle, log, rows, state = (
+        tmp_path / name for name in ("model.edgessm", "log.csv", "rows.csv", "state.db")
+    )
+    state.write_bytes(lzma.decompress(stored.read_bytes()))
+    names = np.array(edgessm.load(bundle).signature.ids.labels)[EVENTS["type"]]
+    lines = map("{!r},{}\n".format, EVENTS["time"].tolist(), names)
+    log.write_text("time,type\n" + "".join(lines))
+    edgessm.run_live(bundle, log, rows, state=state)
+    surprise = np.genfromtxt(rows, np.float32, delimiter=",", names=True)["surprise"]
+    assert surprise.tobytes() == np.load(tmp_path / "expected.npz")["surprise"].tobytes()

@@ -45,6 +45,11 @@ def echo(echo_with):
     return echo_with("never")
 
 
+@pytest.fixture(scope="session")
+def bounded(tmp_path_factory):
+    return edgessm.convert(Echo(), tmp_path_factory.mktemp("echo") / "b", check_events=0).path
+
+
 @pytest.fixture
 def signal():
     """3,000 calm events for `Echo`."""

@@ -140,3 +140,25 @@ def test_a_live_run_goes_on_past_a_harmful_line(echo, live, path):
         ("rebuilt", None, "1"),
         ("refused", 3, None),
     ]
+
+
+@pytest.mark.parametrize("backend", ["native", "onnx"])
+@pytest.mark.parametrize("is_bounded", [True, False], ids=["bounded", "as in format 1"])
+def test_without_a_store_too_a_harmful_line_touches_nothing(
+    echo, live, backend, is_bounded, bounded
+):
+    live.bundle = bounded if is_bounded else echo.folder
+    for values in ([1, 3.4028235e38, 2], [3]):
+        live.append({"time": 0, "x": [x, 0]} for x in values)
+        rows = live.run(state=live.state, backend=backend)
+    assert [row["y"] for row in rows] == [1, 5, 14]
+    assert [(x.kind, x.line, "overflow" in x.message) for x in live.notices] == [
+        ("refused", 2, True)
+    ]
+
+
+def test_without_a_store_a_state_that_overflows_starts_afresh(echo, live):
+    live.bundle = echo.folder
+    live.append({"time": 0, "x": [x, 0]} for x in (1.8e19, 1e19, 0))
+    assert [row["y"] for row in live.run()] == pytest.approx([3.24e38, 1e38, 1e38])
+    assert [notice.kind for notice in live.notices] == ["rebuilt"]
