@@ -74,11 +74,11 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     }
     printer = Printer(members)
     functions = program.functions | ({"view": program.view} if program.view else {})
-    calls = {entry: list(map(printer.guarded_call, f.kernels)) for entry, f in functions.items()}
+    calls = {entry: list(printer.lines(f.kernels)) for entry, f in functions.items()}
     block = [
         {
-            "shared": stage.shared,
-            "lines": list(map(printer.guarded_call, stage.kernels)),
+            "product": stage.product and printer.block_call(stage.product),
+            "lines": [] if stage.product else list(printer.lines(stage.kernels)),
             "floats": float_runs((f for f in manifest.state if f.name in stage.slots), "before"),
         }
         for stage in _block_stages(manifest, program)

@@ -24,7 +24,7 @@ from edgessm.graph import Graph, Node
 from edgessm.graph.node import leaf
 from edgessm.kernels.c_printer import C_TYPES
 from edgessm.kernels.cuda_printer import CudaPrinter, Places
-from edgessm.kernels.loops import Kernel, Routine, padded
+from edgessm.kernels.loops import Kernel, is_product, padded
 from edgessm.kernels.memory import CACHE_LINE_BYTES
 from edgessm.kernels.phases import Grid, Phase, Span, grids_of, size_bytes, stages_of, without_folds
 from edgessm.kernels.program import Function, Program
@@ -166,5 +166,5 @@ def _side_by_side(space: str, shapes: Mapping[str, Shape], start: int) -> dict[s
 
 
 def _matrix_bytes(steps: list[Kernel]) -> int:
-    products = [k for k in steps if isinstance(k, Routine) and k.op.startswith("linear")]
+    products = filter(is_product, steps)
     return sum(size_bytes(product.operands[1].buffer) for product in products)

@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from edgessm.export.onnx_forms import with_fewer_nodes
 from edgessm.graph import Entry, Node, Slot
+from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.semantics import Shape
 from edgessm.quant.matrices import LARGEST_CODE
 
@@ -82,13 +83,15 @@ class OnnxWriter:
         self.constants: dict[ConstantKey, TensorProto] = {}
         self.leaves: dict[tuple[str, str], Value] = {}
         self.values: dict[Node, Value | None] = {}  # constants are written where they are used
+        self.results: dict[Node, list[Value]] = {}  # of each loop
+        self.nested_nodes = 0  # moved into the bodies of loops; names must differ from theirs too
 
     def write(self, entry: Entry) -> None:
         entry = with_fewer_nodes(entry)
         for name, node in entry.inputs.items():
             shape = (1, node.size) if name == "x" else (1,)
             self.leaves["input", name] = self.declare_input(name, node.dtype, shape)
-        for node in entry.nodes():
+        for node in outside_loops(entry.nodes()):
             self.values[node] = self.lower(node)
         for name, node in entry.outputs.items():
             self.declare_output(name, node, "float32", (1, *entry.output_shapes[name]))
@@ -100,9 +103,12 @@ class OnnxWriter:
 
     def emit(self, op: str, *inputs: Value | float, rank: int | None = None, **attrs: Any) -> Value:
         values = [x if isinstance(x, Value) else self.constant(np.float32(x)) for x in inputs]
-        name, attrs = f"{op.lower()}_{len(self.nodes)}", default_attributes(op) | attrs
+        name, attrs = self._name(op), default_attributes(op) | attrs
         self.nodes.append(helper.make_node(op, [x.name for x in values], [name], name, **attrs))
         return Value(name, max(x.rank for x in values) if rank is None else rank)
+
+    def _name(self, op: str) -> str:
+        return f"{op.lower()}_{len(self.nodes) + self.nested_nodes}"
 
     def constant(self, value: Any, contents: Hashable = None, owner: Node | None = None) -> Value:
         """`contents` spares reading a large array. One with an `owner` serves only that node."""
@@ -173,7 +179,67 @@ class OnnxWriter:
                 return self._table(node)
             case "reshape" | "expand" | "transpose" | "slice" | "concat" | "sum" | "amax":
                 return self._rearrange(node)
+            case "unfold" | "row" | "with_row":
+                return self._indexed(node)
+            case "loop":
+                self.results[node] = self._loop(LoopParts(node))
+                return None
+            case "result":
+                return self.reshape(self.results[node.inputs[0]][node.arg], (1, *node.shape))
         return self._elementwise(node, *map(self.value, node.inputs))
+
+    def _loop(self, loop: LoopParts) -> list[Value]:
+        initial = [self.ranked(x, len(x.shape) + 1).name for x in loop.initial]
+        name = self.emit("Identity", self.constant(np.int64(loop.count))).name
+        body = self._body(loop, name)
+        results = [f"{name}_result{at}" for at in range(len(body.output) - 1)]
+        self.nodes.append(
+            helper.make_node("Loop", [name, "", *initial], results, self._name("Loop"), body=body)
+        )
+        return [Value(result, 0) for result in results]
+
+    def _body(self, loop: LoopParts, name: str) -> onnx.GraphProto:
+        def described(value: Value, node: Node) -> onnx.ValueInfoProto:
+            return info(value.name, ELEMENT_TYPES[node.dtype], (1, *node.shape))
+
+        info, first = helper.make_tensor_value_info, len(self.nodes)
+        carried = {x: Value(f"{name}_carried{x.arg}", len(x.shape) + 1) for x in loop.carried}
+        index, going = Value(f"{name}_step", 0), Value(f"{name}_going", 0)
+        self.values |= {loop.index: index, **carried}
+        for node in loop.body:
+            self.values[node] = self.lower(node)
+        inputs = [info(index.name, TensorProto.INT64, ()), info(going.name, TensorProto.BOOL, ())]
+        inputs += (described(value, x) for x, value in carried.items())
+        outputs = [info(self.emit("Identity", going).name, TensorProto.BOOL, ())]
+        for x in (*loop.updated, *loop.outputs):
+            outputs.append(described(self.emit("Identity", self.ranked(x, len(x.shape) + 1)), x))
+        self.nodes, nodes = self.nodes[:first], self.nodes[first:]
+        self.nested_nodes += len(nodes)
+        return helper.make_graph(nodes, name, inputs, outputs)
+
+    def _indexed(self, node: Node) -> Value:
+        source, *others = node.inputs
+        x, axis = self.value(source), -len(source.shape)
+        if node.op == "unfold":
+            positions = self.constant(node.arg.positions().astype(np.int32))
+            return self.emit("Gather", x, positions, axis=node.arg.axis, rank=x.rank + 1)
+        if node.op == "row":
+            at = self._row_index(others[0], *node.arg)
+            return self.emit("Gather", x, at, axis=axis, rank=x.rank + at.rank - 1)
+        at = self.emit("Cast", self._row_index(others[0], node.arg, 0), to=TensorProto.INT64)
+        operands = (
+            self.ranked(source, -axis),
+            self.reshape(at, (1, 1)),
+            self.ranked(others[1], -axis),
+        )
+        return self.emit("ScatterND", *operands, rank=-axis)
+
+    def _row_index(self, index: Node, count: int, shift: int) -> Value:
+        if index.op == "index":
+            return self.value(index)
+        at = self.ranked(index, 1)
+        at = self.emit("Add", at, self.constant(np.int32(shift))) if shift else at
+        return self.emit("Mod", at, self.constant(np.int32(count)))
 
     def _rearrange(self, node: Node) -> Value:
         source = node.inputs[0]

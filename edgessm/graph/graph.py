@@ -70,6 +70,10 @@ class Entry:
     def nodes(self) -> list[Node]:
         return in_order([*self.outputs.values(), *self.writes.values()])
 
+    def rings(self) -> set[str]:
+        """The slots of which this entry overwrites a single row."""
+        return {name for name, node in self.writes.items() if node.op == "with_row"}
+
     def unmarked(self) -> "Entry":
         return self.rewrite(lambda node: node.inputs[0] if node.op == "mark" else node)
 

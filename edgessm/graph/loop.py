@@ -73,6 +73,17 @@ class LoopParts:
         self.body = [x for x in varying if x.loops <= within and x not in given]
 
 
+def at_every_step(value: Node, nodes: Sequence[Node]) -> Node:
+    """A value from within loops, with one leading axis for each. `nodes` are those of its entry."""
+    inner = value
+    for node in nodes:  # a loop comes before any loop that holds it
+        if node.op == "loop" and node.arg in inner.loops:
+            parts = LoopParts(node)
+            if inner in (*parts.carried, *parts.body):
+                inner, value = node, results_of(ops.rebuilt(node, [*node.inputs, value]))[-1]
+    return value
+
+
 def outside_loops(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if not node.loops]
 

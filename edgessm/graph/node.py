@@ -49,7 +49,7 @@ class Node:
     origin: str = field(default_factory=_origin.get)
 
     # The loops whose step this value depends on. Outside them it has no value.
-    loops: frozenset[Hashable] = field(init=False)
+    loops: frozenset[Any] = field(init=False)
 
     def __post_init__(self) -> None:
         loops = frozenset().union(*(x.loops for x in self.inputs))
@@ -233,6 +233,11 @@ def row(x: Node, index: Node, shift: int = 0) -> Node:
     """`x[index + shift]` along the first axis, wrapping around. The index is not negative."""
     assert index.dtype == "int32" and not index.shape, index
     return _make("row", [x, index], x.shape[1:], (x.shape[0], shift))
+
+
+def with_row(ring: Node, index: Node, value: Node) -> Node:
+    """A slot with one row replaced. It may only be written back to that slot, in place."""
+    return _make("with_row", [ring, index, value], ring.shape, ring.shape[0])
 
 
 def pad(x: Node, axis: int, before: int, after: int, value: float = 0) -> Node:

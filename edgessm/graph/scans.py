@@ -12,7 +12,7 @@ from edgessm.graph import node as ops
 from edgessm.graph.graph import Entry, Graph, in_order
 from edgessm.graph.node import Node
 
-_OUTSIDE = ("input", "slot", "lookup", "linear", "linear_int8")
+_OUTSIDE = ("input", "slot", "lookup", "linear", "linear_int8", "loop", "result", "row", "with_row")
 _REDUCTIONS = ("sum", "amax")
 _HALF_BITS = 16  # float32 holds each half of an int32 exactly
 
@@ -83,7 +83,7 @@ class _Cutter:
                 beyond.add(node)
             elif sources := inner.intersection(node.inputs):
                 wide = any(x in update or x.op not in _REDUCTIONS for x in sources)
-                (inner if wide and node.op not in _OUTSIDE else beyond).add(node)
+                (inner if wide and node.op not in _OUTSIDE and not node.loops else beyond).add(node)
         return inner, beyond
 
     def _entering(self, results: list[Node], inner: set[Node]) -> list[Node]:

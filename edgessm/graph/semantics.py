@@ -82,6 +82,10 @@ def compute(op: str, arg: Any, shape: Shape, values: list[np.ndarray]) -> np.nda
         case "row":  # of `count` equal parts, the one at an index plus `shift`, wrapping around
             count, shift = arg
             return x.reshape(count, -1)[(int(values[1]) + shift) % count]
+        case "with_row":
+            rows = x.reshape(arg, -1).copy()
+            rows[int(values[1]) % arg] = values[2].reshape(-1)
+            return rows
         case "concat":
             return np.concatenate([v[(None,) * (-arg - v.ndim)] for v in values], axis=arg)
         case "gather":  # the positions in a constant, along one axis

@@ -44,6 +44,8 @@ def finite_checks(graph: Graph) -> dict[str, FiniteCheck]:
     }
     kept = [node for name, node in step.writes.items() if checked.get(name) == "float32"]
     showing = _passing_into(step, step.outputs.values()) & _passing_into(step, kept)
+    # Reading a whole ring would undo its purpose, and a NaN leaves it with the row that holds it.
+    showing |= step.rings()
     return {name: "after" if name in showing else "before" for name in checked}
 
 

@@ -6,7 +6,7 @@ no state can then run for all of them before the next kernel begins.
 
 from dataclasses import dataclass
 
-from edgessm.kernels.loops import Buffer, Kernel, Routine
+from edgessm.kernels.loops import Buffer, Kernel, Routine, buffers_of, is_product
 
 BLOCK_EVENTS = 8
 FEWEST_WEIGHT_BYTES = 1 << 17  # with fewer, the products are too small a part of a step
@@ -20,8 +20,12 @@ class Stage:
     shared: bool
 
     @property
+    def product(self) -> Routine | None:
+        return self.kernels[0] if self.shared and is_product(self.kernels[0]) else None
+
+    @property
     def slots(self) -> set[str]:
-        buffers = (x.buffer for kernel in self.kernels for x in kernel.accesses())
+        buffers = (x for kernel in self.kernels for x in buffers_of(kernel))
         return {buffer.name for buffer in buffers if buffer.space == "state"}
 
 
@@ -29,11 +33,11 @@ def stages(kernels: list[Kernel]) -> list[Stage]:
     """An event must be done with a slot before the next touches it, so no stage ends in between."""
     last_use: dict[Buffer, int] = {}
     for at, kernel in enumerate(kernels):
-        last_use |= {x.buffer: at for x in kernel.accesses() if x.buffer.space == "state"}
+        last_use |= {x: at for x in buffers_of(kernel) if x.space == "state"}
     result: list[Stage] = []
     busy_until = -1
     for at, kernel in enumerate(kernels):
-        busy_until = max(busy_until, *(last_use.get(x.buffer, -1) for x in kernel.accesses()))
+        busy_until = max(busy_until, *(last_use.get(x, -1) for x in buffers_of(kernel)))
         shared = at > busy_until and _is_product_of_scratch(kernel)
         if shared or not result or result[-1].shared:
             result.append(Stage([], shared))
@@ -42,5 +46,4 @@ def stages(kernels: list[Kernel]) -> list[Stage]:
 
 
 def _is_product_of_scratch(kernel: Kernel) -> bool:
-    is_product = isinstance(kernel, Routine) and kernel.op.startswith("linear")
-    return is_product and not kernel.guard and kernel.accesses()[1].buffer.space == "scratch"
+    return is_product(kernel) and not kernel.guard and kernel.operands[0].buffer.space == "scratch"

@@ -1,5 +1,6 @@
 """Finds the work that only one arm of a select needs, so that a CPU can skip it."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -49,13 +50,13 @@ def _tells_the_first_event(branch: Branch, entry: Entry) -> bool:
 
 
 def _arm(user: Node, position: int) -> Branch | None:
-    if user.op not in ("if_less", "if_equal") or position < 2:
+    if user.op not in ("if_less", "if_equal") or position < 2 or user.loops:
         return None
     left, right = user.inputs[:2]
     return None if left.shape or right.shape else Branch(user.op, left, right, position == 2)
 
 
 def _operations(node: Node) -> int:
-    if node.op.startswith("linear"):
-        return node.size * node.arg[1]
-    return node.size if node.inputs else 0
+    repeats = math.prod(steps.count for steps in node.loops)
+    terms = node.arg[1] if node.op in ("linear", "linear_int8") else 1
+    return repeats * node.size * terms if node.inputs else 0

@@ -2,13 +2,25 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import starmap
 
 import numpy as np
 
-from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Loop, Operand, Routine, Statement
+from edgessm.kernels.loops import (
+    FLOAT_PRODUCTS,
+    TILE,
+    Access,
+    Buffer,
+    Kernel,
+    Loop,
+    Operand,
+    Repeat,
+    Routine,
+    Row,
+    Statement,
+)
 from edgessm.kernels.lower import FOLD_START
 
 C_TYPES = {
@@ -28,22 +40,57 @@ def identifier(name: str) -> str:
 class Printer:
     """Collects kernel functions. Layers with equal shapes share them, whatever their weights."""
 
+    specializes = True  # prints a function for each shape of float product
+
     def __init__(self, fields: dict[str, str]) -> None:
         self.fields = fields  # the state struct's member for each slot
         self._names: dict[str, str] = {}  # by the text of the function
+        self._counters: dict[Buffer, str] = {}
 
     def definitions(self) -> list[str]:
         return [f"KERNEL void {name}{text}" for text, name in self._names.items()]
 
-    def guarded_call(self, kernel: Kernel) -> str:
-        call = self.call(kernel)
-        return f"if (*{self._pointer(kernel.guard)} != 0) {call}" if kernel.guard else call
+    def lines(self, kernels: Iterable[Kernel]) -> Iterator[str]:
+        """The C that runs kernels, given `weights`, `state`, `scratch`, `in` and `out`."""
+        for kernel in kernels:
+            guard = f"if (*{self._pointer(kernel.guard)} != 0) " if kernel.guard else ""
+            if isinstance(kernel, Repeat):
+                yield guard + self.loop_header(kernel)
+                yield from (f"  {line}" for line in self.lines(kernel.body))
+                yield "}"
+            else:
+                yield guard + self.call(kernel)
 
-    def call(self, kernel: Kernel) -> str:
-        """The statement that runs a kernel, given `weights`, `state`, `scratch`, `in` and `out`."""
+    def loop_header(self, repeat: Repeat) -> str:
+        name = self._counters.setdefault(repeat.counter, f"step{len(self._counters)}")
+        return f"for (int {name} = 0; {name} < {repeat.count}; {name}++) {{"
+
+    def block_call(self, product: Routine) -> str:
+        """A product for all events of a block, given their `scratches`."""
+        return self._routine(product, in_block=True)
+
+    def _routine(self, routine: Routine, in_block: bool = False) -> str:
+        arguments = [self._pointer(x.buffer, x.offset) for x in routine.accesses()]
+        if self.specializes and routine.op in FLOAT_PRODUCTS:
+            return f"{self._float_product(routine, in_block)}({', '.join(arguments)});"
+        name = f"{routine.op}_block" if in_block else routine.op
+        arguments = ["STEP_SCRATCH_BYTES"] * in_block + arguments + list(map(str, routine.sizes))
+        return f"{name}({', '.join(arguments)});"
+
+    def _float_product(self, product: Routine, in_block: bool) -> str:
+        """A function for each shape. With constant sizes, a small product has no loops left."""
+        table = ", const int32_t *offsets" if len(product.operands) > 2 else ""
+        events = "BLOCK_EVENTS, STEP_SCRATCH_BYTES / 4" if in_block else "1, 0"
+        sizes = list(map(str, product.sizes))
+        arguments = ", ".join([events, "y, x, w", "offsets" if table else "NULL", *sizes])
+        text = f"(float *y, const float *x, const float *w{table}) {{\n"
+        text += f"  float_product({arguments});\n}}\n"
+        name = f"{product.op}_{'x'.join(sizes)}{'_block' if in_block else ''}"
+        return self._names.setdefault(text, name)
+
+    def call(self, kernel: Loop | Routine) -> str:
         if isinstance(kernel, Routine):
-            arguments = [self._pointer(x.buffer, x.offset) for x in kernel.accesses()]
-            return f"{kernel.op}({', '.join([*arguments, *map(str, kernel.sizes)])});"
+            return self._routine(kernel)
         function = self._function(kernel)
         layer = re.sub(r"\.\d+", "", list(kernel.statements())[-1].origin)
         name = f"k{len(self._names)}_{identifier(layer)}".rstrip("_")
@@ -54,7 +101,15 @@ class Printer:
         return KernelText(loop)
 
     def _pointer(self, buffer: Buffer, offset: int = 0) -> str:
-        return f"{self._base(buffer)} + {offset}" if offset else self._base(buffer)
+        base = self._row(buffer.row) if buffer.row else self._base(buffer)
+        return f"{base} + {offset}" if offset else base
+
+    def _row(self, row: Row) -> str:
+        index = self._counters.get(row.index.buffer)
+        if index is None:
+            position = self._pointer(row.index.buffer, row.index.offset)
+            index = f"ring_row({position}, {row.shift}, {row.count})"
+        return _sum([self._pointer(row.first.buffer, row.first.offset), _term(index, row.stride)])
 
     def _base(self, buffer: Buffer) -> str:
         ctype = C_TYPES[buffer.storage]
@@ -81,6 +136,7 @@ class KernelText:
             if x.buffer.space != "local":
                 self.parameters[x.buffer] = min(x.offset, self.parameters.get(x.buffer, x.offset))
         written = {statement.target.buffer for statement in loop.statements()}
+        written |= {statement.partials for statement in loop.statements() if statement.partials}
         declarations = []
         for at, buffer in enumerate(self.parameters):
             self.names[buffer] = f"{buffer.space.removesuffix('s')}{at}"
@@ -94,16 +150,19 @@ class KernelText:
         self.text = "(\n    " + ",\n    ".join(declarations) + f") {{\n{body}}}\n"
 
     def _lanes(self, loop: Loop) -> Iterator[str]:
-        folds = [(s.fold, s.target.buffer) for s in loop.statements() if s.fold]
-        for kind, buffer in folds:
+        folds = [(s.fold, s.target.buffer, s.partials) for s in loop.statements() if s.fold]
+        for kind, buffer, partials in folds:
             name, size = self.names[buffer], buffer.size * TILE
-            yield f"float {name}_lanes[{size}];"
+            if partials:
+                yield f"float *const {name}_lanes = {self.names[partials]};"
+            else:
+                yield f"float {name}_lanes[{size}];"
             yield f"fill({name}_lanes, {_number(FOLD_START[kind])}, {size});"
         yield f"for (int i = 0; i < {loop.extent}; i += LANES) {{"
         yield f"  const int n = lanes_at(i, {loop.extent});"
         yield from self._body(loop, depth=0)
         yield "}"
-        for kind, buffer in folds:
+        for kind, buffer, _ in folds:
             name = self.names[buffer]
             yield f"fold_{kind}({name}, {name}_lanes, {buffer.size});"
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 from edgessm.kernels.c_printer import C_TYPES, KernelText, Printer
-from edgessm.kernels.loops import Buffer, Kernel, Loop
-from edgessm.kernels.phases import Phase, Span, phase_of, size_bytes
+from edgessm.kernels.loops import Buffer, Kernel, Loop, Repeat
+from edgessm.kernels.phases import Phase, Span, phase_of, repeated, size_bytes
 
 Places = Mapping[tuple[str, str], Span]  # of inputs, outputs and slots, by space and name
 
 
 class CudaPrinter(Printer):
+    specializes = False
+
     def __init__(self) -> None:
         super().__init__(fields={})
         self._places: Places = {}
@@ -17,6 +19,9 @@ class CudaPrinter(Printer):
     def phase(self, kernel: Kernel, places: Places) -> Phase:
         """The phase that runs a kernel with no folds."""
         self._places = places
+        if isinstance(kernel, Repeat):
+            header = self.loop_header(kernel)
+            return repeated(header, [self.phase(inner, places) for inner in kernel.body])
         return phase_of(kernel, self.call(kernel), self._span)
 
     def _span(self, buffer: Buffer) -> Span:

@@ -7,24 +7,46 @@ between. The pairs that pass the most data are tried first.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
-from edgessm.kernels.loops import Access, Buffer, Kernel, Loop, Routine, Statement, buffers_of
+from edgessm.kernels.loops import (
+    Access,
+    Buffer,
+    Kernel,
+    Loop,
+    Repeat,
+    Statement,
+    Step,
+    buffers_of,
+    leaves,
+    written_by,
+)
 
-Step = Statement | Routine
+MAX_LOCAL_VECTORS = 1024  # of one kernel. They are on the stack, at up to 64 bytes each.
+
+Users = dict[Buffer, set[Step]]
 
 
 def fuse(steps: Sequence[Step]) -> list[Kernel]:
     """The kernels that do `steps`, in order. Buffers that stay inside a loop become its locals."""
-    kernels = _nest(steps, depth=0)
-    users: dict[Buffer, set[Step]] = defaultdict(set)
-    for step in steps:
+    users: Users = defaultdict(set)
+    for step in leaves(steps):
         for buffer in buffers_of(step):
             users[buffer].add(step)
+    for step in steps:
+        if step.guard:
+            users[step.guard].add(step)
+    return _kernels(steps, users)
+
+
+def _kernels(steps: Sequence[Step], users: Users) -> list[Kernel]:
+    kernels = _nest(steps, depth=0)
     for kernel in kernels:
-        if isinstance(kernel, Loop):
-            _localize(kernel, users, depth=0)
+        if isinstance(kernel, Repeat):
+            kernel.body = _kernels(kernel.body, users)
+        elif isinstance(kernel, Loop):
+            _localize(kernel, users, _fitting_on_stack(kernel, users), depth=0)
     return kernels
 
 
@@ -80,9 +102,8 @@ class _Grouping:
         One that no output waits for only writes state. It goes as early as it can, so that the
         state is done with and its inputs are still in the cache.
         """
-        outputs = sum(
-            1 << at for at, s in enumerate(self.steps) if s.target.buffer.space == "output"
-        )
+        spaces = [{buffer.space for buffer in written_by(step)} for step in self.steps]
+        outputs = sum(1 << at for at, written in enumerate(spaces) if "output" in written)
         urgent = _union(self.group, outputs | _union(self.above, outputs))
         needs = {group: _union(self.needs, group) & ~group for group in sorted(set(self.group))}
         aside = [group for group in needs if not group & urgent]
@@ -117,8 +138,9 @@ def _dependencies(steps: Sequence[Step]) -> Iterator[tuple[int, int, Buffer]]:
     readers: dict[Buffer, list[int]] = defaultdict(list)
     writers: dict[Buffer, list[int]] = defaultdict(list)
     for at, step in enumerate(steps):
+        written = written_by(step)
         for buffer in buffers_of(step):
-            writes = buffer is step.target.buffer
+            writes = buffer in written
             for before in writers[buffer] + (readers[buffer] if writes else []):
                 yield before, at, buffer
             (writers if writes else readers)[buffer].append(at)
@@ -131,6 +153,10 @@ def _same_iteration(first: Step, second: Step, buffer: Buffer, depth: int) -> bo
         return False
     if _extent(first, depth) is None or _extent(first, depth) != _extent(second, depth):
         return False
+    if any(
+        x.buffer.row and buffer in x.buffer.needs() for x in first.accesses() + second.accesses()
+    ):
+        return False
     return all(
         a.strides[depth] == b.strides[depth]
         and a.owns_iteration(depth, first.loops)
@@ -140,12 +166,30 @@ def _same_iteration(first: Step, second: Step, buffer: Buffer, depth: int) -> bo
     )
 
 
-def _localize(loop: Loop, users: dict[Buffer, set[Step]], depth: int) -> None:
-    """Shrink each temporary that only `loop` uses to the part that one iteration needs."""
+def _local_sizes(loop: Loop, users: Users) -> dict[Buffer, int]:
+    """The temporaries that only `loop` uses, and the vectors that each would shrink to."""
+    inside = set(loop.statements())
+    written = (statement.target.buffer for statement in loop.statements())
+    sizes = {x: x.size for x in written if x.space == "scratch" and users[x] <= inside}
+    for inner in loop.body:
+        sizes |= _local_sizes(inner, users) if isinstance(inner, Loop) else {}
+    return {buffer: size // loop.extent for buffer, size in sizes.items()}
+
+
+def _fitting_on_stack(kernel: Loop, users: Users) -> set[Buffer]:
+    """The smallest temporaries. The others stay in scratch memory."""
+    sizes = _local_sizes(kernel, users)
+    order = sorted(sizes, key=sizes.__getitem__)
+    totals = accumulate(sizes[x] * (sizes[x] > 1) for x in order)  # single vectors are registers
+    return {x for x, total in zip(order, totals, strict=True) if total <= MAX_LOCAL_VECTORS}
+
+
+def _localize(loop: Loop, users: Users, chosen: set[Buffer], depth: int) -> None:
+    """Shrink each chosen temporary that only `loop` uses to the part that one iteration needs."""
     inside = set(loop.statements())
     written = dict.fromkeys(statement.target.buffer for statement in loop.statements())
     for buffer in written:
-        if buffer.space in ("scratch", "local") and users[buffer] <= inside:
+        if buffer in chosen and users[buffer] <= inside:
             buffer.space, buffer.size = "local", buffer.size // loop.extent
             loop.locals.append(buffer)
     for statement in inside:
@@ -157,6 +201,6 @@ def _localize(loop: Loop, users: dict[Buffer, set[Step]], depth: int) -> None:
         )
     for inner in loop.body:
         if isinstance(inner, Loop):
-            _localize(inner, users, depth + 1)
+            _localize(inner, users, chosen, depth + 1)
             taken = {buffer for buffer in written if users[buffer] <= set(inner.statements())}
             loop.locals = [buffer for buffer in loop.locals if buffer not in taken]

@@ -7,9 +7,9 @@ walked in order inside it. One kernel ends, and all lanes meet, before the next 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -17,7 +17,11 @@ import numpy as np
 # all of them add in the same order.
 TILE = 16
 
-Space = Literal["input", "output", "state", "weights", "scratch", "local"]
+Space = Literal["input", "output", "state", "weights", "scratch", "local", "row", "counter"]
+
+# The routines that multiply by a matrix. Their sizes are (rows, outputs, inputs).
+FLOAT_PRODUCTS = ("linear", "linear_indirect")
+PRODUCTS = (*FLOAT_PRODUCTS, "linear_int8", "linear_int4")
 
 
 def padded(count: int, multiple: int = TILE) -> int:
@@ -26,7 +30,11 @@ def padded(count: int, multiple: int = TILE) -> int:
 
 @dataclass(eq=False)
 class Buffer:
-    """Flat memory. A local buffer belongs to one lane and one iteration of its loop."""
+    """Flat memory.
+
+    A local buffer belongs to one lane and one iteration of its loop. A row lies within another
+    buffer, at a place that is known only at run time. A counter is the variable of a `Repeat`.
+    """
 
     space: Space
     storage: str
@@ -34,6 +42,28 @@ class Buffer:
     name: str = ""  # of an input, output or slot
     data: np.ndarray | None = None  # of weights
     offset_bytes: int = 0  # within the weights or the scratch area
+    row: Row | None = None
+
+    @property
+    def root(self) -> Buffer:
+        """The buffer that owns the memory."""
+        return self.row.first.buffer.root if self.row else self
+
+    def needs(self) -> list[Buffer]:
+        """The buffers that an access touches: the owner of the memory, and any indices."""
+        return (
+            [*self.row.first.buffer.needs(), *self.row.index.buffer.needs()] if self.row else [self]
+        )
+
+
+class Row(NamedTuple):
+    """Row `(index + shift) % count`, of rows that lie `stride` elements apart."""
+
+    first: Access
+    stride: int
+    count: int
+    index: Access
+    shift: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,9 +118,11 @@ class Statement:
     origin: str
     fold: Literal["sum", "amax"] | None = None
     guard: Buffer | None = None  # a flag; while it is zero, nothing uses the result
+    partials: Buffer | None = None  # the running values of a fold, if too many for the stack
 
     def accesses(self) -> list[Access]:
-        return [self.target, *(x for x in self.operands if isinstance(x, Access))]
+        operands = [x for x in self.operands if isinstance(x, Access)]
+        return [self.target, *operands, *([Access(self.partials)] if self.partials else [])]
 
 
 @dataclass(eq=False)
@@ -126,10 +158,39 @@ class Loop:
         return [access for statement in self.statements() for access in statement.accesses()]
 
 
-Kernel = Loop | Routine
+@dataclass(eq=False)
+class Repeat:
+    """Runs its body `count` times in turn. The body holds steps, or kernels once it is fused."""
+
+    count: int
+    counter: Buffer
+    body: list[Any]
+    guard: Buffer | None = None
+
+    def accesses(self) -> list[Access]:
+        return [access for item in self.body for access in item.accesses()]
 
 
-def buffers_of(step: Statement | Kernel) -> list[Buffer]:
-    """All that must be in place for it to run, each once."""
+Step = Statement | Routine | Repeat
+Kernel = Loop | Routine | Repeat
+
+
+def leaves(items: Iterable[Step | Kernel]) -> Iterator[Statement | Routine]:
+    """The statements and routines, at any depth."""
+    for item in items:
+        yield from leaves(item.body) if isinstance(item, Loop | Repeat) else [item]
+
+
+def buffers_of(step: Step | Kernel) -> list[Buffer]:
+    """The buffers that a step reads or writes, each once."""
     guards = [step.guard] if step.guard else []
-    return list(dict.fromkeys([*(access.buffer for access in step.accesses()), *guards]))
+    touched = (buffer for access in step.accesses() for buffer in access.buffer.needs())
+    return list(dict.fromkeys([*touched, *guards]))
+
+
+def written_by(step: Step | Kernel) -> set[Buffer]:
+    return {leaf.target.buffer.root for leaf in leaves([step])}
+
+
+def is_product(kernel: Step | Kernel) -> TypeGuard[Routine]:
+    return isinstance(kernel, Routine) and kernel.op in PRODUCTS

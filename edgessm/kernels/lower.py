@@ -8,11 +8,27 @@ from typing import Literal
 import numpy as np
 
 from edgessm.graph import Entry, Node, Slot
-from edgessm.graph.semantics import VIEWS, Shape
+from edgessm.graph.loop import LoopParts, outside_loops
+from edgessm.graph.node import trimmed
+from edgessm.graph.semantics import VIEWS, Shape, Unfolding
 from edgessm.kernels.branches import Branch, branches
-from edgessm.kernels.loops import Access, Buffer, Operand, Routine, Space, Statement, padded
+from edgessm.kernels.loops import (
+    TILE,
+    Access,
+    Buffer,
+    Operand,
+    Repeat,
+    Routine,
+    Row,
+    Space,
+    Statement,
+    Step,
+    padded,
+)
 
 FOLD_START = {"sum": np.float32(0), "amax": np.float32(-np.inf)}
+MAX_STACK_FOLD_ROWS = 64  # the running values of a larger fold lie in scratch memory
+MIN_INDIRECT_ROWS = 4  # fewer rows of a product are faster if they are copied together first
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,29 @@ class View:
         strides = [self.stride(at) * (step if at == axis else 1) for at in range(-len(shape), 0)]
         return View(self.buffer, shape, tuple(strides), self.offset + start * self.stride(axis))
 
+    def row(self, index: "View", shift: int = 0) -> "View":
+        """The row that `index` will pick when the step runs."""
+        first, at = Access(self.buffer, self.offset), Access(index.buffer, index.offset)
+        row = Row(first, self.strides[0], self.shape[0], at, shift)
+        buffer = Buffer("row", self.buffer.storage, math.prod(self.shape[1:]), row=row)
+        return View(buffer, self.shape[1:], self.strides[1:]).broadcast(trimmed(self.shape[1:]))
+
+    def unfolded(self, how: Unfolding, shape: Shape) -> "View":
+        axis, stride = how.axis, self.stride(how.axis)
+        before, after = range(1 - len(shape), axis), range(axis + 1, 0)
+        split = (stride * how.step, stride * how.dilation)
+        strides = (*map(self.stride, before), *split, *map(self.stride, after))
+        return replace(self, shape=shape, strides=strides)
+
+    def offsets(self, inputs: int) -> np.ndarray | None:
+        """Read as rows of `inputs`: where each row starts, then each input's place within a row."""
+        axes = [np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        for at in range(len(axes) + 1):
+            if math.prod(self.shape[at:]) == inputs:
+                tables = [np.ravel(sum(np.ix_(*part))) for part in (axes[:at], axes[at:])]
+                return np.concatenate(tables).astype(np.int32)
+        return None
+
     def reshaped(self, shape: Shape) -> "View | None":
         """The same elements in another shape, if strides can say so."""
         runs = [pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] > 1]
@@ -56,13 +95,13 @@ class View:
         return replace(self, shape=shape, strides=tuple(strides))
 
 
-def lower(entry: Entry, slots: dict[str, Slot]) -> list[Statement | Routine]:
+def lower(entry: Entry, slots: dict[str, Slot]) -> list[Step]:
     return _Lowering(entry, slots).steps
 
 
 class _Lowering:
     def __init__(self, entry: Entry, slots: dict[str, Slot]) -> None:
-        self.steps: list[Statement | Routine] = []
+        self.steps: list[Step] = []
         self.views: dict[Node, View] = {}
         self.state = {
             name: Buffer("state", slot.storage, slot.initial.size, name)
@@ -72,12 +111,14 @@ class _Lowering:
         results = [*entry.outputs.values(), *entry.writes.values()]
         self.uses = Counter([*results, *(x for node in nodes for x in node.inputs)])
         self.absorbed = {product for node in nodes if (product := self._product_in(node))}
+        # A product reads its input wherever the values lie, so their reshape need not copy them.
+        fed = Counter(node.inputs[0] for node in nodes if node.op == "linear")
+        self.unshaped = {x for x in fed if x.op == "reshape" and self.uses[x] == fed[x] == 1}
+        self.results: dict[Node, list[View]] = {}  # of each loop
         self.flags: dict[Branch, Buffer] = {}
         branch_of = branches(entry)
-        for node in nodes:
-            self.origin = node.origin
-            if node not in self.absorbed:
-                self._lower_in(branch_of.get(node), node)
+        for node in outside_loops(nodes):
+            self._lower_in(branch_of.get(node), node)
         for name, node in entry.outputs.items():
             self.origin = node.origin
             view = self.views[node]
@@ -93,19 +134,53 @@ class _Lowering:
             self.views |= {x: self._view_of(x) for x in taken.inputs[2:]}
             self.flags[branch] = self._view_of(taken).buffer
         first = len(self.steps)
-        self.views[node] = self._view_of(node)
+        self._lower(node)
         for step in self.steps[first:]:
             step.guard = branch and self.flags[branch]
 
+    def _lower(self, node: Node) -> None:
+        self.origin = node.origin
+        if node.op == "loop":
+            self.results[node] = self._loop(LoopParts(node))
+        elif node.op != "with_row" and node not in self.absorbed:
+            self.views[node] = self._view_of(node)
+
+    def _loop(self, loop: LoopParts) -> list[View]:
+        carried = [self._copy(self.views[x], _buffer_for(x)) for x in loop.initial]
+        index = View.dense(Buffer("counter", "int32", 1), ())
+        self.views |= {loop.index: index, **dict(zip(loop.carried, carried, strict=True))}
+        outer, self.steps = self.steps, []
+        for node in loop.body:
+            self._lower(node)
+        stacked = []
+        for node in loop.outputs:
+            buffer = Buffer("scratch", node.dtype, loop.count * node.size)
+            stacked.append(View.dense(buffer, (loop.count, *node.shape)))
+            self._emit("copy", stacked[-1].row(index), self.views[node])
+        self._overwrite([(x, y, self.origin) for x, y in zip(carried, loop.updated, strict=True)])
+        self.steps = [*outer, Repeat(loop.count, index.buffer, self.steps)]
+        return carried + stacked
+
     def _write_slots(self, writes: dict[str, Node]) -> None:
-        """State is overwritten in place, so nothing may read it after the first write."""
-        sources = {name: self.views[node] for name, node in writes.items()}
-        for name, source in sources.items():
-            if source.buffer.space == "state":
-                sources[name] = self._copy(source, _buffer_for(writes[name]))
-        for name, source in sources.items():
-            self.origin = name
-            self._copy(source, self.state[name])
+        updates = []
+        for name, node in writes.items():
+            target = View.dense(self.state[name], node.shape)
+            if node.op == "with_row":
+                _, index, node = node.inputs
+                target = target.row(self.views[index])
+            updates.append((target, node, name))
+        self._overwrite(updates)
+
+    def _overwrite(self, updates: list[tuple[View, Node, str]]) -> None:
+        """Copy each node to its target in place. Nothing may read a target after the first copy."""
+        targets = {target.buffer.root for target, _, _ in updates}
+        sources = [self.views[node] for _, node, _ in updates]
+        for at, (_, node, _) in enumerate(updates):
+            if not targets.isdisjoint(sources[at].buffer.needs()):
+                sources[at] = self._copy(sources[at], _buffer_for(node))
+        for (target, _, origin), source in zip(updates, sources, strict=True):
+            self.origin = origin
+            self._emit("copy", target, source)
 
     def _product_in(self, node: Node) -> Node | None:
         """A product that only this addition uses: the two become one fused multiply-add."""
@@ -126,6 +201,10 @@ class _Lowering:
                 return View.dense(_buffer_for(node, "weights", data=node.arg), node.shape)
             case "linear" | "linear_int8":
                 return self._linear(node)
+            case "row":
+                return self.views[node.inputs[0]].row(self.views[node.inputs[1]], node.arg[1])
+            case "result":
+                return self.results[node.inputs[0]][node.arg]
         result = View.dense(_buffer_for(node), node.shape)
         match node.op:
             case "lookup":
@@ -168,34 +247,50 @@ class _Lowering:
             case "slice":
                 axis, start, _, step = node.arg
                 return source.sliced(axis, start, node.shape, step)
-        return source.reshaped(node.shape) or View.dense(
-            self._copy(source, _buffer_for(node)).buffer, node.shape
-        )
+            case "unfold":
+                return source.unfolded(node.arg, node.shape)
+        view = source.reshaped(node.shape)
+        if view is None and node in self.unshaped:
+            return source
+        return view or View.dense(self._copy(source, _buffer_for(node)).buffer, node.shape)
 
     def _reduce(self, kind: Literal["sum", "amax"], node: Node, result: View) -> None:
         op, operands = self._operands(node)
         op = {"sum": "add", "amax": "max"}.get(op, op)
         running = result.broadcast(node.inputs[0].shape)
         if node.arg == _loop_axes(running.shape)[0]:
-            self._emit(op, running, *operands).fold = kind
+            statement = self._emit(op, running, *operands)
+            statement.fold = kind
+            if node.size > MAX_STACK_FOLD_ROWS:
+                statement.partials = Buffer("scratch", "float32", node.size * TILE)
         else:
             self._emit("copy", result).operands.append(FOLD_START[kind])
             self._emit(op, running, *operands, running)
 
     def _linear(self, node: Node) -> View:
         (x, weight), (outputs, inputs) = node.inputs, node.arg
-        rows = x.size // inputs
-        op = node.op
-        source = (
-            self._dense(x) if op == "linear" else self._rounded_rows(self.views[x], rows, inputs)
-        )
-        if op == "linear_int8" and weight.arg.min() >= -7 and weight.arg.max() <= 7:
-            op = "linear_int4"
+        rows, matrix = x.size // inputs, self.views[weight]
+        if node.op == "linear_int8":
+            op = "linear_int4" if weight.arg.min() >= -7 and weight.arg.max() <= 7 else node.op
+            operands = [self._rounded_rows(self.views[x], rows, inputs), matrix]
+        elif table := self._offset_table(self.views[x], rows, inputs):
+            op, operands = "linear_indirect", [self.views[x], matrix, table]
+        else:
+            op, operands = "linear", [self._dense(x), matrix]
         result = Buffer("scratch", "float32", rows * padded(outputs))
-        self._call(op, result, [source, self.views[weight]], (rows, outputs, inputs))
+        self._call(op, result, operands, (rows, outputs, inputs))
         view = View(result, (rows, outputs), (padded(outputs), 1)).reshaped(node.shape)
         assert view is not None
         return view
+
+    def _offset_table(self, x: View, rows: int, inputs: int) -> View | None:
+        """With it, a product reads rows that overlap or lie apart, such as a convolution's."""
+        if rows < MIN_INDIRECT_ROWS or x.buffer.storage != "float32" or _is_dense(x):
+            return None
+        table = x.offsets(inputs)
+        if table is None:
+            return None
+        return View.dense(Buffer("weights", "int32", table.size, data=table), table.shape)
 
     def _dense(self, node: Node) -> View:
         view = self.views[node]

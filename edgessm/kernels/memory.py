@@ -6,7 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgessm.graph.graph import STORAGE_BYTES
-from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Routine, buffers_of, padded
+from edgessm.kernels.loops import (
+    TILE,
+    Access,
+    Buffer,
+    Kernel,
+    Routine,
+    buffers_of,
+    is_product,
+    leaves,
+    padded,
+)
 
 CACHE_LINE_BYTES = 64
 DOT_WIDTH = 4  # byte products that one lane of a dot-product instruction adds
@@ -37,21 +47,30 @@ class Weights:
 
     def pack(self, kernels: Sequence[Kernel]) -> None:
         """Point every read of a constant at a copy laid out for that read."""
-        for kernel in kernels:
-            if isinstance(kernel, Routine):
-                kernel.operands = [self._for_routine(x, kernel) for x in kernel.operands]
-                continue
-            for statement in kernel.statements():
-                statement.operands = [
-                    self._for_loops(x, statement.loops) if isinstance(x, Access) else x
-                    for x in statement.operands
+        for step in leaves(kernels):
+            for access in step.accesses():
+                self._for_rows(access.buffer)
+            if isinstance(step, Routine):
+                step.operands = [self._for_routine(x, step) for x in step.operands]
+            else:
+                step.operands = [
+                    self._for_loops(x, step.loops) if isinstance(x, Access) else x
+                    for x in step.operands
                 ]
+
+    def _for_rows(self, buffer: Buffer) -> None:
+        """A constant whose rows are picked at run time keeps its layout."""
+        if row := buffer.row:
+            if (data := row.first.buffer.data) is not None:
+                buffer.row = row._replace(first=Access(self.add(data), row.first.offset))
+            self._for_rows(row.first.buffer)
+            self._for_rows(row.index.buffer)
 
     def _for_routine(self, access: Access, routine: Routine) -> Access:
         data = access.buffer.data
         if data is None:
             return access
-        if routine.op.startswith("linear"):
+        if is_product(routine) and access is routine.operands[1]:
             data = _panels(data.reshape(routine.sizes[1:]))
         if routine.op == "linear_int4":  # a square of weights has its halves in the two nibbles
             low, high = data.reshape(-1, 2, TILE * TILE // 2).swapaxes(0, 1)

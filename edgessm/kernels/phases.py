@@ -7,10 +7,25 @@ form a stage, and threads meet between stages: at a barrier, or at the end of a 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from textwrap import indent
 from typing import NamedTuple
 
 from edgessm.graph.graph import STORAGE_BYTES
-from edgessm.kernels.loops import TILE, Access, Buffer, Kernel, Loop, Routine, Statement, padded
+from edgessm.kernels.loops import (
+    TILE,
+    Access,
+    Buffer,
+    Kernel,
+    Loop,
+    Repeat,
+    Routine,
+    Statement,
+    buffers_of,
+    is_product,
+    leaves,
+    padded,
+    written_by,
+)
 
 THREADS_PER_OUTPUT = 4  # of a matrix product
 MOST_BLOCKS = 1024  # for one stream
@@ -34,6 +49,7 @@ class Phase:
     writes: Sequence[Span]
     threads: int = 1  # the most that it can keep busy
     operations: int = 1
+    has_barriers: bool = False  # so it must run in a single block
 
     def must_follow(self, other: "Phase") -> bool:
         pairs = [
@@ -66,10 +82,12 @@ def without_folds(kernels: Iterable[Kernel], free_at: int) -> Iterator[Kernel]:
     for kernel in kernels:
         if isinstance(kernel, Routine):
             yield kernel
-            continue
-        staging = _Staging(kernel.extent, free_at)
-        yield staging.rewritten(kernel)
-        yield from staging.folds
+        elif isinstance(kernel, Repeat):
+            yield replace(kernel, body=list(without_folds(kernel.body, free_at)))
+        else:
+            staging = _Staging(kernel.extent, free_at)
+            yield staging.rewritten(kernel)
+            yield from staging.folds
 
 
 class _Staging:
@@ -114,23 +132,29 @@ class _Staging:
         return buffer
 
 
-def phase_of(kernel: Kernel, call: str, span_of: Callable[[Buffer], Span]) -> Phase:
-    steps: list[Routine | Statement]
-    steps = [kernel] if isinstance(kernel, Routine) else list(kernel.statements())
+def phase_of(kernel: Loop | Routine, call: str, span_of: Callable[[Buffer], Span]) -> Phase:
+    def spans(buffers: Iterable[Buffer]) -> list[Span]:
+        return [span_of(x) for x in buffers if x.space not in ("local", "weights", "counter")]
 
-    def spans(accesses: Iterable[Access]) -> list[Span]:
-        buffers = dict.fromkeys(access.buffer for access in accesses)
-        return [span_of(x) for x in buffers if x.space not in ("local", "weights")]
-
-    operations = sum(math.prod(s.sizes if isinstance(s, Routine) else s.loops) for s in steps)
-    reads, writes = spans(kernel.accesses()), spans(step.target for step in steps)
-    return Phase(call, reads, writes, _threads(kernel), operations)
+    sizes = (step.sizes if isinstance(step, Routine) else step.loops for step in leaves([kernel]))
+    reads = spans(x for x in buffers_of(kernel) if x is not kernel.guard)  # both arms run here
+    return Phase(
+        call, reads, spans(written_by(kernel)), _threads(kernel), sum(map(math.prod, sizes))
+    )
 
 
-def _threads(kernel: Kernel) -> int:
+def repeated(header: str, body: Sequence[Phase]) -> Phase:
+    """A loop over stages. Threads meet after each stage, so all of them are in one block."""
+    calls = [x for stage in stages_of(body) for x in (*(p.call for p in stage), "__syncthreads();")]
+    text = "\n".join([header, indent("\n".join(calls), "  "), "}"])
+    reads, writes = [x for p in body for x in p.reads], [x for p in body for x in p.writes]
+    return Phase(text, reads, writes, has_barriers=True)
+
+
+def _threads(kernel: Loop | Routine) -> int:
     if isinstance(kernel, Loop):
         return kernel.extent
-    if kernel.op.startswith("linear"):
+    if is_product(kernel):
         rows, outputs, _ = kernel.sizes
         return rows * padded(outputs) * THREADS_PER_OUTPUT
     return kernel.target.buffer.size * (TILE if kernel.op.startswith("fold") else 1)
@@ -154,7 +178,8 @@ def grids_of(stages: Iterable[Stage], block_threads: int, most_block_operations:
     grids: list[Grid] = []
     for stage in stages:
         blocks = -(-max(phase.threads for phase in stage) // block_threads)
-        if blocks > 1 and sum(phase.operations for phase in stage) > most_block_operations:
+        heavy = sum(phase.operations for phase in stage) > most_block_operations
+        if blocks > 1 and heavy and not any(phase.has_barriers for phase in stage):
             grids.append(Grid(min(blocks, MOST_BLOCKS), [stage]))
         elif grids and grids[-1].blocks == 1:
             grids[-1].stages.append(stage)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, Plan
 from edgessm.graph import Entry, Graph
 from edgessm.graph import node as ops
+from edgessm.graph.rings import with_rings
 from edgessm.quant.channels import Split, split_slots
 from edgessm.quant.matrices import find_matrices
 from edgessm.quant.parts import Part, slot_parts
@@ -80,7 +81,7 @@ class Quantizer:
         slots = self.graph.slots
         reads = {name: slot.read() for name, slot in slots.items()}
         entries = self.graph.entries | {"view": Entry({}, reads, {}, {})}
-        graph = split_slots(replace(self.graph, entries=entries), splits)
+        graph = split_slots(with_rings(replace(self.graph, entries=entries)), splits)
         graph = rewrite(graph, options, self.matrices)
         flat = [ops.reshape(x, [x.size]) for x in graph.entries.pop("view").outputs.values()]
         if not flat:

@@ -9,6 +9,7 @@ from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, StateForma
 from edgessm.graph import Entry, Graph, Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
+from edgessm.graph.rings import row_first
 from edgessm.quant.angles import AngleCodec, angle_codec, turned
 from edgessm.quant.buffering import BufferedCodec, buffered_codec
 from edgessm.quant.dither import COUNTER
@@ -38,6 +39,8 @@ class _Rewriter:
         self.switches = Slot(SWITCHES, "exact", np.zeros(len(options), np.float32))
         self.codecs: dict[str, Sequence[Codec | BufferedCodec | AngleCodec]] = {}
         self.facts: dict[str, tuple[Node, ...]] = {}  # of each slot's decay mark
+        self.rings = graph.entries["step"].rings()
+        self.decoded_rings: set[Node] = set()
         angles = {}
         for node in graph.entries["step"].nodes():
             if node.op == "mark":
@@ -83,6 +86,8 @@ class _Rewriter:
                 for codec in self.codecs[self.parts_of[name]]:
                     if isinstance(codec, BufferedCodec):
                         self.writes |= codec.encode(value, *self.facts[name])
+                    elif isinstance(codec, Codec) and value.op == "with_row":
+                        self.writes |= codec.encode_row(*value.inputs[1:])
                     elif isinstance(codec, Codec):
                         self.writes |= codec.encode(value)
         return replace(entry, writes=self.writes if entry.writes else {}).rewrite()
@@ -90,7 +95,11 @@ class _Rewriter:
     def _rule(self, node: Node) -> Node:
         if node.op == "slot":
             part = self.parts_of[node.arg]
-            return self._chosen(part, [codec.decoded for codec in self.codecs[part]])
+            decoded = self._chosen(part, [codec.decoded for codec in self.codecs[part]])
+            self.decoded_rings |= {decoded} if node.arg in self.rings else set()
+            return decoded
+        if node.op == "row" and node.inputs[0] in self.decoded_rings:
+            return row_first(node)
         if node.op == "mark" and node.arg[0] == "decay":
             self.facts[node.arg[1]] = node.inputs[1:]
             return node.inputs[0]

@@ -26,6 +26,11 @@ class Codec:
     decoded: Node
     encode: Callable[[Node], Writes]  # from the new value
 
+    def encode_row(self, index: Node, value: Node) -> Writes:
+        """For a ring buffer. A window's rows are encoded apart, so each field is a ring too."""
+        fields = self.encode(value)
+        return {x.name: ops.with_row(x.read(), index, fields[x.name]) for x in self.slots}
+
 
 def largest_code(bits: int) -> int:
     return 2 ** (bits - 1) - 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgessm.graph import Graph, Node
 from edgessm.graph import node as ops
+from edgessm.graph.loop import at_every_step
 from edgessm.meaning import Meaning
 from edgessm.quant.matrices import find_matrices, matrix_key
 from edgessm.quant.state import largest_code, scale_axis
@@ -106,14 +107,14 @@ class Probe:
             if slot.role in ("recurrent", "exact"):
                 self.statistics.states[name] = StateStatistics(np.atleast_1d(slot.initial))
                 self._watched["value", name] = step.writes[name]
-        for node in step.nodes():
+        nodes = step.nodes()
+        for node in nodes:
             if node.op == "mark":
                 kind, name = node.arg
                 self._watched["decay" if kind == "decay" else "turns", name] = node.inputs[1]
             elif matrix_inputs and node.op == "linear" and matrix_key(node) in matrices:
-                rows = ops.reshape(
-                    node.inputs[0], [node.inputs[0].size // node.arg[1], node.arg[1]]
-                )
+                x = at_every_step(node.inputs[0], nodes)
+                rows = ops.reshape(x, [x.size // node.arg[1], node.arg[1]])
                 self._watched["inputs", matrices[matrix_key(node)].name] = rows
         outputs = {f"v{at}": node for at, node in enumerate(self._watched.values())}
         shapes = {name: node.shape or (1,) for name, node in outputs.items()}

@@ -27,14 +27,15 @@ static inline __attribute__((unused)) void build_without_unsafe_math(void) {
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline, unused))
 #define KERNEL static __attribute__((noinline, unused))
-#define UNROLLED PRAGMA(GCC unroll 16)
+#define UNROLLED_BY(count) PRAGMA(GCC unroll count)
 #define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
 #else
 #define INLINE static inline
 #define KERNEL static
-#define UNROLLED
+#define UNROLLED_BY(count)
 #define PREFETCH(at, ahead) (void)0
 #endif
+#define UNROLLED UNROLLED_BY(16)
 
 /* Only the code between these may use the named instructions, so no file needs its own flags. */
 #ifdef __clang__

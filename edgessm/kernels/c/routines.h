@@ -39,35 +39,81 @@ INLINE void gather(float *to, const float *from, const int32_t *positions, int o
       memcpy(to, from + (int)word_at(positions + at) * inner, (size_t)inner * sizeof *to);
 }
 
-/* The products below run for one event, or for a block of them whose x and y lie `apart` bytes from
- * each other. A panel of TILE outputs' weights then stays in the cache for all of them. */
-enum { PARTS = TILE / LANES };
+/* The products below run for one event, or for a block of them whose x and y lie `apart` from each
+ * other. A panel of TILE outputs' weights then stays in the cache for all of them. */
+enum { PARTS = TILE / LANES, HALF_PARTS = (PARTS + 1) / 2, CHAINS = 4, TILE_ROWS = 4 };
 
-/* A panel is [inputs][TILE]. Four sums per output hide the latency of an addition. */
-INLINE void float_panel(float *y, const float *x, const float *w, int inputs) {
-  vfloat sums[PARTS][4] = {0};
-  int k = 0;
-  for (; k + 4 <= inputs; k += 4, w += 4 * TILE) {
-    UNROLLED for (int j = 0; j < 4; j++) {
-      UNROLLED for (int p = 0; p < PARTS; p++)
-        sums[p][j] = vfma(load_float32(w + j * TILE + p * LANES, LANES),
-                          broadcast_float32(x + k + j), sums[p][j]);
-    }
-  }
-  for (; k < inputs; k++, w += TILE) {
-    UNROLLED for (int p = 0; p < PARTS; p++)
-      sums[p][0] = vfma(load_float32(w + p * LANES, LANES), broadcast_float32(x + k), sums[p][0]);
-  }
-  UNROLLED for (int p = 0; p < PARTS; p++)
-    store_float32(y + p * LANES, (sums[p][0] + sums[p][1]) + (sums[p][2] + sums[p][3]), LANES);
+/* A float panel is [inputs][TILE], of which the first `parts` vectors are in use. Each output is
+ * four chains of additions, which hides their latency: chain j takes inputs j, j + 4 and so on, and
+ * chain 0 also the remainder. Input k lies at x[k], or at x[places[k]] if there is such a table. */
+INLINE void add_input(vfloat *sums, const float *x, const float *w, const int32_t *places, int k,
+                      int parts) {
+  const vfloat input = broadcast_float32(x + (places ? (int32_t)word_at(places + k) : k));
+  UNROLLED for (int p = 0; p < parts; p++)
+    sums[p] = vfma(load_float32(w + k * TILE + p * LANES, LANES), input, sums[p]);
 }
 
+INLINE void float_row(float *y, const float *x, const float *w, const int32_t *places, int inputs,
+                      int parts) {
+  vfloat sums[CHAINS][PARTS] = {0};
+  const int whole = inputs / CHAINS * CHAINS;
+  for (int k = 0; k < whole; k += CHAINS) {
+    UNROLLED for (int j = 0; j < CHAINS; j++) add_input(sums[j], x, w, places, k + j, parts);
+  }
+  UNROLLED for (int k = whole; k < inputs; k++) add_input(sums[0], x, w, places, k, parts);
+  UNROLLED for (int p = 0; p < parts; p++)
+    store_float32(y + p * LANES, (sums[0][p] + sums[1][p]) + (sums[2][p] + sums[3][p]), LANES);
+}
+
+/* Several rows share each load of the weights. Their chains run one after another, so that the sums
+ * fit in the registers. The result has the bits of float_row. */
+INLINE void float_tile(float *y, size_t y_apart, const float *const *x, const float *w,
+                       const int32_t *places, int inputs, int parts) {
+  vfloat sums[CHAINS][TILE_ROWS][PARTS] = {0};
+  const int whole = inputs / CHAINS * CHAINS;
+  UNROLLED for (int j = 0; j < CHAINS; j++) {
+    UNROLLED_BY(4) for (int k = 0; k < whole; k += CHAINS) {
+      UNROLLED for (int r = 0; r < TILE_ROWS; r++) add_input(sums[j][r], x[r], w, places, k + j, parts);
+    }
+    UNROLLED for (int k = whole; k < (j ? whole : inputs); k++) {
+      UNROLLED for (int r = 0; r < TILE_ROWS; r++) add_input(sums[0][r], x[r], w, places, k, parts);
+    }
+  }
+  UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+    UNROLLED for (int p = 0; p < parts; p++)
+      store_float32(y + r * y_apart + p * LANES,
+                    (sums[0][r][p] + sums[1][r][p]) + (sums[2][r][p] + sums[3][r][p]), LANES);
+  }
+}
+
+/* A tile is one row of several events of a block, or else several rows of the one event. */
+INLINE void float_panel(size_t events, size_t apart, float *y, const float *x, const float *w,
+                        const int32_t *offsets, int rows, size_t width, int inputs, int parts) {
+  const int32_t *places = offsets ? offsets + rows : NULL;
+  const int in_block = events > 1, tiled = in_block ? rows : rows / TILE_ROWS * TILE_ROWS;
+#define START_OF(row) (offsets ? (size_t)word_at(offsets + (row)) : (size_t)(row) * (size_t)inputs)
+  for (int row = 0; row < tiled; row += in_block ? 1 : TILE_ROWS) {
+    for (size_t at = 0; at < events; at += TILE_ROWS) {
+      const float *starts[TILE_ROWS];
+      UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        starts[r] = x + (in_block ? (at + r) * apart + START_OF(row) : START_OF(row + r));
+      float_tile(y + at * apart + row * width, in_block ? apart : width, starts, w, places, inputs, parts);
+    }
+  }
+  for (int row = tiled; row < rows; row++)
+    float_row(y + row * width, x + START_OF(row), w, places, inputs, parts);
+#undef START_OF
+}
+
+/* `offsets` is NULL for rows that lie side by side. Otherwise it holds where each row starts in x,
+ * and then the place of each input within a row. */
 INLINE void float_product(size_t events, size_t apart, float *y, const float *x, const float *weights,
-                          int rows, int outputs, int inputs) {
-  for (int row = 0; row < rows; row++, x += inputs)
-    for (size_t panel = 0; panel < (size_t)outputs; panel += TILE, y += TILE)
-      for (size_t at = 0; at < events; at++)
-        float_panel(y + at * apart / 4, x + at * apart / 4, weights + panel * inputs, inputs);
+                          const int32_t *offsets, int rows, int outputs, int inputs) {
+  const size_t width = (size_t)padded(outputs), full = (size_t)padded(outputs - TILE / 2);
+  for (size_t panel = 0; panel < full; panel += TILE)
+    float_panel(events, apart, y + panel, x, weights + panel * inputs, offsets, rows, width, inputs, PARTS);
+  if (full < width)
+    float_panel(events, apart, y + full, x, weights + full * inputs, offsets, rows, width, inputs, HALF_PARTS);
 }
 
 #ifndef excess_of
@@ -110,14 +156,14 @@ INLINE void integer_product(size_t events, size_t apart, float *y, const int8_t 
   }
 }
 
-#define DEFINE_PRODUCT(name, type, product, ...)                                                  \
-  KERNEL void name(float *y, const type *x, const type *w, int rows, int outputs, int inputs) {   \
-    product(1, 0, y, x, w, rows, padded(outputs), __VA_ARGS__);                                   \
-  }                                                                                               \
-  KERNEL void name##_block(size_t apart, float *y, const type *x, const type *w, int rows,        \
-                           int outputs, int inputs) {                                             \
-    product(BLOCK_EVENTS, apart, y, x, w, rows, padded(outputs), __VA_ARGS__);                    \
+#define DEFINE_PRODUCT(bits)                                                                       \
+  KERNEL void linear_int##bits(float *y, const int8_t *x, const int8_t *w, int rows, int outputs,  \
+                               int inputs) {                                                       \
+    integer_product(1, 0, y, x, w, rows, padded(outputs), padded(inputs), bits);                   \
+  }                                                                                                \
+  KERNEL void linear_int##bits##_block(size_t apart, float *y, const int8_t *x, const int8_t *w,   \
+                                       int rows, int outputs, int inputs) {                        \
+    integer_product(BLOCK_EVENTS, apart, y, x, w, rows, padded(outputs), padded(inputs), bits);    \
   }
-DEFINE_PRODUCT(linear, float, float_product, inputs)
-DEFINE_PRODUCT(linear_int8, int8_t, integer_product, padded(inputs), 8)
-DEFINE_PRODUCT(linear_int4, int8_t, integer_product, padded(inputs), 4)
+DEFINE_PRODUCT(8)
+DEFINE_PRODUCT(4)

@@ -9,6 +9,11 @@ INLINE int lanes_at(int i, int extent) {
   return extent - i < LANES ? extent % LANES : LANES;
 }
 
+/* The row of a ring buffer. It is in range even if the stored position has been damaged. */
+INLINE size_t ring_row(const int32_t *position, uint32_t shift, uint32_t rows) {
+  return (word_at(position) + shift) % rows;
+}
+
 INLINE vfloat vround_bfloat16(vfloat x) {
 #ifdef KEEPS_NAN
   if (x != x) return NAN; /* a GPU's own NaN is 0x7FFFFFFF, which would carry over into -0 */

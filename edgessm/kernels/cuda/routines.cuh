@@ -63,20 +63,27 @@ struct Share {
   }
 };
 
-/* Weights come in panels of [inputs][TILE]. */
-INLINE void linear(float *y, const float *x, const float *weights, int rows, int outputs, int inputs) {
+/* Weights come in panels of [inputs][TILE]. `offsets` is null for rows that lie side by side.
+ * Otherwise it holds where each row starts in x, and then the place of each input within a row. */
+INLINE void linear_indirect(float *y, const float *x, const float *weights, const int32_t *offsets,
+                            int rows, int outputs, int inputs) {
   EACH(i, rows * padded(outputs, TILE) * Share::PARTS) {
     const Share my(i, padded(outputs, TILE));
-    const float *w = weights + (size_t)my.panel * inputs * TILE + my.lane, *row = x + my.row * inputs;
+    const float *w = weights + (size_t)my.panel * inputs * TILE + my.lane;
+    const float *row = x + (offsets ? word_at(offsets + my.row) : my.row * inputs);
     const int whole = inputs / Share::PARTS * Share::PARTS;
+#define TERM(k) vfma(at(w, (k) * TILE), at(row, offsets ? word_at(offsets + rows + (k)) : (k)), sum)
     float sum = 0.0f;
-    for (int k = 0; k < whole; k += Share::PARTS)
-      sum = vfma(at(w, (k + my.part) * TILE), at(row, k + my.part), sum);
+    for (int k = 0; k < whole; k += Share::PARTS) sum = TERM(k + my.part);
     if (my.part == 0)
-      for (int k = whole; k < inputs; k++) sum = vfma(at(w, k * TILE), at(row, k), sum);
+      for (int k = whole; k < inputs; k++) sum = TERM(k);
+#undef TERM
     sum = my.total(sum);
     if (my.part == 0) store_float32(y + my.place, sum, LANES);
   }
+}
+INLINE void linear(float *y, const float *x, const float *weights, int rows, int outputs, int inputs) {
+  linear_indirect(y, x, weights, nullptr, rows, outputs, inputs);
 }
 
 /* Weights come in squares of [TILE / 4][TILE][4]. At 4 bits the second half of a square lies in the

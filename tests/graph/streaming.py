@@ -1,0 +1,94 @@
+"""Graphs with loops, ring buffers and convolutions, for the tests of every back end."""
+
+import numpy as np
+
+from edgessm.graph import Slot, products
+from edgessm.graph import node as ops
+from edgessm.graph.loop import loop
+from edgessm.quant import Quantizer
+from tests.engines import graph_of
+
+
+def weights(random, *shape):
+    return (random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
+
+
+def dilated_stack(dilations, steps=1, channels=16):
+    """Residual causal convolutions of three taps, on `steps` rows per event."""
+    random = np.random.default_rng(0)
+    slots = [
+        Slot(f"layers.{at}.past", "window", np.zeros((2 * d, channels), np.float32))
+        for at, d in enumerate(dilations)
+    ]
+
+    def step(x):
+        x, writes = ops.reshape(x, [steps, channels]), {}
+        for slot, dilation in zip(slots, dilations, strict=True):
+            joined, writes[slot.name] = slot.shifted(x, -2)
+            kernel = weights(random, channels, channels, 3)
+            x += ops.apply("tanh", products.convolution(joined, kernel, dilation=[dilation]))
+        return {"y": x} | writes
+
+    return graph_of(step, steps * channels, slots)
+
+
+def recurrent_frames(steps, width=20):
+    """A gated recurrence over the steps of a frame, with most kinds of node in its body."""
+    random = np.random.default_rng(0)
+    h = Slot("h", "recurrent", np.zeros(width, np.float32))
+    matrix, table = weights(random, width, width), ops.const(weights(random, steps, width))
+
+    def step(x):
+        gain = ops.apply("sigmoid", ops.reduce("sum", x, -1) / x.size)
+
+        def body(carried, rows):
+            state, before, (row, bias) = *carried, rows
+            new = ops.apply("tanh", ops.linear(state, matrix) * gain + row + bias) - 0.1 * before
+            halves = ops.reshape(new, [2, width // 2])
+            inner = lambda total, half: ([total[0] * 0.5 + half[0]], total)  # noqa: E731
+            (mixed,), (seen,) = loop(2, inner, [ops.const(np.ones(width // 2))], [halves], True)
+            return [new, state], [ops.reduce("sum", new * row, -1), mixed, seen, gain]
+
+        columns = ops.transpose(ops.reshape(x, [width, steps]), [-1, -2])
+        (last, _), stacked = loop(steps, body, [h.read(), h.read()], [columns, table])
+        return {f"y{at}": y for at, y in enumerate(stacked)} | {"h": last}
+
+    return graph_of(step, steps * width, [h])
+
+
+def image_filters():
+    """Strided, grouped, depthwise and transposed convolutions within one event."""
+    random = np.random.default_rng(0)
+
+    def step(x):
+        x = ops.reshape(x, [7, 9, 4])
+        x = products.convolution(x, weights(random, 20, 4, 2, 3), (1, 2), (2, 1), [(0, 0), (1, 1)])
+        x = products.convolution(x, weights(random, 20, 1, 2, 2), groups=20)
+        x = products.convolution(x, weights(random, 6, 10, 1, 2), groups=2)
+        return {"y": products.transposed_convolution(x, weights(random, 6, 3, 2, 3), (2, 2))}
+
+    return graph_of(step, 7 * 9 * 4)
+
+
+def block_diagonal():
+    matrices = weights(np.random.default_rng(0), 3, 16, 32)
+    return graph_of(lambda x: {"y": products.batched_linear(ops.reshape(x, [3, 32]), matrices)}, 96)
+
+
+def in_format(graph, precision="float32"):
+    quantizer = Quantizer(graph)
+    return quantizer.apply(quantizer.plan(precision))
+
+
+def events_for(graph, count):
+    features = graph.entries["step"].inputs["x"].size
+    return np.random.default_rng(1).standard_normal((count, features)).astype(np.float32)
+
+
+GRAPHS = {
+    "rings": lambda: dilated_stack([1, 4, 7]),
+    "rings of frames": lambda: dilated_stack([2, 23], steps=3),
+    "loops": lambda: recurrent_frames(5),
+    "convolutions": image_filters,
+    "batched products": block_diagonal,
+}
