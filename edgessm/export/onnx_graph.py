@@ -204,11 +204,14 @@ class OnnxWriter:
 
         info, first = helper.make_tensor_value_info, len(self.nodes)
         carried = {x: Value(f"{name}_carried{x.arg}", len(x.shape) + 1) for x in loop.carried}
-        index, going = Value(f"{name}_step", 0), Value(f"{name}_going", 0)
+        index, going = Value(f"{name}_step", 0), self.constant(np.True_)
         self.values |= {loop.index: index, **carried}
         for node in loop.body:
             self.values[node] = self.lower(node)
-        inputs = [info(index.name, TensorProto.INT64, ()), info(going.name, TensorProto.BOOL, ())]
+        inputs = [
+            info(index.name, TensorProto.INT64, ()),
+            info(f"{name}_going", TensorProto.BOOL, ()),
+        ]
         inputs += (described(value, x) for x, value in carried.items())
         outputs = [info(self.emit("Identity", going).name, TensorProto.BOOL, ())]
         for x in (*loop.updated, *loop.outputs):
@@ -227,12 +230,8 @@ class OnnxWriter:
             at = self._row_index(others[0], *node.arg)
             return self.emit("Gather", x, at, axis=axis, rank=x.rank + at.rank - 1)
         at = self.emit("Cast", self._row_index(others[0], node.arg, 0), to=TensorProto.INT64)
-        operands = (
-            self.ranked(source, -axis),
-            self.reshape(at, (1, 1)),
-            self.ranked(others[1], -axis),
-        )
-        return self.emit("ScatterND", *operands, rank=-axis)
+        ring, row = self.ranked(source, -axis), self.ranked(others[1], -axis)
+        return self.emit("ScatterND", ring, self.reshape(at, (1, 1)), row, rank=-axis)
 
     def _row_index(self, index: Node, count: int, shift: int) -> Value:
         if index.op == "index":

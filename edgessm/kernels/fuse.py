@@ -153,9 +153,8 @@ def _same_iteration(first: Step, second: Step, buffer: Buffer, depth: int) -> bo
         return False
     if _extent(first, depth) is None or _extent(first, depth) != _extent(second, depth):
         return False
-    if any(
-        x.buffer.row and buffer in x.buffer.needs() for x in first.accesses() + second.accesses()
-    ):
+    rows = (x.buffer for x in first.accesses() + second.accesses() if x.buffer.row)
+    if any(buffer in row.needs() for row in rows):  # which row is known only at run time
         return False
     return all(
         a.strides[depth] == b.strides[depth]

@@ -14,6 +14,7 @@ from edgessm.runtime import start, vectors
 from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
 from tests.gpu.graphs import graph_for
 from tests.gpu.tools import run_python
+from tests.graph.streaming import GRAPHS, in_format
 
 BUILD = """
 import pathlib, sys
@@ -54,6 +55,21 @@ def test_the_graphs_with_byte_weights_build_in_version_1_4(every_bundle, tmp_pat
     for source, target in graphs.items():
         write_with_byte_weights(source, target)
     assert_builds(list(graphs.values()), "1.4")
+
+
+def test_loops_rings_and_convolutions_build(tmp_path):
+    graphs = []
+    for case, precision in [
+        ("rings of frames", "int4"),
+        ("loops", "int8"),
+        ("convolutions", "int8"),
+    ]:
+        (tmp_path / case).mkdir()
+        write_onnx_graphs(in_format(GRAPHS[case](), precision), tmp_path / case)
+        graphs.append(tmp_path / case / "step.onnx")
+        write_with_byte_weights(graphs[-1], graphs[-1].with_name("bytes.onnx"))
+    assert_builds(graphs, "1.7")
+    assert_builds([graph.with_name("bytes.onnx") for graph in graphs], "1.4")
 
 
 def test_the_graph_around_the_scan_plugin_builds(tmp_path):

@@ -60,7 +60,7 @@ INLINE void float_row(float *y, const float *x, const float *w, const int32_t *p
   for (int k = 0; k < whole; k += CHAINS) {
     UNROLLED for (int j = 0; j < CHAINS; j++) add_input(sums[j], x, w, places, k + j, parts);
   }
-  UNROLLED for (int k = whole; k < inputs; k++) add_input(sums[0], x, w, places, k, parts);
+  for (int k = whole; k < inputs; k++) add_input(sums[0], x, w, places, k, parts);
   UNROLLED for (int p = 0; p < parts; p++)
     store_float32(y + p * LANES, (sums[0][p] + sums[1][p]) + (sums[2][p] + sums[3][p]), LANES);
 }
@@ -75,7 +75,8 @@ INLINE void float_tile(float *y, size_t y_apart, const float *const *x, const fl
     UNROLLED_BY(4) for (int k = 0; k < whole; k += CHAINS) {
       UNROLLED for (int r = 0; r < TILE_ROWS; r++) add_input(sums[j][r], x[r], w, places, k + j, parts);
     }
-    UNROLLED for (int k = whole; k < (j ? whole : inputs); k++) {
+    if (j > 0) continue;
+    UNROLLED_BY(4) for (int k = whole; k < inputs; k++) {
       UNROLLED for (int r = 0; r < TILE_ROWS; r++) add_input(sums[0][r], x[r], w, places, k, parts);
     }
   }
@@ -90,7 +91,8 @@ INLINE void float_tile(float *y, size_t y_apart, const float *const *x, const fl
 INLINE void float_panel(size_t events, size_t apart, float *y, const float *x, const float *w,
                         const int32_t *offsets, int rows, size_t width, int inputs, int parts) {
   const int32_t *places = offsets ? offsets + rows : NULL;
-  const int in_block = events > 1, tiled = in_block ? rows : rows / TILE_ROWS * TILE_ROWS;
+  const int in_block = events > 1; /* a single lane has no registers to spare for tiles */
+  const int tiled = LANES == 1 ? 0 : in_block ? rows : rows / TILE_ROWS * TILE_ROWS;
 #define START_OF(row) (offsets ? (size_t)word_at(offsets + (row)) : (size_t)(row) * (size_t)inputs)
   for (int row = 0; row < tiled; row += in_block ? 1 : TILE_ROWS) {
     for (size_t at = 0; at < events; at += TILE_ROWS) {
@@ -101,14 +103,20 @@ INLINE void float_panel(size_t events, size_t apart, float *y, const float *x, c
     }
   }
   for (int row = tiled; row < rows; row++)
-    float_row(y + row * width, x + START_OF(row), w, places, inputs, parts);
+    for (size_t at = 0; at < events; at++)
+      float_row(y + at * apart + row * width, x + at * apart + START_OF(row), w, places, inputs, parts);
 #undef START_OF
 }
 
 /* `offsets` is NULL for rows that lie side by side. Otherwise it holds where each row starts in x,
  * and then the place of each input within a row. */
-INLINE void float_product(size_t events, size_t apart, float *y, const float *x, const float *weights,
-                          const int32_t *offsets, int rows, int outputs, int inputs) {
+#if LANES == 1 /* a copy for each shape would take long to compile, and gain nothing */
+KERNEL
+#else
+INLINE
+#endif
+void float_product(size_t events, size_t apart, float *y, const float *x, const float *weights,
+                   const int32_t *offsets, int rows, int outputs, int inputs) {
   const size_t width = (size_t)padded(outputs), full = (size_t)padded(outputs - TILE / 2);
   for (size_t panel = 0; panel < full; panel += TILE)
     float_panel(events, apart, y + panel, x, weights + panel * inputs, offsets, rows, width, inputs, PARTS);

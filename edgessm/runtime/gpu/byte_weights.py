@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-ZERO = 128
+ZERO, ZERO_NAME = 128, "byte_zero"
 
 
 def write_with_byte_weights(source: Path, target: Path) -> None:
@@ -17,9 +17,22 @@ def write_with_byte_weights(source: Path, target: Path) -> None:
     model = onnx.load(source)
     graph = model.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}
-    zero = numpy_helper.from_array(np.array(ZERO, np.float32), "byte_zero")
+    zero = numpy_helper.from_array(np.array(ZERO, np.float32), ZERO_NAME)
+    nodes = _rewritten(graph, weights, used := set[str]())
+    kept = [tensor for tensor in (*weights.values(), zero) if tensor.name in used]
+    model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
+    onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+
+
+def _rewritten(
+    graph: onnx.GraphProto, weights: dict[str, TensorProto], used: set[str]
+) -> list[onnx.NodeProto]:
+    """The new nodes of a graph, whose loops are rewritten in place. `used` gains their inputs."""
     nodes = []
     for node in graph.node:
+        for body in (x.g for x in node.attribute if x.HasField("g")):
+            inner = _rewritten(body, weights, used)
+            body.CopyFrom(helper.make_graph(inner, body.name, body.input, body.output))
         if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
             nodes.append(node)
             continue
@@ -32,9 +45,7 @@ def write_with_byte_weights(source: Path, target: Path) -> None:
             codes = numpy_helper.to_array(weights[x]).astype(np.int16) + ZERO
             weights[x].CopyFrom(numpy_helper.from_array(codes.astype(np.uint8), x))
             nodes.append(helper.make_node("Cast", [x], [f"{x}_float"], to=TensorProto.FLOAT))
-            nodes.append(helper.make_node("Sub", [f"{x}_float", zero.name], [x := f"{x}_signed"]))
+            nodes.append(helper.make_node("Sub", [f"{x}_float", ZERO_NAME], [x := f"{x}_signed"]))
         nodes.append(helper.make_node("Mul", [x, scale], [y]))
-    used = {name for node in nodes for name in node.input}
-    kept = [tensor for tensor in (*weights.values(), zero) if tensor.name in used]
-    model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
-    onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+    used.update(name for node in nodes for name in node.input)
+    return nodes

@@ -7,13 +7,16 @@ import pytest
 
 from edgessm.bundle.launches import KERNELS, read_launches
 from edgessm.data import simulate
+from edgessm.export.engine_files import write_native
 from edgessm.graph import node as ops
+from edgessm.runtime import start
 from edgessm.runtime.gpu.driver import Gpu
 from edgessm.runtime.gpu.kernels import Kernels, KernelStepper
 from edgessm.runtime.gpu.streams import GpuStreams
 from edgessm.targets.gpu import GpuError
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, interpret
 from tests.gpu.graphs import CASES, graph_for, write_sources
+from tests.graph.streaming import GRAPHS, events_for, in_format
 from tests.kernels.test_random_graphs import FEATURES, Grower
 
 
@@ -59,6 +62,26 @@ def test_random_graphs_give_the_bits_of_the_c(seed, large, tmp_path, request):
     )
     for name, values in expected.items():
         np.testing.assert_allclose(together[name][1], values, rtol=1e-4, atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("case", "precision", "large"),
+    [
+        ("rings of frames", "int4", False),
+        ("loops", "int8", True),
+        ("convolutions", "float32", True),
+    ],
+)
+def test_loops_rings_and_convolutions_give_the_bits_of_the_c(
+    case, precision, large, tmp_path, request
+):
+    if large:
+        request.getfixturevalue("as_if_large")
+    graph = in_format(GRAPHS[case](), precision)
+    x = events_for(graph, 20 if "rings" in case else 2)
+    native = start(tmp_path, manifest := write_native(graph, "model", tmp_path), "native")
+    actual = streams_of(tmp_path, manifest, 1).run(x=x[None])
+    assert_same_bits(actual, native.session().run(x=x))
 
 
 def test_a_large_quantized_model_gives_the_bits_of_the_c(tmp_path, as_if_large):
