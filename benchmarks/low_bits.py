@@ -54,11 +54,11 @@ def drift_table(cases, length, folder):
         stream = Stream.looping(events, exact.signature, length)
         tracked = track(twin, engines, stream, exact.manifest)
         for bundle, engine, errors in zip(bundles, engines, tracked, strict=True):
-            spans = (errors.whole, errors.last_tenth)
+            spans = (errors.whole(), errors.last_tenth())
             row(
                 model.stem,
                 bundle.manifest.precision,
-                *(f"{max(meter.error for meter in span.values()):.2%}" for span in spans),
+                *(f"{max(span.values()):.2%}" for span in spans),
                 f"{(engine.nats - twin.nats) / length:.5f}",
                 f"{bundle.manifest.state_bytes:,}",
                 f"1/{exact.state_bytes / bundle.manifest.state_bytes:.2f}",
@@ -82,7 +82,7 @@ def state_only_errors(model, data, precisions):
         )
         sessions = [engine.session() for engine in engines]
         errors = track(twin.session(), sessions, stream, twin.manifest)
-    return [max(meter.error for meter in x.whole.values()) for x in errors], engines
+    return [max(x.whole().values()) for x in errors], engines
 
 
 def rounding_table(cases):

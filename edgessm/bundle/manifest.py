@@ -59,6 +59,22 @@ class ModelSlot(Record):
     frame: str | None = None  # the phase that its pairs of rows are turned by
 
 
+class OutputDetail(Record):
+    """Where an output was furthest off. The budget does not apply to these figures."""
+
+    columns: int
+    pooled: bool  # if not, its error is that of its worst column
+    worst_column: int  # counting from 0, through all its axes
+    worst_column_error: float  # on that column's own scale
+    worst_stretch: tuple[int, int]  # the events from the first, up to but without the second
+    worst_stretch_error: float  # on the scale of the whole stream
+    changed_decisions: float | None  # the share of top choices; None if it chooses nothing
+
+    def part_of(self, output: str) -> str:
+        """What the output's error is that of."""
+        return output if self.pooled or self.columns == 1 else f"{output}[{self.worst_column}]"
+
+
 class Tracking(Record):
     """How closely one back end followed the float model. Errors are fractions, by output."""
 
@@ -67,6 +83,7 @@ class Tracking(Record):
     errors: dict[str, float]
     errors_last_tenth: dict[str, float]
     latency_us: float  # the median of `session.step` from Python
+    details: dict[str, OutputDetail] = {}
 
     @property
     def worst_error(self) -> float:
@@ -83,6 +100,11 @@ class Check(Record):
     # The float32 engine against the model in float64; None if the model does not run in float64.
     float64_error: float | None = None
     float64_events: int = 0
+    # The real events that weights and formats were calibrated on, and whether the check left
+    # those out. None if no real events were used for that.
+    calibration_events: int | None = None
+    held_out: bool | None = None
+    hum: float | None = None  # the native engine's on zeros, as a multiple of what is allowed
 
 
 class Finding(Record):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from edgessm.bundle.manifest import ModelSlot
+from edgessm.bundle.manifest import ModelSlot, OutputDetail
+from edgessm.harness.error import Errors, root, share
 from edgessm.harness.lockstep import Stride, strides
 from edgessm.harness.overrun import Overrun
 from edgessm.harness.paired_quality import PairedQuality, Score, event_scores
 from edgessm.harness.states import StateMeter
 from edgessm.harness.stream import Stream
-from edgessm.harness.tracking import Errors
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
@@ -68,7 +68,7 @@ class _Tally:
 
     def __init__(self, start: int, decoder: NativeEngine, twin: NativeEngine) -> None:
         self.start = self.stop = start
-        self.squared_errors: dict[str, float] = defaultdict(float)
+        self.squared_errors: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
         self.slips: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # squares, count
         self.states, self.quality = StateMeter(decoder, twin, _can_drift), PairedQuality()
 
@@ -101,8 +101,8 @@ class DriftMeter:
         self.decoder, self.twin, self.stream = decoder, twin, stream
         self.bins: list[Span] = []
         self.overruns: dict[str, Overrun] = defaultdict(lambda: Overrun(budget, stream.length))
-        self._errors = Errors(decoder.manifest.meaning)
-        self._per_variance: dict[str, float] = {}
+        self._errors = Errors(decoder.manifest, stream.length)
+        self._variances: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
         self._lags: dict[str, np.ndarray] = {}
         self._whole, self._bin = self._tally(0), self._tally(0)
         self._late = self._tally(stream.length * 9 // 10)
@@ -119,10 +119,13 @@ class DriftMeter:
                 on_position(stride.chunk.stop)
 
     def whole(self) -> Span:
-        return self._whole.span({name: m.error for name, m in self._errors.whole.items()})
+        return self._whole.span(self._errors.whole())
 
     def last_tenth(self) -> Span:
-        return self._late.span({name: m.error for name, m in self._errors.last_tenth.items()})
+        return self._late.span(self._errors.last_tenth())
+
+    def details(self) -> dict[str, OutputDetail]:
+        return self._errors.details()
 
     def _tally(self, start: int) -> _Tally:
         return _Tally(start, self.decoder, self.twin)
@@ -144,23 +147,14 @@ class DriftMeter:
         return {n: np.where(lost | (abs(x) > EXPLODED), np.nan, x) for n, x in outputs.items()}
 
     def _add_outputs(self, stride: Stride, actual: Outputs) -> None:
-        expected = stride.twin.outputs
-        self._errors.add(actual, expected, max(self._late.start - stride.chunk.start, 0))
-        for name, meter in self._errors.whole.items():
+        for name, squares in self._errors.add(actual, stride.twin.outputs).items():
             # A few events have too little spread of their own, so they are judged by that of the
             # session so far, as it last stood while finite.
-            if 0 < meter.error < math.inf:
-                self._per_variance[name] = meter.error**2 * meter.events / meter.squared_errors
-            differences = np.subtract(actual[name], expected[name], dtype=np.float64)
-            squares = np.square(differences).reshape(len(differences), -1).sum(axis=1)
-            self._bin.squared_errors[name] += float(squares.sum())
-            self.overruns[name].add(self._relative(name, squares))
-
-    def _relative(self, output: str, squares: np.ndarray) -> np.ndarray:
-        """Where the twin's output has no variance at all, any error is infinite."""
-        if output in self._per_variance:
-            return squares * self._per_variance[output]
-        return np.where(squares == 0, 0.0, math.inf)
+            variances = self._errors.outputs[name].whole.spread.variances()
+            if np.isfinite(variances).all():
+                self._variances[name] = variances
+            self._bin.squared_errors[name] = self._bin.squared_errors[name] + squares.sum(axis=0)
+            self.overruns[name].add(share(squares, self._variances[name]))
 
     def _add_states(
         self, stride: Stride, tallies: Sequence[_Tally], actual: Outputs, expected: Outputs
@@ -176,9 +170,10 @@ class DriftMeter:
                     tally.slips[name] += [np.square(slip - np.rint(slip)).sum(), slip.size]
 
     def _close_bin(self) -> None:
-        done, errors = self._bin, {}
-        for name, squares in done.squared_errors.items():
-            ratio = float(self._relative(name, np.array(squares / (done.stop - done.start))))
-            errors[name] = math.sqrt(ratio) if math.isfinite(ratio) else math.inf
+        done = self._bin
+        errors = {
+            name: root(share(squares / (done.stop - done.start), self._variances[name]))
+            for name, squares in done.squared_errors.items()
+        }
         self.bins.append(done.span(errors))
         self._bin = self._tally(done.stop)

@@ -26,13 +26,14 @@ class Matrix:
     name: str
     weights: np.ndarray
     inputs: np.ndarray | None = None  # rows recorded on real events
+    allows_gptq: bool = True
     _codes: dict[int, "Codes"] = field(default_factory=dict)
 
     def codes(self, bits: int) -> "Codes":
         from edgessm.quant.weights import quantize_weights  # Brevitas takes seconds to import
 
         if bits not in self._codes:
-            self._codes[bits] = quantize_weights(self.weights, bits, self.inputs)
+            self._codes[bits] = quantize_weights(self.weights, bits, self.inputs, self.allows_gptq)
         return self._codes[bits]
 
     def product(self, x: Node, format: MatrixFormat) -> Node:

@@ -25,6 +25,7 @@ class Quantizer:
         self.matrices = find_matrices(graph)
         for matrix in self.matrices.values():
             matrix.inputs = self.statistics.inputs.get(matrix.name)
+            matrix.allows_gptq = self.statistics.allows_gptq
         self.parts: dict[str, Part] = {}
 
     def plan(self, precision: Precision | str, by_memory: bool = True) -> Plan:

@@ -61,7 +61,8 @@ class StateStatistics:
         if self.has_decay:
             return self.mean("loss")
         variance = self.mean("square") - self.mean("value") ** 2  # go by how fast it wanders
-        return np.where(variance > 0, self.mean("squared change") / variance, 1).clip(max=1)
+        change = self.mean("squared change")
+        return np.divide(change, variance, out=np.ones_like(change), where=variance > change)
 
     @property
     def memory_events(self) -> np.ndarray:
@@ -94,6 +95,7 @@ class Statistics:
     states: dict[str, StateStatistics] = field(default_factory=dict)  # recurrent and exact slots
     turns: dict[str, np.ndarray] = field(default_factory=dict)  # [events, angles], by slot
     inputs: dict[str, np.ndarray] = field(default_factory=dict)  # rows, by matrix
+    allows_gptq: bool = True  # which overfits a few events, unseen if the check shares them
 
 
 class Probe:

@@ -26,7 +26,9 @@ class Codes(NamedTuple):
     smoothing: np.ndarray | float
 
 
-def quantize_weights(weights: np.ndarray, bits: int, inputs: np.ndarray | None = None) -> Codes:
+def quantize_weights(
+    weights: np.ndarray, bits: int, inputs: np.ndarray | None = None, allows_gptq: bool = True
+) -> Codes:
     """Symmetric codes for [outputs, inputs]. Recorded `inputs` allow them to be repaired."""
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
         warnings.simplefilter("ignore")
@@ -38,7 +40,7 @@ def quantize_weights(weights: np.ndarray, bits: int, inputs: np.ndarray | None =
             matrix = matrix / smoothing
         layer = _layer(_clipped(matrix, best_clippings(matrix, bits)), bits)
         layer.weight.copy_(matrix)
-        if inputs is not None and bits < 8:
+        if inputs is not None and bits < 8 and allows_gptq:
             with gptq_mode(torch.nn.Sequential(layer), act_order=True) as gptq:
                 gptq.model(_with_every_input(torch.tensor(inputs) * smoothing))
                 gptq.update()

@@ -1,14 +1,15 @@
 """A bundle and its check, as tables."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from edgessm.bundle.manifest import Check, Manifest, Shape, Withheld, in_any_layer
+from edgessm.bundle.manifest import Check, Manifest, Shape, Tracking, Withheld, in_any_layer
 from edgessm.bundle.policy import Policy
 from edgessm.report.console import print_table, say
 from edgessm.report.forgetting import FORGETTING_NOTE, forgetting_table
 from edgessm.report.outlook import print_outlook
-from edgessm.report.tables import percent
+from edgessm.report.tables import detail_lines, percent
 from edgessm.signature import Signature
 
 if TYPE_CHECKING:
@@ -96,13 +97,35 @@ def _print_check(manifest: Manifest, check: Check) -> None:
                 result.backend,
                 percent(max(result.errors.values())),
                 percent(max(result.errors_last_tenth.values())),
-                max(result.errors, key=result.errors.__getitem__),
+                _worst_output(result),
                 f"{manifest.state_bytes:,}",
                 f"{result.latency_us:,.1f} µs",
             ]
             for result in check.results
         ],
     )
+    for line in (*detail_lines(check.results[0].details), *_check_notes(check)):
+        say(line)
+
+
+def _worst_output(result: Tracking) -> str:
+    name = max(result.errors, key=result.errors.__getitem__)
+    return result.details[name].part_of(name) if result.details else name
+
+
+def _check_notes(check: Check) -> Iterator[str]:
+    if check.held_out:
+        yield f"Calibrated on {check.calibration_events:,} other events of that file."
+    elif check.calibration_events:
+        yield (
+            f"Its {check.calibration_events:,} events are too few to divide, so calibration used "
+            "the same ones, and GPTQ was skipped. Other events may be further off."
+        )
+    if check.hum is not None and check.hum > 1:
+        yield (
+            f"It hums: on zeros, its outputs vary {check.hum:,.1f} times as much as they may. "
+            "An export with a budget and no bits set by name is quiet."
+        )
 
 
 def print_inspection(inspection: "Inspection") -> None:

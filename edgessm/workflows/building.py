@@ -11,6 +11,8 @@ from edgessm.bundle.manifest import TWIN
 from edgessm.data import Events
 from edgessm.export.engine_files import write_native, write_onnx_graphs
 from edgessm.graph import Graph
+from edgessm.harness.error import root
+from edgessm.harness.silence import Silence
 from edgessm.harness.stream import Stream
 from edgessm.harness.tracking import Runner
 from edgessm.models.base import StreamModel
@@ -18,9 +20,11 @@ from edgessm.models.saved import origin_of
 from edgessm.quant import Plan, Precision, Quantizer
 from edgessm.runtime.native import NativeEngine
 from edgessm.workflows import checking
+from edgessm.workflows.calibration import Division, divide
 from edgessm.workflows.narrowing import first_plan, write_within_budget
 from edgessm.workflows.notes import ORIGIN, write_note
 from edgessm.workflows.outlook import foresee
+from edgessm.workflows.widening import Demand, Quiet, WithinBudget
 
 
 class Built(NamedTuple):
@@ -48,6 +52,8 @@ class Build:
     harder: Sequence[Stream] = ()  # the formats must hold the budget on these too
 
     def run(self) -> Built:
+        division = self._divided()
+        stream = division and division.check
         with ThreadPoolExecutor(1) as background:  # the compiler works while this calibrates
             exact = background.submit(self._write_float32)
             quantizer, plan = first_plan(
@@ -55,28 +61,58 @@ class Build:
                 self.module,
                 self.asked,
                 self.budget,
-                self.stream,
+                division,
                 self.events,
                 self.scratch,
             )
         twin, twin_error = exact.result(), None
-        if self.stream and self.module:  # while little else is in memory
-            twin_error = checking.float64_error(self.module, twin, self.stream)
-        plan, manifest = self._write_narrow(quantizer, plan, twin)
+        if stream and self.module:  # while little else is in memory
+            twin_error = checking.float64_error(self.module, twin, stream)
+        silence = Silence.of(twin, stream) if stream and not self.asked.is_exact else None
+        demands = self._demands(twin, stream, silence)
+        plan, manifest = self._write_narrow(quantizer, plan, twin, demands)
 
-        if self.stream:
-            self.on_progress(f"checking {self.stream.length:,} events")
+        if division and stream:
+            self.on_progress(f"checking {stream.length:,} events")
             engine = twin if self.asked.is_exact else NativeEngine(self.folder, manifest)
-            outlook = foresee(quantizer, plan, engine, twin, self.stream, self.events, self.horizon)
-            del engine, twin, exact  # their weights make room for those of every back end
+            outlook = foresee(quantizer, plan, engine, twin, stream, self.events, self.horizon)
+            hum = root(silence.hums(engine.session())) if silence else None
+            del engine, twin, exact, demands  # their weights make room for those of every back end
             check = checking.check_backends(
-                self.folder, manifest, self.reference, self.stream, self.events, twin_error
+                self.folder, manifest, self.reference, stream, self.events, twin_error
             )
+            check = check.model_copy(update={"hum": hum, **self._calibration_facts(division)})
             checking.enforce(check, self.budget, outlook, self.asked.is_exact)
             manifest = manifest.model_copy(update={"check": check, "outlook": outlook})
         if origin := origin_of(self.module):
             write_note(self.folder / ORIGIN, origin)
         return Built(manifest, quantizer, plan)
+
+    def _demands(
+        self, twin: NativeEngine, stream: Stream | None, silence: Silence | None
+    ) -> list[Demand]:
+        """Silence comes first, as its remedy lowers the error too. It is tried again last."""
+        if stream is None or self.budget is None:
+            return []
+        quiet = [Quiet(silence)] if silence else []
+        within = [WithinBudget(twin, x, self.budget) for x in (stream, *self.harder)]
+        return [*quiet, *within, *quiet]
+
+    @property
+    def _fits_real_events(self) -> bool:
+        return self.events is not None and not self.asked.is_exact
+
+    def _divided(self) -> Division | None:
+        if self.stream and self._fits_real_events:
+            return divide(self.stream)
+        return self.stream and Division(self.stream, self.stream, held_out=False)
+
+    def _calibration_facts(self, division: Division) -> dict[str, object]:
+        facts = {
+            "calibration_events": division.calibration.lap_events,
+            "held_out": division.held_out,
+        }
+        return {**facts} if self._fits_real_events else {}
 
     def _write_float32(self) -> NativeEngine:
         folder = self.folder if self.asked.is_exact else self.folder / TWIN
@@ -87,7 +123,7 @@ class Build:
         return NativeEngine(folder, manifest)
 
     def _write_narrow(
-        self, quantizer: Quantizer, plan: Plan, twin: NativeEngine
+        self, quantizer: Quantizer, plan: Plan, twin: NativeEngine, demands: list[Demand]
     ) -> tuple[Plan, Manifest]:
         """The plan that holds the budget, and a manifest that tells its formats."""
         self.on_progress("compiling")
@@ -97,9 +133,8 @@ class Build:
             plan, manifest = write_within_budget(
                 quantizer,
                 plan,
-                twin,
-                [self.stream, *self.harder] if self.stream else [],
-                self.budget,
+                manifest.name,
+                demands,
                 self.folder,
                 self.scratch,
                 self.on_progress,

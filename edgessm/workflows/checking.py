@@ -46,9 +46,6 @@ def plan_check(
     if windows and 0 < length < windows.length:
         raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
     stream = check_stream(graph, events, length, pools(model, windows)) if length else None
-    if stream and isinstance(reference, WholeSequenceSession):
-        reference.run(**next(stream.chunks(stream.length)).columns)
-        reference.reset()
     return reference, stream
 
 
@@ -88,7 +85,7 @@ def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | 
         (errors,) = track(reference, [exact.session()], first, exact.manifest)
     except (RuntimeError, ExportError):  # a user's module may insist on float32
         return None
-    return max(meter.error for meter in errors.whole.values())
+    return max(errors.whole().values())
 
 
 def _float64_events(stream: Stream) -> int:
@@ -113,8 +110,14 @@ def enforce(check: Check, budget: float | None, outlook: Outlook, exact: bool = 
         if budget is not None and result.worst_error > budget:
             raise CheckError(
                 f"{run}, the {result.backend} engine is {result.worst_error:.2%} off the float "
-                f"model, and the budget is {budget:.2%}. Nothing was written. {remedy}{hints}"
+                f"model in {_worst_part(result)}, and the budget is {budget:.2%}. Nothing was "
+                f"written. {remedy}{hints}"
             )
+
+
+def _worst_part(result: Tracking) -> str:
+    name = max(result.errors, key=lambda x: max(result.errors[x], result.errors_last_tenth[x]))
+    return result.details[name].part_of(name)
 
 
 def check_backends(
@@ -125,6 +128,9 @@ def check_backends(
     events: Events | None,
     float64_error: float | None,
 ) -> Check:
+    if isinstance(reference, WholeSequenceSession):
+        reference.run(**next(stream.chunks(stream.length)).columns)
+        reference.reset()
     engines = start_all(folder, manifest)
     sessions = [engine.session() for engine in engines]
     tracked = track(reference, sessions, stream, manifest)
@@ -132,8 +138,9 @@ def check_backends(
         Tracking(
             backend=engine.backend,
             events=stream.length,
-            errors={name: meter.error for name, meter in errors.whole.items()},
-            errors_last_tenth={name: meter.error for name, meter in errors.last_tenth.items()},
+            errors=errors.whole(),
+            errors_last_tenth=errors.last_tenth(),
+            details=errors.details(),
             latency_us=float(np.median(step_latencies_us(engine, stream, seconds=0.1))),
         )
         for engine, errors in zip(engines, tracked, strict=True)

@@ -12,7 +12,7 @@ from edgessm.data.fitting import id_names
 from edgessm.data.results import PER_ID
 from edgessm.data.table import listed
 from edgessm.errors import CheckError, DataError, EdgessmError
-from edgessm.harness.tracking import ErrorMeter
+from edgessm.harness.error import ErrorMeter
 from edgessm.live.evidence.ablation import without_each
 from edgessm.live.evidence.history import digests, replay
 from edgessm.live.evidence.lineage import Lineage, lineage
@@ -134,7 +134,8 @@ def _ranker(
     """Rounding differs from replay to replay, so the twin ranks if it follows what was served."""
     if not wants_twin or not (engine.folder / TWIN).is_dir():
         return engine, None
-    twin, meter = load(engine.folder / TWIN, engine.backend), ErrorMeter()
+    twin = load(engine.folder / TWIN, engine.backend)
+    meter = ErrorMeter(engine.manifest.meaning.role(name))
     outputs = replay(twin, twin.initial_state, past.history.inputs).outputs
     meter.add(served, outputs[name][-len(served) :])
     error = meter.error if math.isfinite(meter.error) else None

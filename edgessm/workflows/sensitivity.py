@@ -12,7 +12,9 @@ from torch import Tensor
 from edgessm import nn
 from edgessm.clock import Clock, advance
 from edgessm.errors import ExportError
+from edgessm.harness.error import Spread
 from edgessm.harness.stream import Stream
+from edgessm.meaning import Meaning
 from edgessm.models.base import StreamModel
 from edgessm.quant.state import scale_axis
 from edgessm.quant.statistics import EFFECT_EVENTS
@@ -38,7 +40,7 @@ def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
         try:
             with torch.enable_grad(), nn.carry(state):
                 outputs = model(**inputs)
-                projection = torch.stack([_projected(x, random) for x in outputs.values()]).sum()
+                projection = _projected(outputs, model.meaning, random)
             gradients = torch.autograd.grad(projection, list(before.values())) if before else ()
         except (RuntimeError, ExportError):  # a user's module need not be differentiable
             return {}
@@ -49,10 +51,15 @@ def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
     return {name: np.nan_to_num(total / (len(windows) - 1)) for name, total in totals.items()}
 
 
-def _projected(output: Tensor, random: torch.Generator) -> Tensor:
-    """The square of this sum's gradient is, on average, that of the output's relative error."""
-    spread = output.detach().var(dim=(0, 1)).sum().sqrt() + 1e-30
-    return (output * torch.randn(output.shape, generator=random)).sum() / spread
+def _projected(outputs: dict[str, Tensor], meaning: Meaning, random: torch.Generator) -> Tensor:
+    """The square of this sum's gradient is, on average, that of the outputs' relative errors."""
+    total = torch.zeros(())
+    for name in meaning.predictions(outputs):
+        rows = outputs[name].reshape(outputs[name].shape[:2].numel(), -1)
+        variances = Spread(meaning.role(name), rows.detach().numpy()).variances()
+        spreads = torch.tensor(np.sqrt(variances * rows.shape[1]) + 1e-30, dtype=rows.dtype)
+        total = total + (rows * torch.randn(rows.shape, generator=random) / spreads).sum()
+    return total
 
 
 def _windows(model: StreamModel, stream: Stream) -> list[dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""Finds the cheapest parts to give more bits, so that an engine meets its error budget.
+"""Finds the cheapest parts to give more bits, so that an engine meets its budget and is quiet.
 
 One engine that can switch each part between its formats measures what each costs alone. Rounding
 errors are close to independent, so their squares add up; a full run corrects that sum.
@@ -6,19 +6,28 @@ errors are close to independent, so their squares add up; a full run corrects th
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from edgessm.bundle.formats import MatrixFormat
 from edgessm.bundle.manifest import in_any_layer
 from edgessm.export.engine_files import write_native
-from edgessm.harness.stream import Stream
-from edgessm.harness.tracking import Errors, run_chunk, track
+from edgessm.harness.error import Errors
+from edgessm.harness.silence import Silence
+from edgessm.harness.stream import Chunk, Stream
+from edgessm.harness.tracking import run_chunk, track
 from edgessm.quant import Plan, Quantizer
 from edgessm.quant.rewriting import SWITCHES
 from edgessm.runtime import Engine, Session, start
+from edgessm.runtime.engine import Outputs
 
+# Other back ends round ties differently, and other stretches of a stream are a little harder, so
+# the native engine must leave this much of the budget.
+MARGIN = 0.2
+HUM_SHARE = 1 / 3  # of what is allowed, since a hum depends on the scales that a signal leaves
 MOST_PARTS = 64  # beyond this, a part is widened in all layers at once
 PROBE_SHARE = 1 / 16  # of the stream, for measuring one part
 STATE_BYTE_COST = 32  # against a byte of weights, which all streams share
@@ -26,27 +35,76 @@ STATE_BYTE_COST = 32  # against a byte of weights, which all streams share
 Levels = dict[str, int]  # for each group of parts, how many times it is widened
 
 
-def widen(
-    quantizer: Quantizer, plan: Plan, twin: Engine, stream: Stream, target: float, scratch: Path
-) -> Plan:
-    """A plan at least as wide as `plan`, whose error against `twin` is within `target`."""
-    search = _Search(quantizer, plan, twin, stream, scratch)
+class Demand(Protocol):
+    """Each figure is a squared share of what is allowed, so an engine passes if none is over 1."""
+
+    # Whether, if even the widest formats fail it, they are still better than those asked for.
+    is_worth_a_miss: bool
+
+    def shares(self, session: Session) -> np.ndarray: ...
+
+    def probe(self, session: Session) -> np.ndarray:
+        """An estimate of `shares`, to be made for many plans."""
+
+
+class WithinBudget:
+    """An engine must follow `twin` through `stream`."""
+
+    is_worth_a_miss = True
+
+    def __init__(self, twin: Engine, stream: Stream, budget: float) -> None:
+        self.twin, self.stream = twin, stream
+        self.allowed = (budget * (1 - MARGIN)) ** 2
+
+    def shares(self, session: Session) -> np.ndarray:
+        (errors,) = track(self.twin.session(), [session], self.stream, self.twin.manifest)
+        return _bounded(errors.squared() / self.allowed)
+
+    def probe(self, session: Session) -> np.ndarray:
+        errors = Errors(self.twin.manifest, self._start[-1][0].stop)
+        for chunk, expected in self._start:
+            errors.add(run_chunk(session, chunk), expected)
+        return _bounded(errors.squared(with_last_tenth=False) / self.allowed)
+
+    @cached_property
+    def _start(self) -> list[tuple[Chunk, Outputs]]:
+        start = replace(self.stream, length=max(int(self.stream.length * PROBE_SHARE), 32))
+        exact = self.twin.session()
+        return [(chunk, run_chunk(exact, chunk)) for chunk in start.chunks(start.length)]
+
+
+class Quiet:
+    """An engine must add no hum to silence."""
+
+    is_worth_a_miss = False  # bits that were set by name may hum whatever else is widened
+
+    def __init__(self, silence: Silence) -> None:
+        self.silence = silence
+
+    def shares(self, session: Session) -> np.ndarray:
+        added = np.maximum(self.silence.hums(session) - self.silence.float_hums, 0)
+        return _bounded(added / HUM_SHARE**2)
+
+    probe = shares
+
+
+def widen(quantizer: Quantizer, plan: Plan, demand: Demand, scratch: Path) -> Plan:
+    """A plan at least as wide as `plan` that meets the `demand`, if any does."""
+    search = _Search(quantizer, plan, demand, scratch)
+    if not demand.is_worth_a_miss and search.measure(search.top).max() > 1:
+        return plan
     levels = dict.fromkeys(search.groups, 0)
     rounds = 0
-    while search.steps(levels) and (measured := search.measure(levels)).max() > target**2:
-        levels, rounds = search.improve(levels, measured, target**2), rounds + 1
+    while search.steps(levels) and (measured := search.measure(levels)).max() > 1:
+        levels, rounds = search.improve(levels, measured), rounds + 1
     if rounds > 1:  # the short probes misjudged something, so some steps may have been in vain
-        levels = search.trim(levels, target**2)
+        levels = search.trim(levels)
     return search.plan(levels)
 
 
 class _Search:
-    """All errors here are squared, with one entry per output."""
-
-    def __init__(
-        self, quantizer: Quantizer, plan: Plan, twin: Engine, stream: Stream, scratch: Path
-    ) -> None:
-        self.quantizer, self.twin, self.stream = quantizer, twin, stream
+    def __init__(self, quantizer: Quantizer, plan: Plan, demand: Demand, scratch: Path) -> None:
+        self.quantizer, self.demand = quantizer, demand
         self.ladders = {part: quantizer.parts[part].ladder_from(plan[part]) for part in plan}
         # Each part can be switched to its exact format, even if the user has ruled that out.
         self.options = {
@@ -60,10 +118,6 @@ class _Search:
         self.top = {g: max(len(self.ladders[p]) for p in ps) - 1 for g, ps in self.groups.items()}
         manifest = write_native(quantizer.switchable(self.options), "search", scratch)
         self.engine = start(scratch, manifest, "native")
-        probe = replace(stream, length=max(int(stream.length * PROBE_SHARE), 32))
-        self.probe = list(probe.chunks(probe.length))
-        exact = twin.session()
-        self.expected = [run_chunk(exact, chunk) for chunk in self.probe]
         self._alone: dict[tuple[str, int], np.ndarray] = {}
 
     def plan(self, levels: Levels) -> Plan:
@@ -82,28 +136,21 @@ class _Search:
         return session
 
     def measure(self, levels: Levels) -> np.ndarray:
-        runners = [self._session(levels)]
-        (errors,) = track(self.twin.session(), runners, self.stream, self.twin.manifest)
-        return _squared(list(errors.worst().values()))
+        return self.demand.shares(self._session(levels))
 
     def alone(self, group: str, level: int) -> np.ndarray:
+        """The shares that come from one group, with all others exact."""
         if (group, level) not in self._alone:
-            self._alone[group, level] = self._probe(group, level)
+            is_exact = self.plan({group: level}) == self.plan({})
+            shares = np.zeros(1) if is_exact else self.demand.probe(self._session({group: level}))
+            self._alone[group, level] = shares
         return self._alone[group, level]
-
-    def _probe(self, group: str, level: int) -> np.ndarray:
-        if self.plan({group: level}) == self.plan({}):
-            return _squared([0.0])
-        session, errors = self._session({group: level}), Errors(self.twin.manifest.meaning)
-        for chunk, expected in zip(self.probe, self.expected, strict=True):
-            errors.add(run_chunk(session, chunk), expected, late_from=0)
-        return _squared([meter.error for meter in errors.whole.values()])
 
     def steps(self, levels: Levels) -> list[tuple[str, int]]:
         return [(g, at) for g, now in levels.items() for at in range(now + 1, self.top[g] + 1)]
 
-    def improve(self, levels: Levels, measured: np.ndarray, target: float) -> Levels:
-        """Widen what gains the most for its cost until the target should be met."""
+    def improve(self, levels: Levels, measured: np.ndarray) -> Levels:
+        """Widen what gains the most for its cost until the demand should be met."""
 
         def predicted(levels: Levels) -> np.ndarray:
             shares = [self.alone(*pair) for pair in levels.items()]
@@ -112,7 +159,7 @@ class _Search:
         correction = measured / predicted(levels)
 
         def excess(levels: Levels) -> float:
-            return float(np.maximum(predicted(levels) * correction - target, 0).sum())
+            return float(np.maximum(predicted(levels) * correction - 1, 0).sum())
 
         while excess(levels) > 0 and (steps := self.steps(levels)):
             group, level = max(
@@ -125,11 +172,11 @@ class _Search:
             levels = levels | {group: level}
         return levels
 
-    def trim(self, levels: Levels, target: float) -> Levels:
+    def trim(self, levels: Levels) -> Levels:
         """Take back each step that full runs show is not needed, the dearest first."""
         for group in sorted(levels, key=lambda g: self._cost(g, 0) - self._cost(g, levels[g])):
             lower = (levels | {group: level} for level in range(levels[group]))
-            levels = next((x for x in lower if self.measure(x).max() <= target), levels)
+            levels = next((x for x in lower if self.measure(x).max() <= 1), levels)
         return levels
 
     def _cost(self, group: str, level: int) -> float:
@@ -144,5 +191,5 @@ class _Search:
         return cost
 
 
-def _squared(errors: list[float]) -> np.ndarray:
-    return np.minimum(errors, 1e3) ** 2  # an output that is not finite counts as very wrong
+def _bounded(shares: np.ndarray) -> np.ndarray:
+    return np.fmin(shares, 1e12)  # an output that is not finite counts as very wrong
