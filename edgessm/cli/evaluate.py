@@ -18,6 +18,7 @@ _TITLES = {
     "gap_rmse": "gap RMSE",
     "cross_entropy": "cross-entropy",
     "rmse": "RMSE",
+    "standardized_rmse": "RMSE, each column over its spread",
 }
 
 
@@ -56,10 +57,16 @@ def evaluate(
         points=points,
     )
     if as_json:
-        print(quality.model_dump_json(exclude_none=True))
+        print(quality.model_dump_json())
         return
+    figures = quality.model_dump(exclude_none=True)
+    if not quality.unknown_events:
+        figures.pop("unknown_events", None)
+    if by_column := figures.pop("rmse_by_column", None):
+        del figures["rmse"]  # which would only repeat the column with the largest unit
+        figures |= {f"RMSE of {column}": value for column, value in by_column.items()}
     rows = [
         (_TITLES.get(name, name), f"{value:,}" if isinstance(value, int) else f"{value:.6g}")
-        for name, value in quality.model_dump(exclude_none=True).items()
+        for name, value in figures.items()
     ]
     print_table(["", ""], rows)

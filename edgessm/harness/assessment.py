@@ -10,7 +10,7 @@ import numpy as np
 from edgessm.data import Events
 from edgessm.harness import quality
 from edgessm.harness.calibration import Reliability, Rescaling, confidence
-from edgessm.harness.quality import Quadrature
+from edgessm.harness.quality import Quadrature, Scoring
 from edgessm.runtime import Engine, Session
 from edgessm.runtime.rows import Rows, length_of
 from edgessm.signature import Record
@@ -53,8 +53,9 @@ class _Timing(NamedTuple):
 
 def assess(engine: Engine, events: Events) -> Assessment:
     """Each sequence runs in a session of its own, as in `quality.measure`."""
-    sample = quality.first_outputs(engine.session(), engine.signature, events)
-    scores, confidences = _scores(engine, events, quality.window_length(sample))
+    scoring = Scoring.of(engine.signature, engine.manifest.meaning, events)
+    sample = quality.first_outputs(engine.session(), scoring, events)
+    scores, confidences = _scores(engine, scoring, events, quality.window_length(sample))
     timing, not_measured = _timing(engine, events, scores.get("log_likelihood")), {}
     if timing.log_likelihood is not None:
         scores = {"log_likelihood": timing.log_likelihood} | scores
@@ -83,17 +84,18 @@ def assess(engine: Engine, events: Events) -> Assessment:
     )
 
 
-def _scores(engine: Engine, events: Events, length: int) -> tuple[Rows, Rows]:
+def _scores(engine: Engine, scoring: Scoring, events: Events, length: int) -> tuple[Rows, Rows]:
     """A value for each prediction by the name of its figure, and the confidence of accuracies."""
     scores, confidences = defaultdict(list), defaultdict(list)
-    for window in quality.windows(engine.session, engine.signature, events, length):
-        for name, values in quality.window_scores(window, engine.signature).items():
+    for window in quality.windows(engine.session, scoring, events, length):
+        for name, values in quality.window_scores(window, scoring).items():
             if not len(values):
                 continue
             scores[name].append(values.reshape(len(values), -1).mean(axis=1, dtype=np.float64))
-            if output := _LOGITS.get(name):
-                labelled = output == "logits" and "label" in window.now
-                logits = window.outputs[output][-1:] if labelled else window.predictions(output)
+            if role := _LOGITS.get(name):
+                logits = window.predictions(role)
+                if role == "logits" and "label" in window.now:
+                    logits = window.outputs[role][quality.labelled_rows(scoring)]
                 confidences[name].append(confidence(logits))
     return _joined(scores), _joined(confidences)
 
@@ -104,21 +106,26 @@ def _joined(parts: dict[str, list[np.ndarray]]) -> Rows:
 
 def _timing(engine: Engine, events: Events, log_likelihood: np.ndarray | None) -> _Timing:
     """With the engine's own `log_likelihood`, one peek at each event gives the exact integral."""
-    is_point_process = engine.outputs.keys() & {"intensity", "surprise", "time_pred"}
-    if not (is_point_process and engine.signature.timing and len(events.gaps())):
+    meaning = engine.manifest.meaning
+    if not (meaning.task == "point-process" and engine.signature.timing and len(events.gaps())):
         return _Timing()
-    if "intensity" not in engine.manifest.outputs.get("peek", ()):
+    if "intensity" not in meaning.by_role(engine.manifest.outputs.get("peek", {})):
         return _Timing(why_not=_NO_PEEK)
     if log_likelihood is not None:
         at_events = [
-            quality.log_intensity(session.peek(gap)["intensity"], kind)
+            quality.log_intensity(meaning.by_role(session.peek(gap))["intensity"], kind)
             for session, gap, kind in _before_each(engine, events)
         ]
         return _Timing(log_likelihood, at_events - log_likelihood)
-    if engine.manifest.family in ("mhp", "amhp"):
+    if not meaning.causal_intensity:
         return _Timing(why_not=_UNTRAINED)
     rule = Quadrature.named()
-    terms = np.array([quality.look_ahead(*ahead, rule) for ahead in _before_each(engine, events)])
+    terms = np.array(
+        [
+            quality.look_ahead(session, meaning, gap, kind, rule)
+            for session, gap, kind in _before_each(engine, events)
+        ]
+    )
     return _Timing(terms[:, 0] - terms[:, 1], terms[:, 1])
 
 
@@ -142,7 +149,7 @@ def _circumstances(events: Events, predictions: int) -> tuple[np.ndarray, np.nda
     gaps = events.gaps() if events.columns.keys() & {"time", "gap"} else np.empty(0)
     if predictions < len(events):
         return seen[seen > 0], gaps if len(gaps) else None
-    firsts = events.bounds[:-1] - np.arange(len(lengths))  # a target `y` is scored there too
+    firsts = events.bounds[:-1] - np.arange(len(lengths))  # a `y` or a label is scored there too
     return seen + 1, np.insert(gaps, firsts, np.nan) if len(gaps) else None
 
 

@@ -6,11 +6,9 @@ import numpy as np
 
 from edgessm.bundle import Manifest
 from edgessm.harness.lockstep import Side, Stride
-from edgessm.harness.quality import Window, figure, window_scores
+from edgessm.harness.quality import Scoring, Window, figure, window_scores
 from edgessm.runtime.rows import Rows
 from edgessm.signature import Record
-
-CHOICES = ("type_logits", "logits")
 
 
 class Score(Record):
@@ -47,11 +45,12 @@ def event_scores(stride: Stride, side: Side, manifest: Manifest) -> Rows:
         name: np.concatenate([x[1:], after.columns[name][:1]]) if after else x[1:]
         for name, x in chunk.columns.items()
     }
-    outputs = {name: x for name, x in side.outputs.items() if _foretells(name, manifest)}
+    meaning = manifest.meaning
+    outputs = meaning.by_role({n: x for n, x in side.outputs.items() if _foretells(n, manifest)})
     opens = chunk.afresh or chunk.start == 0
     window = Window(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
-    scores = window_scores(window, manifest.signature)
-    for name in CHOICES:
+    scores = window_scores(window, Scoring(manifest.signature, meaning))
+    for name in meaning.having("type_logits", "logits"):
         if name in side.outputs:
             choices = (x.outputs[name].argmax(-1) for x in (side, stride.twin))
             scores["agreement"] = np.equal(*choices)
@@ -61,8 +60,9 @@ def event_scores(stride: Stride, side: Side, manifest: Manifest) -> Rows:
 def _foretells(output: str, manifest: Manifest) -> bool:
     """Whether an output is about the stream's own events, rather than a label or a target."""
     signature, shape = manifest.signature, manifest.outputs["step"].get(output)
-    if output == "logits":
+    role = manifest.meaning.role(output)
+    if role == "logits":
         return not signature.classes and shape == (signature.ids and signature.ids.count,)
-    if output == "y":
+    if role in ("y", "targets"):
         return shape == (signature.features and signature.features.count,)
     return True

@@ -21,6 +21,7 @@ class Column(NamedTuple):
 QUALITY = {
     "log_likelihood": Column("log-likelihood", ".4f"),
     "cross_entropy": Column("cross-entropy", ".4f"),
+    "standardized_rmse": Column("standardized RMSE", ".4f"),
     "rmse": Column("RMSE", "#.4g"),
     "type_accuracy": Column("type accuracy, %", ".2f", 100),
     "accuracy": Column("accuracy, %", ".2f", 100),

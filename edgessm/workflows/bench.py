@@ -147,7 +147,7 @@ def processor_of(backend: str) -> Processor:
 
 
 def _correct_per_event(engine: Engine, backend: str, events: Events | None) -> float | None:
-    """A classifier predicts once a sequence; other models predict all but its first event."""
+    """A classifier predicts once a sequence, a tagger always, others at all but its start."""
     if events is None:
         return None
     try:
@@ -157,4 +157,6 @@ def _correct_per_event(engine: Engine, backend: str, events: Events | None) -> f
     accuracy = quality.accuracy if quality.type_accuracy is None else quality.type_accuracy
     classifies = quality.type_accuracy is None and "label" in events.columns
     predictions = quality.sequences if classifies else quality.events - quality.sequences
+    if classifies and (engine.manifest.meaning.task == "tagger" or events.has_event_labels()):
+        predictions = quality.events
     return None if accuracy is None else accuracy * predictions / quality.events

@@ -15,6 +15,7 @@ from edgessm.data.events import distinct
 from edgessm.data.table import listed
 from edgessm.errors import DataError, EdgessmError
 from edgessm.harness.quality import Quadrature, Quality, Session, measure
+from edgessm.meaning import Meaning
 from edgessm.signature import Signature
 from edgessm.targets.packages import naming_missing_packages
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 class _Subject(NamedTuple):
     new_session: Callable[[], Session]
     signature: Signature
+    meaning: Meaning
 
 
 @naming_missing_packages()
@@ -53,13 +55,13 @@ def evaluate(
                 "a bundle's settings and weights are fixed. Pass them when you export it."
             )
         engine = edgessm.load(model, backend=backend)
-        subject = _Subject(engine.session, engine.signature)
+        subject = _Subject(engine.session, engine.signature, engine.manifest.meaning)
     else:
         subject = _load_model(model, settings=settings, prefix=prefix, weights=weights)
     if not isinstance(events, Events):
         events = _read(events, (columns or Columns()).defaulting_to(subject.signature), split)
     events = number_classes(fit_to(events, subject.signature), subject.signature.classes)
-    return measure(subject.new_session, subject.signature, events, quadrature)
+    return measure(*subject, events, quadrature)
 
 
 def _load_model(source: "Model", **options: Any) -> _Subject:
@@ -67,7 +69,7 @@ def _load_model(source: "Model", **options: Any) -> _Subject:
     from edgessm.workflows.sources import load_source
 
     model = load_source(source, data=None, columns=None, **options)[0].model
-    return _Subject(lambda: ModelSession(model), model.signature)
+    return _Subject(lambda: ModelSession(model), model.signature, model.meaning)
 
 
 def _read(path: str | PathLike[str], columns: Columns, split: str | None) -> Events:

@@ -7,6 +7,7 @@ from edgessm.data import Events
 from edgessm.errors import DataError, EdgessmError
 from edgessm.harness import quality
 from edgessm.harness.quality import Quadrature, measure
+from edgessm.meaning import Meaning
 from edgessm.signature import Ids, Signature, Timing
 
 SIGNATURE = Signature(ids=Ids(name="type", count=2), timing=Timing())
@@ -24,6 +25,8 @@ class Repeater:
     def run(self, type, time):
         logits, column = np.log(np.eye(2)[type] / 2 + 0.25), np.ones((len(type), 1))
         outputs = {"type_logits": logits, "logits": logits, "time_pred": column, "y": column}
+        if "targets" in self.names:
+            return {"y": column * [1000, 0]}
         outputs |= {"surprise": time, "intensity": column * (BASE + JUMP)}
         return {name: outputs[name] for name in self.names}
 
@@ -34,7 +37,9 @@ class Repeater:
 def score(*names, quadrature=None, bounds=(0, 4, 6, 7), class_labels=None, **targets):
     columns = {"type": TYPES, "time": TIMES} | targets
     events = Events(columns, np.array(bounds), "a log", class_labels=class_labels)
-    return measure(lambda: Repeater(*names), SIGNATURE, events, quadrature)
+    return measure(
+        lambda: Repeater(*names), SIGNATURE, Meaning.by_convention(SIGNATURE), events, quadrature
+    )
 
 
 @pytest.mark.parametrize("window_values", [1, 12, 1000])
@@ -65,6 +70,17 @@ def test_logits_score_the_next_token_or_the_class_at_the_end():
     assert tokens.accuracy == 0.5
     assert tokens.cross_entropy == pytest.approx(-np.log([0.75, 0.25]).mean())
     assert score("logits", label=np.array([1, 1, 1, 1, 0, 0, 1])).accuracy == pytest.approx(2 / 3)
+
+
+def test_labels_that_change_within_a_sequence_are_scored_at_each_event():
+    assert score("logits", label=np.array([0, 1, 1, 1, 1, 0, 1])).accuracy == pytest.approx(5 / 7)
+
+
+def test_each_column_of_a_forecast_is_scored_on_its_own_scale():
+    y = (np.arange(7.0)[:, None] - 3) * [1, 1e-3] + [1000, 4e-3]  # spreads of 2 and 0.002
+    result = score("targets", y=y)
+    assert result.rmse_by_column == pytest.approx({"y0": 2, "y1": np.hypot(2e-3, 4e-3)})
+    assert result.standardized_rmse == pytest.approx(np.sqrt((1 + 5) / 2))
 
 
 def test_a_forecast_is_of_y_or_else_of_the_next_x():

@@ -11,7 +11,8 @@ from edgessm.bundle import Manifest, resembles_bundle
 from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
 from edgessm.data.splitting import complete
 from edgessm.errors import DataError, EdgessmError
-from edgessm.harness.quality import Session, first_outputs
+from edgessm.harness.quality import Scoring, Session, first_outputs
+from edgessm.meaning import Meaning
 from edgessm.runtime import load
 from edgessm.runtime.rows import Rows
 from edgessm.signature import FileOptions, Origin, Signature
@@ -33,6 +34,7 @@ class Source:
     path: str
     family: str
     signature: Signature
+    meaning: Meaning
     origin: Origin | None
     digest: str  # of what it computes
     manifest: Manifest | None  # if it is a bundle
@@ -79,7 +81,8 @@ def enter(path: str, name: str | None, read: Callable[[FileOptions], Parts]) -> 
     try:
         calibration, scored = (_portable(fit_to(x, signature)) for x in parts)
         scored = number_classes(scored, signature.classes)
-        task = _task(first_outputs(session, signature, scored), scored)
+        scoring = Scoring.of(signature, source.meaning, scored)
+        task = _task(first_outputs(session, scoring, scored), scoring, scored)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     return Entrant(**vars(source), given_name=name, task=task, parts=Parts(calibration, scored))
@@ -94,7 +97,7 @@ def _portable(events: Events) -> Events:
 def _bundle(path: str) -> tuple[Source, Session]:
     engine, files = load(path), {"bundle": Sent(Path(path))}
     manifest, origin = engine.manifest, read_note(Path(path, ORIGIN), Origin)
-    facts = manifest.family, manifest.signature, origin, manifest.fingerprint
+    facts = manifest.family, manifest.signature, manifest.meaning, origin, manifest.fingerprint
     return Source(path, *facts, manifest, files), engine.session()
 
 
@@ -107,13 +110,16 @@ def _model(path: str) -> tuple[Source, Session]:
     loaded, _ = load_source(path, None, None, None, None)
     model, files = loaded.model, model_files(path, {"settings": None, "weights": None})
     digest = f"{loaded.family} {loaded.settings} {model_digest(model, files['model'])}"
-    facts = loaded.family, model.signature, origin_of(model), digest
+    facts = loaded.family, model.signature, model.meaning, origin_of(model), digest
     return Source(path, *facts, None, files), ModelSession(model)
 
 
-def _task(outputs: Rows, events: Events) -> str:
-    if outputs.keys() & {"intensity", "surprise", "type_logits", "time_pred"}:
-        return "point-process"
-    if "logits" in outputs:
-        return "classifier" if "label" in events.columns else "tokens"
-    return "forecaster"
+def _task(outputs: Rows, scoring: Scoring, events: Events) -> str:
+    """Whether logits are of a sequence, an event or the next token is for the events to say."""
+    shapes = {name: x.shape[1:] for name, x in outputs.items()}
+    task = scoring.meaning.settled(shapes, scoring.signature).task or "forecaster"
+    if task in ("point-process", "forecaster"):
+        return task
+    if "label" not in events.columns:
+        return "tokens"
+    return "tagger" if scoring.labels_each_event else "classifier"

@@ -57,7 +57,7 @@ def _targets(entrant: Entrant) -> np.ndarray:
     events, ids = entrant.parts.scored, entrant.signature.ids
     if entrant.task == "forecaster":
         return events.columns.get("y", events.columns.get("x", np.empty(0)))
-    column = "label" if entrant.task == "classifier" else ids and ids.name
+    column = "label" if entrant.task in ("classifier", "tagger") else ids and ids.name
     classes = events.columns[column] if column else np.zeros(len(events))
     _, firsts, codes = np.unique(classes, return_index=True, return_inverse=True)
     return firsts[codes]

@@ -14,6 +14,7 @@ from edgessm.units import BYTES, JOULES, MICROSECONDS, Units
 METRICS = {
     "log_likelihood": 1,
     "cross_entropy": -1,
+    "standardized_rmse": -1,
     "rmse": -1,
     "type_accuracy": 1,
     "accuracy": 1,
