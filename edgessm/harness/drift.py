@@ -25,7 +25,7 @@ EXPLODED = 1e19  # float32 cannot hold the square of much more
 
 
 class StateDrift(Record):
-    error: float  # as a share of the twin's RMS
+    error: float | None  # as a share of the twin's RMS
     norm: float  # RMS
     twin_norm: float
 
@@ -48,6 +48,13 @@ class Span(Record):
     @property
     def error(self) -> float:
         return max(self.errors.values())
+
+    def uncompared(self) -> "Span":
+        """What is left if the engine was its own reference: the sizes of its states."""
+        states = {name: x.model_copy(update={"error": None}) for name, x in self.states.items()}
+        return Span(
+            start=self.start, stop=self.stop, errors={}, states=states, phases={}, quality={}
+        )
 
 
 def bin_edges(length: int) -> list[int]:

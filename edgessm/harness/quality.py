@@ -162,8 +162,8 @@ def _target_names(events: Events) -> Sequence[str]:
     """As the file has them, where it has one for each column."""
     column = _target_column(events)
     count = events.columns[column].shape[-1]
-    names = events.table.roles.get("y") if events.table else None
-    names = names if column == "y" else events.feature_labels
+    roles = events.table.roles if events.table else {}
+    names = roles.get("y") if column == "y" else events.feature_labels
     return names if names and len(names) == count else [f"{column}{at}" for at in range(count)]
 
 

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 from edgessm.harness.drift import SLIP_EVENTS
 from edgessm.report.console import print_table, say
-from edgessm.report.tables import NO_SUMMARY_NOTE, NOT_MEASURED, Table, percent, short_count
+from edgessm.report.tables import (
+    NO_SUMMARY_NOTE,
+    NOT_MEASURED,
+    Table,
+    detail_lines,
+    percent,
+    short_count,
+)
 
 if TYPE_CHECKING:
     from edgessm.workflows.drift import Drift
@@ -37,7 +44,9 @@ def print_drift(result: "Drift", in_full: bool = True) -> None:
         if table.rows and not _is_trivial(result):
             say("")
             print_table(*table)
-    if in_full and result.whole.phases and not _is_trivial(result):
+    for line in detail_lines(result.details):
+        say(line)
+    if in_full and result.whole.phases:
         say(PHASE_NOTE)
     say(f"\n{VERDICTS[result.passed]}: {verdict_line(result)}")
 
@@ -79,7 +88,7 @@ def verdict_line(result: "Drift") -> str:
 
 
 def _is_trivial(result: "Drift") -> bool:
-    return result.reference == result.backend
+    return result.error is None
 
 
 def budget_text(result: "Drift") -> str:
@@ -89,7 +98,10 @@ def budget_text(result: "Drift") -> str:
 
 def output_table(result: "Drift") -> Table:
     late = result.last_tenth.errors
-    rows = [[name, share(x), share(late[name])] for name, x in result.whole.errors.items()]
+    rows = [
+        [result.details[name].part_of(name), share(x), share(late[name])]
+        for name, x in result.whole.errors.items()
+    ]
     return Table(["error of", "whole session", "last tenth"], rows)
 
 

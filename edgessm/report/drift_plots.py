@@ -28,7 +28,9 @@ def _curve(result: Drift, colour: str, value: Callable[[Span], float | None]) ->
 
 def shared_plots(results: Sequence[Drift]) -> Iterator[Plot]:
     """With one curve for each bundle."""
-    coloured = list(zip(results, colours(len(results)), strict=True))
+    coloured = [x for x in zip(results, colours(len(results)), strict=True) if x[0].whole.errors]
+    if not coloured:
+        return
     curves = [_curve(result, colour, lambda span: span.error) for result, colour in coloured]
     errors = Plot(
         "Output error, early",
@@ -66,13 +68,15 @@ def own_plots(result: Drift) -> Iterator[Plot]:
     """Of one bundle, with one curve for each output or layer."""
     whole = result.whole
     caption = "Against the spread of the session so far."
-    yield _by_name(result, "errors", "Error of each output", caption, lambda x: x, _percent)
-    if whole.states:
+    if whole.errors:
+        yield _by_name(result, "errors", "Error of each output", caption, lambda x: x, _percent)
+    if whole.errors and whole.states:
         caption = "Dashed: the export's prediction for its horizon, from rounding alone."
         plot = _by_name(result, "states", "State error", caption, lambda x: x.error, _percent)
         predicted = predictions(result, "share")
         levels = [_level(result, c, predicted[n]) for n, c in plot.legend if n in predicted]
         yield replace(plot, curves=[*plot.curves, *levels])
+    if whole.states:
         caption = "RMS. Dashed: the twin's."
         yield _overlaid(
             _by_name(result, "states", "State norm", caption, lambda x: x.norm),

@@ -103,9 +103,11 @@ class Build:
         return self.events is not None and not self.asked.is_exact
 
     def _divided(self) -> Division | None:
-        if self.stream and self._fits_real_events:
+        if self.stream is None:
+            return None
+        if self._fits_real_events:
             return divide(self.stream)
-        return self.stream and Division(self.stream, self.stream, held_out=False)
+        return Division(self.stream, self.stream, held_out=False)
 
     def _calibration_facts(self, division: Division) -> dict[str, object]:
         facts = {

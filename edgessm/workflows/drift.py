@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from edgessm.bundle import open_bundle
-from edgessm.bundle.manifest import Manifest, Outlook
+from edgessm.bundle.manifest import Manifest, Outlook, OutputDetail
 from edgessm.data import Columns, Events
 from edgessm.errors import EdgessmError
 from edgessm.harness.drift import DriftMeter, Span
@@ -33,13 +33,13 @@ class Drift(Record):
     """Errors are fractions, of the worst output. In JSON, one that is not finite is null."""
 
     events: int
-    error: float
-    error_last_tenth: float
+    error: float | None  # None: an engine was its own reference, so nothing was compared
+    error_last_tenth: float | None
     state_bytes: int
     passed: bool | None  # None: no verdict
     finite: bool
     first_break: int | None  # counting from 0
-    rising: bool | None  # None: the session is too short to tell
+    rising: bool | None  # None: not compared, or the session is too short to tell
     budget: float
     budget_source: BudgetSource
 
@@ -61,6 +61,7 @@ class Drift(Record):
     seed: int
     resets: bool  # whether each sequence started from a fresh state
 
+    details: dict[str, OutputDetail]  # by output
     whole: Span
     last_tenth: Span
     bins: tuple[Span, ...]
@@ -114,15 +115,17 @@ def drift(
     whole, last_tenth = meter.whole(), meter.last_tenth()
     over_budget = max(whole.error, last_tenth.error) > budget
     broke_at = first_break(meter.overruns.values(), over_budget, last_tenth)
+    compared, finite = twin is not engine, math.isfinite(whole.error)
+    spans = [x if compared else x.uncompared() for x in (whole, last_tenth, *meter.bins)]
     return Drift(
         events=events,
-        error=whole.error,
-        error_last_tenth=last_tenth.error,
+        error=whole.error if compared else None,
+        error_last_tenth=last_tenth.error if compared else None,
         state_bytes=engine.state_bytes,
-        passed=False if broke_at is not None else representative or None,
-        finite=math.isfinite(whole.error),
+        passed=False if broke_at is not None else (compared and representative) or None,
+        finite=finite,
         first_break=broke_at,
-        rising=is_rising(meter.bins),
+        rising=is_rising(meter.bins) if compared else None,
         budget=budget,
         budget_source=budget_source,
         bundle=str(Path(bundle)),
@@ -141,9 +144,10 @@ def drift(
         resample=resample,
         seed=seed,
         resets=bool(len(stream.resets)),
-        whole=whole,
-        last_tenth=last_tenth,
-        bins=tuple(meter.bins),
+        details=meter.details() if compared else {},
+        whole=spans[0],
+        last_tenth=spans[1],
+        bins=tuple(spans[2:]),
         outlook=manifest.outlook,
     )
 
