@@ -20,7 +20,7 @@ from edgessm.signature import Signature
 from edgessm.targets.compiler import build_library, library_name
 
 _DECLARATIONS = """
-typedef struct {{ const void *weights; int path; }} model;
+typedef struct {{ const void *weights; int path; void *workspace; }} model;
 typedef struct {{ {event} }} event;
 int {name}_init(model *, const void *, size_t);
 const char *{name}_path(const model *);
