@@ -37,6 +37,7 @@ void {name}_decode(const model *, const void *, void *);
 int {name}_peek(const model *, const void *, double, void *);
 """
 _ID, _FEATURES, _TIME = 1, 2, 4  # their sum tells which inputs a call gave
+STATE_NOT_FINITE = 8  # in the header's enum of statuses
 
 
 class NativeEngine(Engine):
@@ -139,8 +140,13 @@ class NativeSession(Session):
                 event.type, given = index(type), _ID
             if token is not None:
                 event.token, given = index(token), _ID
-            if x is not None and len(x) == self._features and not hasattr(x, "keys"):
-                self._x[:] = x
+            if x is not None and len(x) == self._features:
+                if x.__class__ is list:
+                    event.x = x  # cffi takes only numbers, where NumPy would parse text
+                elif x.__class__ is np.ndarray and x.dtype.kind in "fiub":
+                    self._x[...] = x
+                else:
+                    self._x[...] = _unnamed_numbers(x)
                 given += _FEATURES
             if time is not None:
                 if not time < self._time_limits[time.__class__]:
@@ -150,9 +156,12 @@ class NativeSession(Session):
             if gap is not None:
                 event.time, event.time_is_gap = gap + 0.0, 1
                 given += _TIME
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
             given = 0
-        if given != self._needed or others or self._step():
+        status = self._step() if given == self._needed and not others else None
+        if status != 0:
+            if status == STATE_NOT_FINITE:  # the state may have moved, so there is no second try
+                raise StateError
             outputs = super().step(type=type, token=token, x=x, time=time, gap=gap, **others)
             if time is not None:
                 self._time_limits.admit(time)
@@ -182,6 +191,13 @@ class NativeSession(Session):
         self._mend()
         if self.engine.function("peek")(*self._stream, gap, self.engine.pointer(row)):
             raise StateError
+
+
+def _unnamed_numbers(x: Any) -> np.ndarray:
+    """A tuple or a tensor as an array. Text, and features that have names, raise TypeError."""
+    if hasattr(x, "keys") or (array := np.asarray(x)).dtype.kind not in "fiub":
+        raise TypeError
+    return array
 
 
 class NativeStreams(Streams):

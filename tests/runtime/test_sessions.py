@@ -8,7 +8,8 @@ import pytest
 
 import edgessm
 from edgessm.data import simulate
-from edgessm.errors import BundleError, EventError
+from edgessm.errors import BundleError, EventError, StateError
+from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.models.streaming import ModelSession
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, point_process
@@ -138,8 +139,30 @@ def test_bad_features_are_refused(tmp_path):
         for x in ([1, np.nan, 1], [1, 1, -np.inf], np.array([1e39, 0, 0]), [1], 1.0, [[1, 2, 3]]):
             with pytest.raises(EventError):
                 session.step(x=x)
+        for x in ("123", b"123", ["1", "2", "3"], ("1", "2", "3"), np.array(["1", "2", "3"])):
+            with pytest.raises(EventError):
+                session.step(x=x)
+        with pytest.raises(EventError, match="must hold numbers"):
+            session.step(x=np.array([1, 2, 3j]))
+        for x in ((1, 2, 4), np.array([1, 2, 4]), [np.float32(1), 2.0, 4]):
+            assert session.step(x=x)["y"] == 7
         with pytest.raises(EventError, match="no peek"):
             session.peek(1.0)
+
+
+def test_a_step_that_fails_is_not_taken_twice(tmp_path):
+    steps, value = (Slot(name, "recurrent", np.ones(1, np.float32)) for name in ("steps", "value"))
+
+    def step(x):
+        new = value.read() * value.read() * x
+        return {"steps": steps.read() + 1, "value": new, "y": new + steps.read()}
+
+    for engine in engines_of(graph_of(step, 1, [steps, value]), tmp_path):
+        session = engine.session()
+        session.field("value").view(np.float32)[:] = 1e30
+        with pytest.raises(StateError):
+            session.step(x=[1.0])
+        assert session.field("steps").view(np.float32) == 2
 
 
 def test_only_a_whole_session_of_this_model_resumes(engine, tmp_path):
