@@ -13,6 +13,7 @@ _OPTIONS = {
     "x_columns": options.XColumns,
     "key": options.Key,
     "time_format": options.TimeFormat,
+    "year": options.Year,
     "time_scale": options.TimeScale,
     "decimal": options.Decimal,
     "encoding": options.Encoding,

@@ -1,6 +1,7 @@
 """What the user says about a file: which columns play which part, and how values are written."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,12 +35,15 @@ class Columns:
     encoding: str | None = None
     ignored: frozenset[str] = frozenset()  # roles to leave unread
     remembered: FileOptions = field(default_factory=FileOptions)  # stand in for those not given
+    year: int | str | None = None  # of the first row, for dates that have none; or "now"
 
     def __post_init__(self) -> None:
         if len(self.given("time")) > 2:
             raise DataError("give --time-column once, or twice for a date and a time of day.")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"--decimal {self.decimal}: pass '.' or ','.")
+        if self.year is not None and not re.fullmatch(r"[1-9]\d{3}|now", str(self.year)):
+            raise DataError(f"--year {self.year}: pass a year of four digits, or now.")
         if self.time_scale is not None and not 0 < self.time_scale < math.inf:
             raise DataError(f"--time-scale {self.time_scale}: pass a positive number.")
 

@@ -11,7 +11,8 @@ MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", 
 MONTH = rf"({'|'.join(MONTHS)})[A-Z]*\.?"
 MONTH_NUMBERS = {f"-{name}-": f"-{number}-" for number, name in enumerate(MONTHS, 1)}
 REWRITES = {  # in this order, on capitals
-    r"^(\d{4})(\d\d)(\d\d)T": "$1-$2-$3 ",  # 20240503T130001
+    r"^(\d{4})(\d\d)(\d\d)(?:T|[ -](\d\d?:))": "$1-$2-$3 $4",  # 20240503T130001
+    r"^(\d{4}-\d\d-\d\d)-(\d\d)[.:](\d\d)[.:](\d\d)": "$1 $2:$3:$4",  # as Db2 writes them
     r"^(\d{4}) ?[년年] ?(\d+) ?[월月] ?(\d+) ?[일日]": "$1-$2-$3 ",
     r"^(\d{4})\. ?(\d+)\. ?(\d+)\.?([\s(]|$)": "$1-$2-$3$4",  # 2024. 5. 3.
     r" ?\([월화수목금토일]\)| [월화수목금토일]요일|\[[A-Z/_]+\]$": " ",  # a weekday, a zone's name
@@ -25,9 +26,14 @@ REWRITES = {  # in this order, on capitals
     r" ?(UTC|GMT)$": "Z",
     r" ?(KST|JST)$": "+09:00",  # the names of most other zones have several meanings
 }
+DAY = r"(\d\d?)(?:ST|ND|RD|TH|\.)?"
 NAMED_MONTHS = {
-    rf"^(?:[A-Z]+, )?(\d\d?)[ /-]{MONTH}[ /-](\d{{4}})[:,]?": "$3-$2-$1 ",
-    rf"^(?:[A-Z]+, )?{MONTH} (\d\d?),? (\d{{4}}),?": "$3-$1-$2 ",
+    r"^\[(.*)\]$": "$1",
+    r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*[.,]? +| \([A-Z ]+\)$": "",  # a weekday, a zone's name
+    rf"^{DAY}[ /-]?{MONTH}[ /-]?(\d{{4}})(?:[:,]| AT)?": "$3-$2-$1 ",
+    rf"^{MONTH}[ /-]+{DAY},?[ /-](\d{{4}})(?:,| AT)?": "$3-$1-$2 ",
+    rf"^{MONTH} +{DAY} (\d\d?:\d\d.*?) (\d{{4}})\b": "$4-$1-$2 $3",  # C's ctime, and `date`
+    rf"^(\d{{4}})[ /-]{MONTH}[ /-]+{DAY}": "$1-$2-$3",
 }
 TWELVE_HOURS = r"^(?<day>\S+ )(?<hour>1[0-2]|0?[1-9])(?<rest>:[\d:.]+) ?(?<half>[AP])M(?<zone>.*)$"
 

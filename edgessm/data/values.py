@@ -14,6 +14,7 @@ from edgessm.errors import DataError
 MAX_ID = 2**24  # a larger integer is a name, such as a serial number, and not an index
 # Data frames write the id 3 as 3.0, NumPy as 3.000e+00, and spreadsheets as 3E+00.
 ID_AS_FLOAT = re.compile(r"-?(\d{1,15}[.,]0|\d\.\d+[eE]\+?0\d|\d[eE]\+0\d)")
+BRACKETS = "()[] "  # around the times of candump and dmesg
 NUMBER = r"^[+-]?(?:\d*\.?\d*|[\d.,]*,[\d.,]*)(?:[eE][+-]?\d+)?$"
 
 
@@ -82,6 +83,8 @@ def _with_decimal_point(table: Table, name: str) -> pl.Series:
 
 def _normalized(table: Table, name: str, decimal: str | None) -> pl.Series:
     words = text(table, name)
+    if name in table.roles.get("time", ()) and words.head(1).str.contains(r"^[(\[]").any():
+        words = words.str.strip_chars(BRACKETS)
     marked = {mark: words.str.contains(mark, literal=True) for mark in ".,"}
     if decimal:
         thousands = "," if decimal == "." else "."

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from edgessm.data.config_file import read_config
+from edgessm.data.formats import kinds
 from edgessm.data.formats.pickle_size import OversizedPickle
 from edgessm.errors import CheckpointError
 from edgessm.importers.bounds import check_keys, check_model_bytes, check_tensors, check_torch_file
@@ -22,6 +23,17 @@ from edgessm.importers.bounds import check_keys, check_model_bytes, check_tensor
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
 WRAPPER_MODULES = ("module", "_orig_mod")  # added by DataParallel and by torch.compile
 FOLDER_FLAG = 0x10  # on a member of an archive; torch then leaves its tensor unfilled
+
+_FROM_SOURCE = (
+    ", which edgessm does not read. Export the torch module that it was made from: "
+    "`edgessm export my_file.py:build`, with `--weights FILE` for its state_dict()."
+)
+OTHER_REMEDY = ", not a PyTorch checkpoint or a safetensors file."
+REMEDIES = {
+    kinds.LFS_POINTER: ". Fetch it with `git lfs pull`.",
+    **dict.fromkeys([kinds.ONNX, kinds.TORCHSCRIPT, kinds.TORCH_EXPORT], _FROM_SOURCE),
+    **dict.fromkeys(kinds.ARCHIVES, f"{OTHER_REMEDY} Unpack it, and name the file inside."),
+}
 
 _numpy_scalar = np.float64().__reduce__()[0]
 # What training scripts save beside the weights: their arguments, paths and the last loss.
@@ -106,11 +118,12 @@ def _tensors_of(mapping: Mapping[Any, Any]) -> dict[str, Tensor]:
 
 def _read_file(path: Path) -> object:
     with path.open("rb") as file:
-        start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{path.name} is a Git LFS pointer. Fetch it with `git lfs pull`.")
+        start, kind = file.read(32), kinds.kind_of(file)
+    is_safetensors = start[8:9] == b"{" and start[4:8] == bytes(4)
+    if kind and kind != kinds.CHECKPOINT and not is_safetensors:
+        raise CheckpointError(f"{path.name} is {kind}{REMEDIES.get(kind, OTHER_REMEDY)}")
     try:
-        if start[8:9] == b"{":
+        if is_safetensors:
             return safetensors.torch.load_file(path)
         check_torch_file(path)
         with torch.serialization.safe_globals(PLAIN_TYPES), warnings.catch_warnings():

@@ -7,15 +7,16 @@ import numpy as np
 import polars as pl
 
 from edgessm.data import Columns
-from edgessm.data.formats.delimited import MAX_TITLE_LINES
+from edgessm.data.formats.header import MAX_TITLE_LINES
 from edgessm.data.keys import check_key
-from edgessm.data.table import Table, listed, plain
+from edgessm.data.table import Table, listed
 from edgessm.errors import DataError, EventError
 from edgessm.live.batch import Batch, LineTable
 from edgessm.live.lines import Lines
 from edgessm.live.records import FILLER, Fields, Header, decode, frame_of, header_of, json_fields
 from edgessm.runtime.inputs import check_values
 from edgessm.signature import Signature
+from edgessm.units import plain
 
 Refuse = Callable[[int, str], object]  # takes a line's number and the reason
 Numbered = list[tuple[int, Fields]]
@@ -101,7 +102,7 @@ class Reader:
         text, header = decode(line, self._options), self.header
         if header is None or (number == 1 and header.separator and self._is_header(text)):
             self._start(header := header_of(text, self._options))
-            if header.separator:
+            if header.separator and header.is_written:
                 return None
         fields = header.fields(text)
         is_header = header.separator and fields.get(self._used[0]) == self._used[0]

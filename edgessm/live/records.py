@@ -8,7 +8,8 @@ from typing import Any
 import polars as pl
 
 from edgessm.data import Columns
-from edgessm.data.formats.delimited import distinct_names, find_header
+from edgessm.data.formats.delimited import fitted
+from edgessm.data.formats.header import SPACES, distinct_names, find_layout, uncommented
 from edgessm.errors import DataError
 from edgessm.live.lines import MAX_LINE_BYTES
 from edgessm.signature import Record
@@ -26,24 +27,24 @@ class Header(Record):
 
     names: tuple[str, ...]
     separator: str | None = None  # None: JSON
+    is_written: bool = True  # False where the columns go by position
 
     def fields(self, text: str) -> Fields:
         if self.separator is None:
             return json_fields(text)
         cells = _cells(text, self.separator)
-        if len(cells) > len(self.names):
-            raise DataError(
-                f"{len(cells)} fields, but the header has {len(self.names)}. "
-                "Put double quotes around values that contain the separator."
-            )
+        if self.is_written and len(cells) != len(self.names):
+            cells = fitted(cells, len(self.names), self.separator)
         return dict(zip(self.names, cells, strict=False))
 
 
 def header_of(text: str, options: Columns) -> Header:
     if text.lstrip().startswith("{"):
         return Header(names=tuple(json_fields(text)))
-    _, separator = find_header([text], options)
-    return Header(names=tuple(distinct_names(_cells(text, separator))), separator=separator)
+    _, separator, is_written = find_layout([text], options, "the stream")
+    cells = _cells(uncommented(text), separator)
+    names = distinct_names(cells if is_written else [""] * len(cells))
+    return Header(names=tuple(names), separator=separator, is_written=is_written)
 
 
 def decode(line: bytes, options: Columns) -> str:
@@ -80,6 +81,8 @@ def frame_of(records: list[Fields], names: list[str]) -> pl.DataFrame:
 
 
 def _cells(text: str, separator: str) -> list[str]:
+    if separator == SPACES:
+        text = text.replace("\t", " ").strip()
     if not _NEEDS_PARSING(text):  # several times faster
         return text.split(separator)
     try:

@@ -6,6 +6,7 @@ import json
 import pickle
 import struct
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -64,6 +65,16 @@ def filled_from_the_top():
     return lists + b"".join(b"h%c(h%ch%ce" % (n, n + 1, n + 1) for n in range(40))
 
 
+class Call:
+    """Is pickled as a call."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
 TUPLE_AS_KEY = b"})" + b"q\x00h\x00\x86" * 60 + b"K\x01s"  # hashing it would take 2**60 steps
 DEEP_KEY = b"})" + b"\x85" * 500_000 + b"K\x01s"  # hashing it would overflow the C stack
 ENCODE = b"c_codecs\nencode\nq\x00X" + struct.pack("<I", MIB) + b"a" * MIB + b"q\x01"
@@ -75,7 +86,7 @@ def event_files():
     return {
         "zeros.csv.gz": (gzip.compress(b"0\n" * 2 * MIB) * 2500, EXPANDS),
         "line.csv": ("time\n" + "," * 17 * MIB, "line 2 is over 16 MiB"),
-        "fields.csv": ("time\n" + "," * 4 * MIB, "fields, but the header has 1"),
+        "fields.csv": ("time\n" + "," * 4 * MIB + "1", "fields, but the header has 1"),
         "columns.csv": ("time" + "," * 100_000 + "\n1\n", "the limit is 65,536"),
         "ragged.csv": ("time" + "," * 60_000 + "\n1" * 1000, EXPANDS),
         "keys.json": (json.dumps(dict.fromkeys(range(100_000), 1)), "the limit is 65,536"),
@@ -92,6 +103,7 @@ def event_files():
             parquet(type=pl.repeat("a" * 50_000, 100_000, dtype=pl.Categorical)),
             EXPANDS,
         ),
+        "prefixes.parquet": ((Path(__file__).parent / "prefixes.parquet").read_bytes(), EXPANDS),
         "key.pkl": (TUPLE_AS_KEY + b".", EXPANDS),
         "deep.pkl": (DEEP_KEY + b".", "nested more than 100"),
         "calls.pkl": (ENCODED_AGAIN + b".", EXPANDS),
@@ -102,12 +114,19 @@ def event_files():
 
 
 def checkpoints():
-    one = torch.ones(1)
+    one, copy = torch.ones(1), torch._utils._rebuild_device_tensor_from_cpu_tensor
     tensor = {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 4 * 10**12]}
     header = json.dumps({"w": tensor}).encode()
     return {
-        "zeros.pt": (zipped({"a/data/0": bytes(68 * MIB)}), EXPANDS),
+        "zeros.pt": (zipped({"a/data.pkl": b"}.", "a/data/0": bytes(68 * MIB)}), EXPANDS),
         "strides.pt": (checkpoint({"state_dict": {"w": one.expand(10**6, 10**6)}}), EXPANDS),
+        "copy.pt": (
+            checkpoint({"w": Call(copy, one.expand(10**9), torch.int32, "cpu", False)}),
+            EXPANDS,
+        ),
+        "loop.pt": (checkpoint({"w": Call(set, one.expand(5 * 10**6))}), EXPANDS),
+        "hollow.pt": (checkpoint({"w": Call(torch.Size, torch.ones(10**9, 0))}), EXPANDS),
+        "fresh.pt": (checkpoint({"w": Call(set, Call(torch.Tensor, 10**9))}), EXPANDS),
         "claims.safetensors": (struct.pack("<Q", len(header)) + header, "damaged"),
         "key.pt": (around(TUPLE_AS_KEY), EXPANDS),
         "legacy.pt": (pickle.dumps(1, 2) + b"\x80\x02" + DEEP_KEY + b".", "nested more than 100"),

@@ -1,5 +1,6 @@
 """One reader per file format. Each gives a `Table`."""
 
+import io
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import polars as pl
 from edgessm.data.columns import Columns
 from edgessm.data.formats.arrays import read_numpy, read_safetensors
 from edgessm.data.formats.delimited import read_delimited
+from edgessm.data.formats.kinds import ARCHIVES, LFS_POINTER, NUMPY_ARCHIVE, is_binary, kind_of
 from edgessm.data.formats.parquet import read_parquet
 from edgessm.data.formats.records import read_json, read_pickle
 from edgessm.data.formats.source import Source, read_source, source_name
@@ -32,10 +34,18 @@ BY_SUFFIX: dict[str, Reader] = {
     ".pickle": read_pickle,
     ".ts": read_ts,
 }
-BY_FIRST_BYTES: dict[bytes, Reader] = {  # for standard input, and for other suffixes
-    rb"PAR1": read_parquet,
+BINARY_MARKS: dict[bytes, Reader] = {
+    rb"PAR1\x15": read_parquet,
     rb"\x93NUMPY|PK\x03\x04": read_numpy,
-    rb"(\[\s*)?\{\s*\"": read_json,
+}
+OTHER_MARKS: dict[bytes, Reader] = {  # for standard input, and for other suffixes
+    rb"(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*\"": read_json,
+    rb"\x80[\x02-\x05]": read_pickle,
+}
+TEXT_READERS = (read_delimited, read_json, read_ts)
+REMEDIES = {
+    LFS_POINTER: "Fetch the file with `git lfs pull`.",
+    **dict.fromkeys(ARCHIVES, "Unpack it, and name the file inside. Only gzip is read packed."),
 }
 
 
@@ -56,5 +66,18 @@ def read_table(path: Path, options: Columns, split: str) -> Table:
 
 
 def _reader(source: Source) -> Reader:
-    marked = (read for start, read in BY_FIRST_BYTES.items() if re.match(start, source.content))
-    return BY_SUFFIX.get(source.suffix) or next(marked, read_delimited)
+    def marked(marks: dict[bytes, Reader]) -> Reader | None:
+        return next(
+            (read for start, read in marks.items() if re.match(start, source.content)), None
+        )
+
+    reader = BY_SUFFIX.get(source.suffix)
+    if reader is None or reader in TEXT_READERS:
+        reader = marked(BINARY_MARKS) or reader or marked(OTHER_MARKS) or read_delimited
+    kind = None if reader is read_safetensors else kind_of(io.BytesIO(source.content))
+    if kind is None and reader in TEXT_READERS and is_binary(source.content):
+        kind = "binary data"
+    if kind and kind != NUMPY_ARCHIVE:
+        remedy = REMEDIES.get(kind, "Save the events as CSV, JSON lines or Parquet, one to a row.")
+        raise DataError(f"{source.name} is {kind}, not an event file. {remedy}")
+    return reader

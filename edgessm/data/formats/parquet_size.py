@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 ROW_GROUPS, COLUMNS, COLUMN_METADATA = 4, 1, 3
 CHUNK_BYTES, FIRST_DATA_PAGE, DICTIONARY_PAGE = 7, 9, 11
 UNPACKED_BYTES, PACKED_BYTES, PAGE_KINDS, VALUES = 2, 3, (5, 7, 8), 1
+ENCODING, DELTA_BYTE_ARRAY = {5: 2, 8: 4}, 7  # its field, in each version of a data page
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, _, STRUCT = range(1, 13)
 
 Struct = dict[int, Any]
@@ -19,6 +20,7 @@ Struct = dict[int, Any]
 class Page(NamedTuple):
     size_bytes: int
     values: int
+    shares_prefixes: bool  # then each value may be as long as the whole page
 
 
 def pages(content: bytes) -> Iterator[Page]:
@@ -34,7 +36,8 @@ def pages(content: bytes) -> Iterator[Page]:
             header = thrift.struct()
             thrift.seek(abs(header[PACKED_BYTES]), io.SEEK_CUR)
             values = sum(abs(header[kind][VALUES]) for kind in PAGE_KINDS if kind in header)
-            yield Page(abs(header[UNPACKED_BYTES]), values)
+            encodings = [header[kind].get(at) for kind, at in ENCODING.items() if kind in header]
+            yield Page(abs(header[UNPACKED_BYTES]), values, DELTA_BYTE_ARRAY in encodings)
 
 
 class _Thrift(io.BytesIO):

@@ -13,6 +13,11 @@ from edgessm.data.limits import MAX_DEPTH, MAX_EXPANSION, most_unpacked_bytes
 
 FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
 CALLING = {"REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ", "INST"}
+MAX_COUNT = 2**64
+# A tensor may be a view of any shape over one stored value. For each of its elements, a copy
+# takes at most the first of these, and a loop over it makes an object of about the second.
+COPIED_BYTES, ITERATED_BYTES = 8, 256
+REBUILDERS = ("torch._utils ", "torch.nn.parameter ")  # these take a tensor whole
 
 
 class OversizedPickle(UnpicklingError):
@@ -25,6 +30,10 @@ class _Object:
     depth: int = 0
     literal: Any = None  # for a container, its first item's
     shared: bool = False
+    shape_count: int = 0  # the product of the first run of integers in it, as in a tensor's shape
+    elements: int = 0  # of the tensors in it
+    is_dict: bool = False
+    is_tensor: bool = False
 
 
 def check_pickle(stream: IO[bytes], file_bytes: int) -> None:
@@ -65,7 +74,7 @@ class _Machine:
                 stack.append(self._combine(name, operands))
         elif opcode.stack_after:
             length = len(argument) if isinstance(argument, str | bytes | bytearray) else 0
-            stack.append(_Object(1 + length, literal=argument))
+            stack.append(_Object(1 + length, literal=argument, is_dict=name == "EMPTY_DICT"))
 
     def _pop(self, wanted: list[pickletools.StackObject]) -> list[_Object]:
         start = len(self._stack) - len(wanted)
@@ -81,8 +90,13 @@ class _Machine:
         for part in operands:
             whole.size += part.size
             whole.depth = max(whole.depth, part.depth + 1)
+            whole.elements += part.elements
         if whole.depth > MAX_DEPTH:
             raise OversizedPickle(f"it is nested more than {MAX_DEPTH} levels deep")
+        if name in CALLING or name == "BUILD":
+            self._count_tensors(name, whole, operands)
+        elif name != "BINPERSID" and not whole.is_dict:
+            whole.shape_count = _shape_count(whole.shape_count, operands)
         if name in CALLING:  # encoding can double its argument, and bytearray(n) takes n bytes
             callee, argument = operands[0].literal, operands[-1].literal
             whole.size *= 2
@@ -92,3 +106,30 @@ class _Machine:
         elif operands:
             whole.literal = operands[0].literal
         return whole
+
+    def _count_tensors(self, name: str, result: _Object, operands: list[_Object]) -> None:
+        """Charge a call for the tensor that it makes, and for those that it copies or iterates."""
+        if not operands:
+            return
+        callee, given = str(operands[0].literal), operands[-1]
+        if callee == "torch._tensor _rebuild_from_type_v2":  # which calls its first argument
+            callee = str(given.literal)
+        if name == "BUILD":
+            makes_tensor, takes_whole = result.is_tensor, given.is_dict
+        else:
+            makes_tensor, takes_whole = callee.startswith("torch"), callee.startswith(REBUILDERS)
+        if callee == "torch Size":
+            result.shape_count = given.shape_count
+        elif makes_tensor:
+            result.is_tensor, result.elements = True, result.elements + given.shape_count
+            self.unfolded_bytes += COPIED_BYTES * result.elements
+        if given.is_tensor or not takes_whole:
+            self.unfolded_bytes += ITERATED_BYTES * given.elements
+
+
+def _shape_count(so_far: int, items: list[_Object]) -> int:
+    if not all(type(item.literal) is int and not item.depth for item in items):
+        return so_far or next((item.shape_count for item in items if item.shape_count), 0)
+    for item in items:
+        so_far = min((so_far or 1) * max(item.literal, 1), MAX_COUNT)
+    return so_far

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -13,6 +14,7 @@ from edgessm.data.limits import check_size
 from edgessm.errors import DataError
 
 STANDARD_STREAM = Path("-")
+SUGGESTED_ENCODINGS = ("utf-8", "cp1252", "cp949", "cp932", "gbk", "latin-1")
 
 
 class Source(NamedTuple):
@@ -43,10 +45,19 @@ class Source(NamedTuple):
         except UnicodeDecodeError as error:
             line = self.content.count(b"\n", 0, error.start) + 1
             raise DataError(
-                f"{self.name}, line {line}: this is not {error.encoding} text. "
-                "Name the file's encoding, such as --encoding cp1252 or --encoding cp949."
+                f"{self.name}, line {line}: this is not {encoding or error.encoding} text. "
+                + self._encoding_hint()
             ) from None
         return text.removeprefix("\ufeff")
+
+    def _encoding_hint(self) -> str:
+        """Offers only encodings in which every byte of the file has a meaning."""
+        possible = []
+        for encoding in SUGGESTED_ENCODINGS:
+            with suppress(UnicodeDecodeError):
+                self.content.decode(encoding)
+                possible.append(f"--encoding {encoding}")
+        return f"Name the file's encoding, such as {' or '.join(possible[:2])}."
 
 
 def read_source(path: Path, split: str) -> Source:
