@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from edgessm.quant.formats import MatrixFormat
 
+from edgessm.bundle.formats import MatrixFormat
 from edgessm.export.onnx_graph import write_onnx
 from edgessm.graph import Entry, Slot
 from edgessm.graph import node as ops
