@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,40 @@ from edgessm.export.rendering import FAILURES, templates
 from edgessm.graph import Graph
 from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import float_runs
-from edgessm.kernels.blocks import BLOCK_EVENTS, FEWEST_WEIGHT_BYTES, Stage, stages
+from edgessm.kernels.blocks import BLOCK_EVENTS, Stage, blocks_pay, stages
 from edgessm.kernels.c_printer import C_TYPES, Printer, identifier
-from edgessm.kernels.memory import CACHE_LINE_BYTES
+from edgessm.kernels.loops import padded
+from edgessm.kernels.memory import CACHE_LINE_BYTES, local_bytes
 from edgessm.kernels.program import Program, schedule
 from edgessm.runtime.engine import width
 from edgessm.targets.compiler import C_FLAGS
 
 _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
+
+# Where a call's temporaries lie if the caller gives no workspace. In a static link glibc takes
+# thread-local memory out of every thread's stack, so that is limited too. The rest is allocated.
+MAX_STACK_BYTES = 64 << 10
+MAX_THREAD_LOCAL_BYTES = 1 << 20
+KERNEL_STACK_BYTES = 16 << 10  # return addresses, spilled registers and the sums of folds
+
+
+class _Workspace(NamedTuple):
+    """The temporaries of one kind of call, and its inputs, for each of its events."""
+
+    entry: str
+    events: int
+    scratch_bytes: int
+    input_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return padded(self.events * (self.scratch_bytes + self.input_bytes), CACHE_LINE_BYTES)
+
+    @property
+    def home(self) -> Literal["stack", "thread", "heap"]:
+        if self.size_bytes <= MAX_STACK_BYTES:
+            return "stack"
+        return "thread" if self.size_bytes <= MAX_THREAD_LOCAL_BYTES else "heap"
 
 
 def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
@@ -59,11 +85,37 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
 
 def _block_stages(manifest: Manifest, program: Program) -> list[Stage]:
     """No stages if blocks would not pay, or if an event may reset the state under the others."""
-    timing = manifest.signature.timing
-    resets = manifest.policy or (timing and timing.restarts)
-    if program.weights.size_bytes < FEWEST_WEIGHT_BYTES or resets:
+    timing, step = manifest.signature.timing, program.functions["step"]
+    if manifest.policy or (timing and timing.restarts):
         return []
-    return stages(program.functions["step"].kernels)
+    found = stages(step.kernels)
+    return found if blocks_pay(found, step.scratch_bytes) else []
+
+
+def _workspaces(graph: Graph, program: Program, in_blocks: bool) -> dict[str, _Workspace]:
+    found = {}
+    for name, function in program.with_view().items():
+        inputs = graph.entries[name].inputs.values() if name in graph.entries else ()
+        scratch_bytes = max(function.scratch_bytes, CACHE_LINE_BYTES)
+        found[name] = _Workspace(name, 1, scratch_bytes, 4 * sum(x.size for x in inputs))
+    return found | ({"block": found["step"]._replace(events=BLOCK_EVENTS)} if in_blocks else {})
+
+
+def _memory(
+    manifest: Manifest, program: Program, workspaces: dict[str, _Workspace]
+) -> dict[str, Any]:
+    on_stack = [x.size_bytes for x in workspaces.values() if x.home == "stack"]
+    elsewhere = [x.size_bytes + CACHE_LINE_BYTES for x in workspaces.values() if x.home != "stack"]
+    kernels = [kernel for function in program.with_view().values() for kernel in function.kernels]
+    # `_run` may hold the workspaces of a block and of a step at once.
+    stack = sum(sorted(on_stack)[-2:]) + local_bytes(kernels) + KERNEL_STACK_BYTES
+    stack += stack_bytes(Anatomy(manifest)) if manifest.policy else 0
+    return {
+        "workspaces": workspaces,
+        "homes": {x.home for x in workspaces.values()},
+        "workspace_bytes": max(elsewhere, default=0),
+        "stack_kib": -(-stack // 1024),
+    }
 
 
 def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
@@ -73,7 +125,7 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         for at, field in enumerate(manifest.state)
     }
     printer = Printer(members)
-    functions = program.functions | ({"view": program.view} if program.view else {})
+    functions = program.with_view()
     calls = {entry: list(printer.lines(f.kernels)) for entry, f in functions.items()}
     block = [
         {
@@ -83,11 +135,7 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         }
         for stage in _block_stages(manifest, program)
     ]
-    scratch_bytes = max(f.scratch_bytes for f in functions.values()) * (
-        BLOCK_EVENTS if block else 1
-    )
-    policy_stack = stack_bytes(Anatomy(manifest)) if manifest.policy else 0
-    return {
+    return _memory(manifest, program, _workspaces(graph, program, bool(block))) | {
         "block": block,
         "block_events": BLOCK_EVENTS,
         "name": name,
@@ -101,7 +149,8 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         "entry_inputs": {entry: body.inputs for entry, body in graph.entries.items()},
         "parameters": {
             entry: f"const unsigned char *weights, {'' if entry == 'step' else 'const '}"
-            f"{name}_state *state,\n    const {entry}_inputs *in, {name}_{_RESULTS[entry]} *out"
+            f"{name}_state *state,\n    const {entry}_inputs *in, {name}_{_RESULTS[entry]} *out, "
+            "float *scratch"
             for entry in functions
         },
         "results": _RESULTS,
@@ -114,7 +163,6 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         },
         "c_types": C_TYPES,
         "flags": C_FLAGS,
-        "stack_kib": (scratch_bytes + policy_stack) // 1024 + 16,
         "weights_at": CACHE_LINE_BYTES,
         "weights_bytes": CACHE_LINE_BYTES + program.weights.size_bytes,
         "saved_bytes": SEAL.size + manifest.state_bytes,

@@ -24,9 +24,9 @@ from edgessm.graph import Graph, Node
 from edgessm.graph.node import leaf
 from edgessm.kernels.c_printer import C_TYPES
 from edgessm.kernels.cuda_printer import CudaPrinter, Places
-from edgessm.kernels.loops import Kernel, is_product, padded
+from edgessm.kernels.loops import Kernel, is_product, padded, size_bytes
 from edgessm.kernels.memory import CACHE_LINE_BYTES
-from edgessm.kernels.phases import Grid, Phase, Span, grids_of, size_bytes, stages_of, without_folds
+from edgessm.kernels.phases import Grid, Phase, Span, grids_of, stages_of, without_folds
 from edgessm.kernels.program import Function, Program
 
 BLOCK_THREADS = 256

@@ -13,6 +13,7 @@ FAILURES = [
     ("BAD_SAVED_STATE", "the saved state is damaged or of another model"),
     ("BAD_PATH", "this CPU has no such path"),
     ("STATE_NOT_FINITE", "the state is not finite; reset the stream, or load a saved state"),
+    ("NO_WORKSPACE", "the workspace is too small, or there is no memory for one"),
 ]
 
 templates = jinja2.Environment(

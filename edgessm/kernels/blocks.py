@@ -6,10 +6,11 @@ no state can then run for all of them before the next kernel begins.
 
 from dataclasses import dataclass
 
-from edgessm.kernels.loops import Buffer, Kernel, Routine, buffers_of, is_product
+from edgessm.kernels.loops import Buffer, Kernel, Routine, buffers_of, is_product, size_bytes
 
 BLOCK_EVENTS = 8
-FEWEST_WEIGHT_BYTES = 1 << 17  # with fewer, the products are too small a part of a step
+MIN_WEIGHT_BYTES = 1 << 10  # with fewer, the products are too small a part of a step
+CACHED_SCRATCH_BYTES = 1 << 19  # a block that needs no more stays close to the core
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ def stages(kernels: list[Kernel]) -> list[Stage]:
             result.append(Stage([], shared))
         result[-1].kernels.append(kernel)
     return result
+
+
+def blocks_pay(found: list[Stage], scratch_bytes: int) -> bool:
+    """A block saves reading its weights again, but pushes its temporaries out of the cache."""
+    weight_bytes = sum(size_bytes(x.product.operands[1].buffer) for x in found if x.product)
+    fits = BLOCK_EVENTS * scratch_bytes <= max(weight_bytes, CACHED_SCRATCH_BYTES)
+    return weight_bytes >= MIN_WEIGHT_BYTES and fits
 
 
 def _is_product_of_scratch(kernel: Kernel) -> bool:

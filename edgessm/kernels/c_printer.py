@@ -66,7 +66,7 @@ class Printer:
         return f"for (int {name} = 0; {name} < {repeat.count}; {name}++) {{"
 
     def block_call(self, product: Routine) -> str:
-        """A product for all events of a block, given their `scratches`."""
+        """A product for all events of a block, given the `scratch` of the first."""
         return self._routine(product, in_block=True)
 
     def _routine(self, routine: Routine, in_block: bool = False) -> str:

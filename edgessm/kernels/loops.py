@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
+from edgessm.graph.graph import STORAGE_BYTES
+
 # Packed weights and sums across lanes are laid out for this many lanes on every machine, so that
 # all of them add in the same order.
 TILE = 16
@@ -186,6 +188,10 @@ def buffers_of(step: Step | Kernel) -> list[Buffer]:
     guards = [step.guard] if step.guard else []
     touched = (buffer for access in step.accesses() for buffer in access.buffer.needs())
     return list(dict.fromkeys([*touched, *guards]))
+
+
+def size_bytes(buffer: Buffer) -> int:
+    return buffer.size * STORAGE_BYTES[buffer.storage]
 
 
 def written_by(step: Step | Kernel) -> set[Buffer]:

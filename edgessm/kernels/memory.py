@@ -11,6 +11,8 @@ from edgessm.kernels.loops import (
     Access,
     Buffer,
     Kernel,
+    Loop,
+    Repeat,
     Routine,
     buffers_of,
     is_product,
@@ -111,6 +113,19 @@ def _panels(matrix: np.ndarray) -> np.ndarray:
         matrix, group = _pad(matrix, TILE, axis=1), DOT_WIDTH
     panels = _pad(matrix, TILE, axis=0).reshape(-1, TILE, matrix.shape[1] // group, group)
     return panels.transpose(0, 2, 1, 3)
+
+
+def local_bytes(kernels: Sequence[Kernel]) -> int:
+    """The most stack that the arrays of one kernel take, with the widest vectors."""
+    sizes = [0]
+    for kernel in kernels:
+        if isinstance(kernel, Repeat):
+            sizes.append(local_bytes(kernel.body))
+        elif isinstance(kernel, Loop):
+            folds = [x.target.buffer for x in kernel.statements() if x.fold and not x.partials]
+            arrays = [x for x in buffers_of(kernel) if x.space == "local" and x.size > 1]
+            sizes.append(4 * TILE * sum(x.size for x in (*folds, *arrays)))
+    return max(sizes)
 
 
 def place_scratch(kernels: Sequence[Kernel]) -> int:

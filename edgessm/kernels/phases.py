@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from textwrap import indent
 from typing import NamedTuple
 
-from edgessm.graph.graph import STORAGE_BYTES
 from edgessm.kernels.loops import (
     TILE,
     Access,
@@ -24,6 +23,7 @@ from edgessm.kernels.loops import (
     is_product,
     leaves,
     padded,
+    size_bytes,
     written_by,
 )
 
@@ -68,10 +68,6 @@ class Grid(NamedTuple):
 
     blocks: int
     stages: list[Stage]
-
-
-def size_bytes(buffer: Buffer) -> int:
-    return buffer.size * STORAGE_BYTES[buffer.storage]
 
 
 def without_folds(kernels: Iterable[Kernel], free_at: int) -> Iterator[Kernel]:

@@ -22,6 +22,9 @@ class Program:
     weights: Weights
     view: Function | None  # decodes the state
 
+    def with_view(self) -> dict[str, Function]:
+        return self.functions | ({"view": self.view} if self.view else {})
+
 
 def schedule(graph: Graph) -> Program:
     weights = Weights()

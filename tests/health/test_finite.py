@@ -5,9 +5,9 @@ import pytest
 
 import edgessm
 from edgessm.errors import StateError
-from edgessm.export import c_project
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
+from edgessm.kernels import blocks
 from tests.engines import engines_of, graph_of, paths_of
 
 UPPER_HALVES = {"nan": 0x7FC0, "inf": 0x7F80, "-inf": 0xFF80}
@@ -73,7 +73,7 @@ def test_a_clamp_hides_nothing_and_an_overflow_names_its_event(tmp_path):
 
 @pytest.mark.parametrize("hidden", [True, False], ids=["a clamp hides it", "it shows"])
 def test_blocks_fail_at_the_same_event_as_single_steps(hidden, tmp_path, monkeypatch):
-    monkeypatch.setattr(c_project, "FEWEST_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(blocks, "MIN_WEIGHT_BYTES", 0)
     slot = Slot("a", "recurrent", np.ones(19, np.float32))
 
     def step(x):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgessm.data import simulate
-from edgessm.export import c_project
+from edgessm.kernels import blocks
 from edgessm.kernels.blocks import stages
 from edgessm.kernels.program import schedule
 from edgessm.quant import Precision, Quantizer
@@ -27,7 +27,7 @@ def engine(request, tmp_path_factory):
     family, precision = request.param
     quantizer = Quantizer(trace(point_process(family, d_model=24, d_state=4)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(c_project, "FEWEST_WEIGHT_BYTES", 0)
+        patch.setattr(blocks, "MIN_WEIGHT_BYTES", 0)
         graph = quantizer.apply(quantizer.plan(precision))
         (engine,) = engines_of(graph, tmp_path_factory.mktemp("blocks"), ["native"])
     assert "void ENTRY(block" in (engine.folder / "c/src/step.inc").read_text()

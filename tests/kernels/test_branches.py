@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from edgessm.export import c_project
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
+from edgessm.kernels import blocks
 from edgessm.kernels.program import schedule
 from tests.engines import engines_of, graph_of, interpret, paths_of
 
@@ -46,7 +46,7 @@ def test_a_value_that_is_also_stored_is_always_computed():
 
 @pytest.mark.parametrize("fewest_weight_bytes", [0, 1 << 30], ids=["in blocks", "singly"])
 def test_skipping_changes_no_result(fewest_weight_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(c_project, "FEWEST_WEIGHT_BYTES", fewest_weight_bytes)
+    monkeypatch.setattr(blocks, "MIN_WEIGHT_BYTES", fewest_weight_bytes)
     graph, x = graph_of(gated, WIDTH, [MEMORY]), RANDOM.standard_normal((43, WIDTH), np.float32)
     expected = interpret(graph, x=x)
     assert 5 < np.count_nonzero(expected["size"]) < 38
