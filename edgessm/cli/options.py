@@ -55,7 +55,7 @@ Settings = Annotated[
 Prefix = Annotated[str | None, Option(help="Take only the layers under this key prefix.")]
 Weights = Annotated[str | None, Option(help="The checkpoint to load into my_file.py:build.")]
 TimeColumn = Annotated[
-    list[str] | None, Option(help="The column of event times. Twice for a date and a time of day.")
+    list[str] | None, Option(help="The column of event times. Repeat it for the parts of a date.")
 ]
 TypeColumn = Annotated[str | None, Option(help="The column of event types.")]
 XColumns = Annotated[str | None, Option(help="The feature columns, separated by commas.")]

@@ -25,7 +25,7 @@ _FIELDS = {"sequence": "key", "time": "time", "type": "type", "x": "x"}
 class Columns:
     """How to read an event file. Every field is optional."""
 
-    time: str | Sequence[str] | None = None  # one column, or the date and the time of day
+    time: str | Sequence[str] | None = None  # one column, or the parts of a date, in order
     type: str | None = None
     x: str | Sequence[str] | None = None
     key: str | None = None  # tells sequences apart; "none" for a single one
@@ -38,8 +38,6 @@ class Columns:
     year: int | str | None = None  # of the first row, for dates that have none; or "now"
 
     def __post_init__(self) -> None:
-        if len(self.given("time")) > 2:
-            raise DataError("give --time-column once, or twice for a date and a time of day.")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"--decimal {self.decimal}: pass '.' or ','.")
         if self.year is not None and not re.fullmatch(r"[1-9]\d{3}|now", str(self.year)):

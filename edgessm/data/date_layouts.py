@@ -21,6 +21,15 @@ YEARLESS = {  # as syslog and Android's logcat write them
     r"[A-Za-z]{3} +\d\d? \d\d:\d\d:\d\d(\.\d+)?": "%b %d %H:%M:%S%.f",
     r"\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}": "%m-%d %H:%M:%S%.f",
 }
+CLOCK_SHAPES = {  # in this order, from a time of day to its layout
+    r"\d\d?:\d\d?:\d\d?": "%H:%M:%S",
+    r"\d\d?:\d\d": "%H:%M",
+    r"^ \d{1,6}\b": " %H%M%S",
+    r"[+-]%H:%M$|[+-]\d{4}$|Z$": "%z",
+    r"%S:\d{1,3}\b": "%S:%3f",
+    r"(%S[.,:])\d+": r"\1%f",
+    r"%H(.*?)(?i:[AP]M)": r"%I\1%p",
+}
 LEAP_YEAR = 2000
 
 
@@ -78,22 +87,15 @@ def with_year(words: pl.Series, layout: str, year: int | str) -> tuple[pl.Series
 
 def likely_layouts(first: str) -> list[str]:
     """The layouts that a date of this shape could have, for a message to offer."""
-    shape = re.fullmatch(r"(\d+([/.-])\d+\2\d+|\d{5,8})(.*)", first)
+    shape = re.fullmatch(r"(\d{1,4}([/.-])\d+(\2\d+)?|\d{5,8})(.*)", first)
     if not shape:
         return []
-    rest = shape[3]
-    for form, layout in {
-        r"\d\d?:\d\d:\d\d": "%H:%M:%S",
-        r"\d\d?:\d\d": "%H:%M",
-        r"^ \d{5,6}\b": " %H%M%S",
-        r"^ \d{1,4}\b": " %H%M%S" if len(shape[1]) < 8 else " %H%M",
-        r"[+-]%H:%M$|[+-]\d{4}$|Z$": "%z",
-        r"(%S[.,:])\d+": r"\1%f",
-        r"%H(.*?)(?i:[AP]M)": r"%I\1%p",
-    }.items():
-        rest = re.sub(form, layout, rest)
-    orders = ["Ymd", "dmY", "mdY", "dmy", "mdy", "ymd"]
-    return [(shape[2] or "").join(f"%{part}" for part in order) + rest for order in orders]
+    mark, clock = shape[2] or "", shape[4]
+    for form, layout in CLOCK_SHAPES.items():
+        clock = re.sub(form, layout, clock)
+    orders = ["dm", "md"] if mark and not shape[3] else ["Ymd", "dmY", "mdY", "ymd", "dmy", "mdy"]
+    clocks = [clock, " %H%M"] if re.fullmatch(r" \d{1,4}", shape[4]) else [clock]
+    return [mark.join(f"%{part}" for part in order) + x for order in orders for x in clocks]
 
 
 def _with_fraction(words: pl.Series, layout: str) -> tuple[pl.Series, str]:

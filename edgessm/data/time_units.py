@@ -85,10 +85,16 @@ def _refuse_float32(events: Events, table: Table) -> None:
 def _coarser_unit(events: Events, signature: Signature) -> str | None:
     """Less certain than a finer one: a clock that counts from zero passes through these sizes."""
     ours, times = time_checks.model_ticks(signature), events.columns.get("time")
-    theirs = None if times is None else time_checks.unix_ticks(float(times.min()))
-    if not (ours and theirs and theirs < ours):
+    if times is None or ours is None or events.table is None:
         return None
-    names = time_checks.UNIX_UNITS
+    factor, names = events.table.options.time_factor, time_checks.UNIX_UNITS
+    theirs = time_checks.unix_ticks(float(times.min()) / factor)
+    if not theirs or theirs * factor > ours / 2:
+        return None
+    if factor != 1:
+        return (
+            f"seems to have Unix {names[theirs]}, but the model remembers --time-scale {factor:g}"
+        )
     return f"seems to have Unix {names[theirs]}, but the model reads {names[ours]}"
 
 

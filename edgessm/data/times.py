@@ -10,24 +10,25 @@ import numpy as np
 import polars as pl
 
 from edgessm.data import date_layouts, values
-from edgessm.data.date_spellings import as_iso
-from edgessm.data.table import Table
+from edgessm.data.date_spellings import MONTH, as_iso
+from edgessm.data.table import Table, listed
 from edgessm.errors import DataError
 from edgessm.units import plain
 
 # Only with the year first is it plain which number is the day and which the month.
 YEAR_FIRST = r"^\d{4}[-/.]\d"
 FORMAT_HINT = "Give the layout, such as --time-format '%d/%m/%Y %H:%M:%S'."
-SAMPLE_ROWS = 1000  # that advice is tried on
 
-DATE_NAME = re.compile(r"(?!.*(update|validate|candidate)$).*date|day|datum|날짜|일자|日付|日期")
+DATE_NAME = re.compile(
+    r"(?!.*(update|validate|candidate)$).*date|day|month|year|datum|날짜|일자|日付|日期"
+)
 DATE_VALUE = r"^\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})\s*$"
 CLOCK = r"^\D{0,3}\d\d?:\d\d"
 MAX_TIME_OF_DAY = 240_000_000  # in milliseconds, or as digits down to them
 
 
 def read_times(table: Table, columns: Sequence[str]) -> pl.Series:
-    """One column of numbers or dates, or a date and a time of day, at full precision."""
+    """One column of numbers or dates, or the parts of a date, at full precision."""
     name, column = columns[0], table.frame[columns[0]]
     if len(columns) == 1 and column.dtype in (pl.Datetime, pl.Date):
         table.refuse(column.is_null(), name, "is missing.")
@@ -141,48 +142,55 @@ def _translated(table: Table, words: pl.Series, layout: str) -> tuple[pl.Series,
 def _advice(table: Table, columns: Sequence[str], error: DataError) -> str:
     if not isinstance(error, _LayoutError):
         return ""
-    day = _date_column(table, columns)
+    day = _date_columns(table, columns)
     if day and re.match(rf"[\d.]+$|{CLOCK}", str(table.frame[columns[0]][0]).strip()):
         return _with_date(table, day, columns[0])
     hint = _layout_options(table, columns)
     hint = f"Pass {hint}." if hint else FORMAT_HINT
-    return f"{hint} If '{day}' has the date, give --time-column twice." if day else hint
+    return f"{hint} To add the date in {listed(day)}, repeat --time-column." if day else hint
 
 
 def _layout_options(table: Table, columns: Sequence[str]) -> str:
-    """The layouts that read the first rows, as options."""
+    """The layouts that read every row, as options."""
     first = _joined(table.take(np.arange(1)), columns, None)[0]
     layouts = ["%H:%M:%S%.f", "%H:%M"] if re.match(CLOCK, first) else []
     layouts += date_layouts.likely_layouts(first)
-    fitting = [layout for layout in layouts if _fits(table, columns, layout, SAMPLE_ROWS)]
+    fitting = [layout for layout in layouts if _fits(table, columns, layout, table.frame.height)]
     return " or ".join(f"--time-format '{layout}'" for layout in fitting)
 
 
-def _with_date(table: Table, day: str, clock: str) -> str:
-    advice = f"'{day}' seems to hold the dates: pass --time-column {quote(day)} "
-    advice += f"--time-column {quote(clock)}"
-    if _fits(table, [day, clock], None, SAMPLE_ROWS):
+def _with_date(table: Table, day: list[str], clock: str) -> str:
+    columns = [*day, clock]
+    options = " ".join(f"--time-column {quote(name)}" for name in columns)
+    advice = f"The dates seem to be in {listed(day)}: pass {options}"
+    if _fits(table, columns, None, table.frame.height):
         return f"{advice}." if table.options.time_format is None else f"{advice}, with no layout."
-    return f"{advice}, with {_layout_options(table, [day, clock]) or 'a --time-format for both'}."
+    return f"{advice}, with {_layout_options(table, columns) or 'a --time-format for them all'}."
 
 
-def _date_column(table: Table, columns: Sequence[str]) -> str | None:
-    """An unread column that has dates, beside a single column of times."""
-    read = {*columns, *(name for names in table.roles.values() for name in names)}
+def _date_columns(table: Table, columns: Sequence[str]) -> list[str]:
+    """The unread column with dates, or those with their parts, beside a single one of times."""
+    read, parts = {*columns, *(name for names in table.roles.values() for name in names)}, []
     for column in table.frame.head(1) if len(columns) == 1 else ():
         if column.name in read or column.dtype.is_nested() or column.dtype == pl.Binary:
             continue
         first = column.cast(pl.String)[0] or ""
-        is_named = DATE_NAME.fullmatch(plain(column.name)) and re.search(r"\d", first)
-        if is_named or re.match(DATE_VALUE, first):
-            return column.name
-    return None
+        is_named = DATE_NAME.fullmatch(plain(column.name))
+        if re.match(DATE_VALUE, first) or (is_named and re.search(r"\d.{3,}\d", first)):
+            return [column.name]
+        if is_named and re.fullmatch(rf"\d+|{MONTH}", first.strip().upper()):
+            parts.append(column.name)
+    return parts
 
 
 def _refuse_time_of_day(table: Table, name: str, numbers: pl.Series) -> None:
     """Taken as numbers, 235959 and 000000 are not a second apart, and the days would mix."""
     times = numbers.cast(pl.Float64).to_numpy()
-    if times.min() < 0 or times.max() > MAX_TIME_OF_DAY or not (day := _date_column(table, [name])):
+    if (
+        times.min() < 0
+        or times.max() > MAX_TIME_OF_DAY
+        or not (day := _date_columns(table, [name]))
+    ):
         return
     digits = 100 <= times.max() < 240_000 and (times % 100 < 60).all()
     if (digits and (times % 10_000 < 6000).all()) or _restarts_daily(table, day, times):
@@ -192,10 +200,10 @@ def _refuse_time_of_day(table: Table, name: str, numbers: pl.Series) -> None:
         )
 
 
-def _restarts_daily(table: Table, day: str, times: np.ndarray) -> bool:
+def _restarts_daily(table: Table, day: list[str], times: np.ndarray) -> bool:
     """Whether, down the rows of a sequence, times fall where the date changes and seldom else."""
     key = table.frame[table.roles["sequence"][0]] if "sequence" in table.roles else 0
-    rows = pl.select(key=key, day=table.frame[day], time=pl.Series(times)).select(
+    rows = pl.select(key=key, day=table.frame[day].hash_rows(), time=pl.Series(times)).select(
         falls=pl.col("time").diff().over("key") < 0,
         changes=(pl.col("day") != pl.col("day").shift()).over("key"),
     )
@@ -205,7 +213,7 @@ def _restarts_daily(table: Table, day: str, times: np.ndarray) -> bool:
 
 def _refuse_several_days(table: Table, name: str, clocks: pl.Series) -> None:
     """Sorted by the time of day alone, the days would interleave."""
-    day, falls = _date_column(table, [name]), np.diff(as_float(clocks)) < -12 * 3600
+    day, falls = _date_columns(table, [name]), np.diff(as_float(clocks)) < -12 * 3600
     if "sequence" in table.roles:
         keys = table.frame[table.roles["sequence"][0]]
         falls &= keys.eq_missing(keys.shift()).to_numpy()[1:]

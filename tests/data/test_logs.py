@@ -113,7 +113,7 @@ def test_the_layout_that_is_offered_reads_the_date(read, written):
 
 def test_a_time_of_day_in_digits_needs_its_date():
     message = refusal(saved, "date_and_hhmmss.csv")
-    columns, layout = advised(message, "--time-column"), advised(message, "--time-format")[-1]
+    columns, layout = advised(message, "--time-column"), advised(message, "--time-format")[0]
     assert columns == ["Date", "Time"]
     assert set(saved("date_and_hhmmss.csv", time=columns, time_format=layout).gaps()) == {20}
 
@@ -138,9 +138,15 @@ def test_a_date_column_beside_the_time_is_named(read, day, clock, layout):
     assert set(events.gaps()) == {600}
 
 
+def test_a_date_may_be_in_three_columns(read):
+    content = "Month,Date,Time\nMay,3,13:00:01\n"
+    columns = advised(refusal(read, content), "--time-column")
+    assert read(content, time=columns, year=2024).columns["time"] == [MOMENT]
+
+
 def test_seconds_since_midnight_do_not_mix_the_days(read):
     rows = [f"2024-05-0{1 + at // 20},{at % 20 * 4001 + at // 20}" for at in range(60)]
-    assert "'day' seems to hold the dates" in refusal(read, "\n".join(["day,time", *rows]))
+    assert "seem to be in 'day'" in refusal(read, "\n".join(["day,time", *rows]))
     running = [f"2024-05-0{1 + at // 20},{at * 4001}" for at in range(60)]
     assert len(read("\n".join(["day,time", *running]))) == 60
 
@@ -241,6 +247,12 @@ def zipped(name):
 def test_another_kind_of_file_is_named(read, content, name, kind):
     for encoding in None, "cp1252":
         assert re.search(f"{name} is {kind}", refusal(read, content, name, encoding=encoding))
+
+
+def test_text_with_many_zero_bytes_is_still_text(read):
+    assert len(read("time,note\n1,a" + "\0" * 30 + "\n")) == 1
+    content = "시각,종류\n1,a\n".encode("utf-16-le")
+    assert len(read(content, time="시각", encoding="utf-16-le")) == 1
 
 
 def test_a_database_is_named(tmp_path):

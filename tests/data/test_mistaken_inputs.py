@@ -109,6 +109,9 @@ def test_unix_seconds_are_refused_by_a_model_of_milliseconds(fit):
     trained = with_summary(OF_NUMBERS, fit(log(1000 * NOW + minutes()), OF_NUMBERS))
     with pytest.raises(DataError, match="Unix seconds, but the model reads milliseconds"):
         fit(log(NOW + minutes()), trained)
+    scaling = DATED.model_copy(update={"file_options": FileOptions(time_scale=0.001)})
+    with pytest.raises(DataError, match=r"Unix seconds, but the model remembers --time-scale"):
+        fit(log(NOW + 1000 * minutes()), scaling)
 
 
 def test_a_file_may_not_change_its_unit_midway(fit):

@@ -52,7 +52,7 @@ REMEDIES = {
 def read_table(path: Path, options: Columns, split: str) -> Table:
     try:
         source = read_source(path, split)
-        return _reader(source)(source, options)
+        return _reader(source, options)(source, options)
     except DataError:
         raise
     except FileNotFoundError:
@@ -65,7 +65,7 @@ def read_table(path: Path, options: Columns, split: str) -> Table:
         ) from error
 
 
-def _reader(source: Source) -> Reader:
+def _reader(source: Source, options: Columns) -> Reader:
     def marked(marks: dict[bytes, Reader]) -> Reader | None:
         return next(
             (read for start, read in marks.items() if re.match(start, source.content)), None
@@ -75,7 +75,8 @@ def _reader(source: Source) -> Reader:
     if reader is None or reader in TEXT_READERS:
         reader = marked(BINARY_MARKS) or reader or marked(OTHER_MARKS) or read_delimited
     kind = None if reader is read_safetensors else kind_of(io.BytesIO(source.content))
-    if kind is None and reader in TEXT_READERS and is_binary(source.content):
+    encoding = options.encoding or options.remembered.encoding
+    if kind is None and reader in TEXT_READERS and is_binary(source.content, encoding):
         kind = "binary data"
     if kind and kind != NUMPY_ARCHIVE:
         remedy = REMEDIES.get(kind, "Save the events as CSV, JSON lines or Parquet, one to a row.")

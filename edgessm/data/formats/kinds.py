@@ -9,6 +9,7 @@ from contextlib import suppress
 SNIFFED_BYTES = 4096
 MAX_CONTROL_SHARE = 0.02  # of the characters of a text; random bytes have a tenth
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+HEADER = re.compile(r"\ufeff?[\w \"]{2,}[,;|\t][\w \",;|\t()./%-]{2,}[\r\n]")
 
 LFS_POINTER = "a Git LFS pointer"
 NUMPY_ARCHIVE = "a NumPy archive"
@@ -19,7 +20,7 @@ CHECKPOINT = "a PyTorch checkpoint"
 
 ARCHIVES = {
     "a ZIP archive": rb"PK\x03\x04",
-    "a tar archive": rb"(?s:.{257})ustar",
+    "a tar archive": rb"(?s:.{257})ustar[ \x00]{1,2}(?:00|\x00)",
     "a 7-Zip archive": rb"7z\xbc\xaf",
     "a bzip2 archive": rb"BZh\d1AY",
     "an xz archive": rb"\xfd7zXZ",
@@ -78,10 +79,14 @@ def kind_of(file: io.BufferedIOBase) -> str | None:
     return next(iter(marked), None)
 
 
-def is_binary(content: bytes) -> bool:
-    """In whatever encoding, text has few control characters, and lines."""
+def is_binary(content: bytes, encoding: str | None) -> bool:
+    """Text has lines and few control characters, or at least starts with a clean header."""
     head = content[:SNIFFED_BYTES]
     text = _as_text(head)
+    with suppress(LookupError, UnicodeError):  # reading it will say what is wrong with the name
+        text = head.decode(encoding, "replace") if encoding and not HEADER.match(text) else text
+    if HEADER.match(text):
+        return False
     is_wide_without_lines = b"\0" in head[:2] and not re.search("[\r\n]", text)
     return is_wide_without_lines or len(CONTROL.findall(text)) > MAX_CONTROL_SHARE * len(text)
 
