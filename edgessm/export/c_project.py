@@ -1,23 +1,21 @@
 """Writes an engine as a C project that builds with no Python."""
 
-import shutil
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from edgessm import kernels
 from edgessm.bundle.manifest import Manifest
 from edgessm.bundle.policy import Action, Reason
 from edgessm.bundle.seal import SEAL, SESSION_TAG, WEIGHTS_TAG, seal
 from edgessm.export.guard import stack_bytes, write_guard
 from edgessm.export.layout import initial_state
-from edgessm.export.rendering import FAILURES, templates
+from edgessm.export.rendering import FAILURES, copy_sources, templates
 from edgessm.graph import Graph
 from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import float_runs
-from edgessm.kernels.blocks import BLOCK_EVENTS, Stage, blocks_pay, stages
-from edgessm.kernels.c_printer import C_TYPES, Printer, identifier
+from edgessm.kernels.c.blocks import BLOCK_EVENTS, Stage, blocks_pay, stages
+from edgessm.kernels.c.printer import C_TYPES, Printer, identifier
 from edgessm.kernels.loops import padded
 from edgessm.kernels.memory import CACHE_LINE_BYTES, local_bytes
 from edgessm.kernels.program import Program, schedule
@@ -54,7 +52,7 @@ class _Workspace(NamedTuple):
 
 def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
     """Returns the loops that it printed, whose weights are those of the file."""
-    shutil.copytree(Path(kernels.__file__).with_name("c"), folder / "src")
+    copy_sources("c", folder / "src")
     if manifest.policy:
         write_guard(Anatomy(manifest), [manifest.policy], folder / "src")
     program = schedule(graph)

@@ -5,7 +5,6 @@ Both read the C project's weights file, so the loops must be the ones that it wa
 
 import math
 import re
-import shutil
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -13,20 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgessm import kernels
 from edgessm.bundle import launches
 from edgessm.bundle.launches import RESTART, EntryLaunches, Launch, Launches
 from edgessm.bundle.manifest import CUDA_PROJECT, WEIGHTS, Manifest, Shape
 from edgessm.export.layout import initial_state
 from edgessm.export.plugin_graph import write_plugin_graphs
-from edgessm.export.rendering import templates
+from edgessm.export.rendering import KERNEL_SOURCES, copy_sources, templates
 from edgessm.graph import Graph, Node
 from edgessm.graph.node import leaf
-from edgessm.kernels.c_printer import C_TYPES
-from edgessm.kernels.cuda_printer import CudaPrinter, Places
+from edgessm.kernels.c.printer import C_TYPES
+from edgessm.kernels.cuda.phases import Grid, Phase, Span, grids_of, stages_of, without_folds
+from edgessm.kernels.cuda.printer import CudaPrinter, Places
 from edgessm.kernels.loops import Kernel, is_product, padded, size_bytes
 from edgessm.kernels.memory import CACHE_LINE_BYTES
-from edgessm.kernels.phases import Grid, Phase, Span, grids_of, stages_of, without_folds
 from edgessm.kernels.program import Function, Program
 
 BLOCK_THREADS = 256
@@ -78,10 +76,9 @@ def write_cuda_sources(
     plugin: str, entries: Mapping[str, CudaEntry], weights: Span, manifest: Manifest, folder: Path
 ) -> Launches:
     """The project of one plugin. The arrays lie at `weights` within its first input."""
-    sources = Path(kernels.__file__).parent
-    shutil.copytree(sources / "cuda", folder)
+    copy_sources("cuda", folder)
     for header in SHARED_HEADERS:
-        (folder / header).write_text(_as_cpp((sources / "c" / header).read_text()))
+        (folder / header).write_text(_as_cpp((KERNEL_SOURCES / "c" / header).read_text()))
     printer = CudaPrinter()
     functions = {name: _function(name, entry, printer) for name, entry in entries.items()}
     plan = Launches(

@@ -14,7 +14,7 @@ from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import finite_checks, max_feature_magnitude
-from edgessm.kernels.c_printer import identifier
+from edgessm.kernels.c.printer import identifier
 from edgessm.meaning import REPORT
 
 

@@ -21,7 +21,7 @@ from edgessm.quant.matrices import LARGEST_CODE
 
 OPSET = 17
 IR_VERSION = 8
-LARGEST_INLINE_BYTES = 1 << 22  # larger weights go to a file beside the graph
+MAX_INLINE_BYTES = 1 << 22  # larger weights go to a file beside the graph
 ELEMENT_TYPES = {
     "float32": TensorProto.FLOAT,
     "bfloat16": TensorProto.BFLOAT16,
@@ -119,7 +119,7 @@ class OnnxWriter:
         return Value(self.constants[key].name, array.ndim)
 
     def tensor(self, array: np.ndarray, name: str, key: ConstantKey) -> TensorProto:
-        if array.nbytes <= LARGEST_INLINE_BYTES:
+        if array.nbytes <= MAX_INLINE_BYTES:
             return numpy_helper.from_array(array, name)
         file = self.path.with_name(f"{self.path.name}.data")
         with file.open("ab") as data:

@@ -1,9 +1,14 @@
 """What the writers of C and CUDA sources share: their templates, and the statuses."""
 
 import math
+import shutil
+from pathlib import Path
 
 import jinja2
 
+from edgessm import kernels
+
+KERNEL_SOURCES = Path(kernels.__file__).parent
 FAILURES = [
     ("BAD_ID", "the type or token id is out of range"),
     ("NOT_FINITE", "a value is not finite, or is too large: it could overflow float32"),
@@ -23,3 +28,9 @@ templates = jinja2.Environment(
     keep_trailing_newline=True,
 )
 templates.filters["product"] = math.prod
+
+
+def copy_sources(back_end: str, folder: Path) -> None:
+    """The hand-written files of a back end, without the Python that lies beside them."""
+    python = shutil.ignore_patterns("*.py", "__pycache__")
+    shutil.copytree(KERNEL_SOURCES / back_end, folder, ignore=python)

@@ -15,8 +15,8 @@ from edgessm.export.onnx_graph import ConstantKey, OnnxWriter, Value, stored_in
 from edgessm.export.plugin_graph import plugin_node
 from edgessm.graph import Graph, Node, Slot
 from edgessm.graph.scans import Scan, cut_scans
+from edgessm.kernels.cuda.phases import Span
 from edgessm.kernels.memory import CACHE_LINE_BYTES
-from edgessm.kernels.phases import Span
 from edgessm.kernels.program import Function, schedule
 
 LARGEST_COPY_BYTES = 256  # a larger constant is read from where the plain graph has it

@@ -7,7 +7,7 @@ import numpy as np
 from edgessm.bundle import Manifest
 from edgessm.data import simulate
 from edgessm.graph import Graph
-from edgessm.graph.windows import MOST_EVENTS
+from edgessm.graph.windows import MAX_WINDOW_EVENTS
 from edgessm.runtime import Engine, start
 from edgessm.runtime.vectors import record
 
@@ -28,7 +28,7 @@ def _laps(engine: Engine, events: dict[str, np.ndarray]) -> int:
     flags = engine.manifest.meaning.having("ready")
     if not flags or (timing and timing.max_time is not None):
         return 1
-    session, laps = engine.session(), range(1, MOST_EVENTS // EVENTS + 2)
+    session, laps = engine.session(), range(1, MAX_WINDOW_EVENTS // EVENTS + 2)
     return next((lap for lap in laps if session.run(**events)[flags[0]].any()), 1)
 
 

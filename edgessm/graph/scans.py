@@ -73,7 +73,7 @@ class _Cutter:
     def _reach(
         self, fields: list[str], later_fields: set[str], writes: Iterable[Node]
     ) -> tuple[set[Node], set[Node]]:
-        """The nodes that follow a state as far as its read-out, and those that must wait for it."""
+        """The nodes from a state up to its read-out, and the nodes that come after the scan."""
         update = set(in_order(list(writes)))
         slots = [node for node in self.order if node.op == "slot"]
         inner = {node for node in slots if node.arg in fields}
@@ -87,8 +87,8 @@ class _Cutter:
         return inner, beyond
 
     def _entering(self, results: list[Node], inner: set[Node]) -> list[Node]:
-        """A scan makes for itself what follows from fewer values, such as an outer product."""
-        widths: dict[Node, int] = {}  # the fewest values that each follows from
+        """The inputs of a scan. It recomputes a wide value, such as an outer product, itself."""
+        widths: dict[Node, int] = {}  # the fewest inputs from which each node can be computed
         for node in in_order(results):
             given = node.op in _OUTSIDE or node in self.taken
             widths[node] = (
@@ -125,7 +125,7 @@ def _entry(entering: list[Node], leaving: list[Node], writes: Mapping[str, Node]
 
 
 def _substituted(roots: Sequence[Node], new: dict[Node, Node]) -> list[Node]:
-    """The roots, built on the nodes in `new`. It gains those that were built on the way."""
+    """Rebuild the roots with the replacements in `new`, and add every rebuilt node to `new`."""
     pending = list(roots)
     while pending:
         node = pending.pop()

@@ -10,8 +10,8 @@ from edgessm.graph.graph import Entry, Graph, Slot
 from edgessm.graph.node import Node, apply, mark
 
 READY = "ready"
-MOST_EVENTS = 100_000
-MOST_LANES = 32
+MAX_WINDOW_EVENTS = 100_000
+MAX_LANES = 32
 FORGETTING_LOG_DECAY = -80.0
 
 
@@ -24,13 +24,13 @@ class Windows:
 
     def __post_init__(self) -> None:
         for option, count in (("--window", self.length), ("--hop", self.hop)):
-            if not isinstance(count, int) or not 1 <= count <= MOST_EVENTS:
-                raise ExportError(f"{option} {count}: pass from 1 to {MOST_EVENTS:,} events.")
-        if self.lanes > MOST_LANES:
+            if not isinstance(count, int) or not 1 <= count <= MAX_WINDOW_EVENTS:
+                raise ExportError(f"{option} {count}: pass from 1 to {MAX_WINDOW_EVENTS:,} events.")
+        if self.lanes > MAX_LANES:
             raise ExportError(
                 f"--window {self.length} --hop {self.hop} keeps {self.lanes} windows open at once, "
-                f"each with its own state and work. The limit is {MOST_LANES}: pass --hop "
-                f"{-(-self.length // MOST_LANES)} or more."
+                f"each with its own state and work. The limit is {MAX_LANES}: pass --hop "
+                f"{-(-self.length // MAX_LANES)} or more."
             )
 
     @staticmethod

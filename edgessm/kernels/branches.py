@@ -8,7 +8,7 @@ from edgessm.graph import Entry, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 
-FEWEST_OPERATIONS = 4096  # a branch parts loops that could have fused, so it must save this many
+MIN_SAVED_OPERATIONS = 4096  # a branch splits loops that could have fused
 
 
 class Branch(NamedTuple):
@@ -37,12 +37,12 @@ def branches(entry: Entry) -> dict[Node, Branch]:
     worthwhile = {
         branch
         for branch, operations in saved.items()
-        if branch and operations >= FEWEST_OPERATIONS and not _tells_the_first_event(branch, entry)
+        if branch and operations >= MIN_SAVED_OPERATIONS and not _detects_first_event(branch, entry)
     }
     return {node: x for node, x in needed_in.items() if x and x in worthwhile and node.inputs}
 
 
-def _tells_the_first_event(branch: Branch, entry: Entry) -> bool:
+def _detects_first_event(branch: Branch, entry: Entry) -> bool:
     """A test of slots that are set to a constant goes the same way at every later event."""
     latches = {name for name, value in entry.writes.items() if value.op == "const"}
     leaves = (x for x in in_order([branch.left, branch.right]) if x.op in ("input", "slot"))

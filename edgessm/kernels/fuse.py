@@ -77,9 +77,9 @@ class _Grouping:
                 candidates.append((-buffer.size, after, before))
             else:
                 self.apart[after] |= 1 << before
-        self.above: list[int] = []  # all that must come before each step's group
+        self.ancestors: list[int] = []  # all that must come before each step's group
         for needs in self.needs:
-            self.above.append(needs | _union(self.above, needs))
+            self.ancestors.append(needs | _union(self.ancestors, needs))
         for _, after, before in sorted(candidates):
             self._merge(self.group[before], self.group[after])
 
@@ -87,36 +87,36 @@ class _Grouping:
         both = first | second
         if first == second or _union(self.apart, both) & both:
             return
-        if _union(self.above, _union(self.needs, both) & ~both) & both:
+        if _union(self.ancestors, _union(self.needs, both) & ~both) & both:
             return
-        above = _union(self.above, both) & ~both
-        for at, earlier in enumerate(self.above):
+        ancestors = _union(self.ancestors, both) & ~both
+        for at, earlier in enumerate(self.ancestors):
             if earlier & both:
-                self.above[at] |= above | both
+                self.ancestors[at] |= ancestors | both
         for at in _members(both):
-            self.group[at], self.above[at] = both, above
+            self.group[at], self.ancestors[at] = both, ancestors
 
     def in_order(self) -> Iterator[list[Step]]:
-        """Each group when its last step is due, after those that it waits for.
+        """The groups in the order of their last steps, each after the groups that it depends on.
 
-        One that no output waits for only writes state. It goes as early as it can, so that the
-        state is done with and its inputs are still in the cache.
+        A group that no output depends on only writes state. It goes as early as it can, while its
+        inputs are still in the cache, which also ends the step's use of that state early.
         """
         spaces = [{buffer.space for buffer in written_by(step)} for step in self.steps]
         outputs = sum(1 << at for at, written in enumerate(spaces) if "output" in written)
-        urgent = _union(self.group, outputs | _union(self.above, outputs))
+        for_outputs = _union(self.group, outputs | _union(self.ancestors, outputs))
         needs = {group: _union(self.needs, group) & ~group for group in sorted(set(self.group))}
-        aside = [group for group in needs if not group & urgent]
+        state_only = [group for group in needs if not group & for_outputs]
         done, pending = 0, list(reversed(needs))
         while pending:
-            group = next((g for g in aside if not needs[g] & ~done), pending[-1])
+            group = next((g for g in state_only if not needs[g] & ~done), pending[-1])
             if waiting := needs[group] & ~done:
                 pending.append(self.group[next(_members(waiting))])
             elif group & done:
                 pending.pop()
             else:
                 done |= group
-                aside = [other for other in aside if other != group]
+                state_only = [other for other in state_only if other != group]
                 yield [self.steps[at] for at in _members(group)]
 
 

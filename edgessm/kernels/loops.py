@@ -2,7 +2,7 @@
 
 Every statement's first loop runs along the last axis of its tensors. Its iterations are
 independent, so a printer spreads them over vector lanes or threads. The other axes are rows,
-walked in order inside it. One kernel ends, and all lanes meet, before the next begins.
+walked in order inside it. All lanes finish one kernel before the next kernel begins.
 """
 
 from __future__ import annotations

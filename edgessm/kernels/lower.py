@@ -2,15 +2,14 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph.loop import LoopParts, outside_loops
-from edgessm.graph.node import trimmed
-from edgessm.graph.semantics import VIEWS, Shape, Unfolding
+from edgessm.graph.semantics import VIEWS, Shape
 from edgessm.kernels.branches import Branch, branches
 from edgessm.kernels.loops import (
     TILE,
@@ -19,80 +18,16 @@ from edgessm.kernels.loops import (
     Operand,
     Repeat,
     Routine,
-    Row,
     Space,
     Statement,
     Step,
     padded,
 )
+from edgessm.kernels.views import View
 
 FOLD_START = {"sum": np.float32(0), "amax": np.float32(-np.inf)}
 MAX_STACK_FOLD_ROWS = 64  # the running values of a larger fold lie in scratch memory
 MIN_INDIRECT_ROWS = 4  # fewer rows of a product are faster if they are copied together first
-
-
-@dataclass(frozen=True)
-class View:
-    """A tensor in a buffer. Like a node's, its axes count from the end."""
-
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
-    offset: int = 0
-
-    @staticmethod
-    def dense(buffer: Buffer, shape: Shape) -> "View":
-        return View(buffer, shape, tuple(math.prod(shape[at + 1 :]) for at in range(len(shape))))
-
-    def stride(self, axis: int) -> int:
-        return self.strides[axis] if -axis <= len(self.shape) and self.shape[axis] > 1 else 0
-
-    def broadcast(self, shape: Shape) -> "View":
-        return replace(self, shape=shape, strides=tuple(map(self.stride, range(-len(shape), 0))))
-
-    def sliced(self, axis: int, start: int, shape: Shape, step: int = 1) -> "View":
-        strides = [self.stride(at) * (step if at == axis else 1) for at in range(-len(shape), 0)]
-        return View(self.buffer, shape, tuple(strides), self.offset + start * self.stride(axis))
-
-    def row(self, index: "View", shift: int = 0) -> "View":
-        """The row that `index` will pick when the step runs."""
-        first, at = Access(self.buffer, self.offset), Access(index.buffer, index.offset)
-        row = Row(first, self.strides[0], self.shape[0], at, shift)
-        buffer = Buffer("row", self.buffer.storage, math.prod(self.shape[1:]), row=row)
-        return View(buffer, self.shape[1:], self.strides[1:]).broadcast(trimmed(self.shape[1:]))
-
-    def unfolded(self, how: Unfolding, shape: Shape) -> "View":
-        axis, stride = how.axis, self.stride(how.axis)
-        before, after = range(1 - len(shape), axis), range(axis + 1, 0)
-        split = (stride * how.step, stride * how.dilation)
-        strides = (*map(self.stride, before), *split, *map(self.stride, after))
-        return replace(self, shape=shape, strides=strides)
-
-    def offsets(self, inputs: int) -> np.ndarray | None:
-        """Read as rows of `inputs`: where each row starts, then each input's place within a row."""
-        axes = [np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        for at in range(len(axes) + 1):
-            if math.prod(self.shape[at:]) == inputs:
-                tables = [np.ravel(sum(np.ix_(*part))) for part in (axes[:at], axes[at:])]
-                return np.concatenate(tables).astype(np.int32)
-        return None
-
-    def reshaped(self, shape: Shape) -> "View | None":
-        """The same elements in another shape, if strides can say so."""
-        runs = [pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] > 1]
-        strides: list[int] = []
-        left, stride = 1, 0  # what remains of the innermost evenly spaced run
-        for extent in reversed(shape):
-            while left % extent:
-                run_extent, run_stride = runs.pop()
-                if left == 1:
-                    stride = run_stride
-                elif run_stride != stride * left:
-                    return None
-                left *= run_extent
-            strides.insert(0, stride)
-            left, stride = left // extent, stride * extent
-        return replace(self, shape=shape, strides=tuple(strides))
 
 
 def lower(entry: Entry, slots: dict[str, Slot]) -> list[Step]:
@@ -285,7 +220,7 @@ class _Lowering:
 
     def _offset_table(self, x: View, rows: int, inputs: int) -> View | None:
         """With it, a product reads rows that overlap or lie apart, such as a convolution's."""
-        if rows < MIN_INDIRECT_ROWS or x.buffer.storage != "float32" or _is_dense(x):
+        if rows < MIN_INDIRECT_ROWS or x.buffer.storage != "float32" or x.is_dense:
             return None
         table = x.offsets(inputs)
         if table is None:
@@ -294,7 +229,7 @@ class _Lowering:
 
     def _dense(self, node: Node) -> View:
         view = self.views[node]
-        ready = view.buffer.storage == "float32" and _is_dense(view)
+        ready = view.buffer.storage == "float32" and view.is_dense
         return view if ready else self._copy(view, _buffer_for(node))
 
     def _rounded_rows(self, source: View, rows: int, width: int) -> View:
@@ -336,11 +271,6 @@ def _buffer_for(
     node: Node, space: Space = "scratch", name: str = "", data: np.ndarray | None = None
 ) -> Buffer:
     return Buffer(space, node.dtype, node.size, name, data)
-
-
-def _is_dense(view: View) -> bool:
-    flat = view.reshaped((math.prod(view.shape),))
-    return flat is not None and (flat.shape == (1,) or flat.strides == (1,))
 
 
 def _loop_axes(shape: Shape) -> list[int]:

@@ -1,13 +1,16 @@
-"""A graph compiled to loop form: what the printers print."""
+"""Compiles a graph to the loops that the printers print: simplify, lower, fuse and place."""
 
+import math
 from dataclasses import dataclass
 
-from edgessm.graph import Entry, Graph
+from edgessm.graph import Entry, Graph, Node
+from edgessm.graph import node as ops
 from edgessm.kernels.fuse import fuse
 from edgessm.kernels.loops import Kernel
 from edgessm.kernels.lower import lower
 from edgessm.kernels.memory import Weights, place_scratch
-from edgessm.kernels.simplify import simplify
+
+_IN_BASE_TWO = {"exp": "exp2", "expm1": "exp2m1"}
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,18 @@ def schedule(graph: Graph) -> Program:
     weights = Weights()
 
     def function(entry: Entry) -> Function:
-        kernels = fuse(lower(simplify(entry), graph.slots))
+        kernels = fuse(lower(entry.unmarked().rewrite(_simplified), graph.slots))
         weights.pack(kernels)
         return Function(kernels, place_scratch(kernels))
 
     functions = {name: function(entry) for name, entry in graph.entries.items()}
     return Program(functions, weights, function(graph.view) if graph.view else None)
+
+
+def _simplified(node: Node) -> Node:
+    """Move a constant factor into another constant, where it costs nothing at run time."""
+    if node.op in _IN_BASE_TWO and (product := node.inputs[0]).op == "mul":
+        constant, variable = sorted(product.inputs, key=lambda x: x.op != "const")
+        if constant.op == "const":  # a decay's rates
+            return ops.apply(_IN_BASE_TWO[node.op], variable * (constant * math.log2(math.e)))
+    return node

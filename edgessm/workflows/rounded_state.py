@@ -14,7 +14,7 @@ from edgessm import nn
 from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph import node as ops
-from edgessm.graph.batched import BatchedEntry, Values
+from edgessm.graph.interpreter import BatchedEntry, Values
 from edgessm.nn.state import Mark
 from edgessm.quant import Precision
 from edgessm.quant.angles import angle_codec, turned

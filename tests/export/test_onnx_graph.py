@@ -54,7 +54,7 @@ def test_the_state_really_is_stored_in_bytes(int8_bundle):
 
 
 def test_large_weights_lie_beside_the_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_graph, "LARGEST_INLINE_BYTES", 100)
+    monkeypatch.setattr(onnx_graph, "MAX_INLINE_BYTES", 100)
     first, second = np.random.default_rng(0).standard_normal((2, 30, 30), np.float32)
     graph = graph_of(lambda x: {"y": linear(linear(x, first), second)}, 30)
     (engine,) = engines_of(graph, tmp_path, ["onnx"])

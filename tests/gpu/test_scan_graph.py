@@ -46,9 +46,9 @@ def test_a_state_that_feeds_back_through_a_matrix_is_no_scan():
     assert not scans_with(ops.linear(codes.read(), np.eye(3, dtype=np.float32)))
 
 
-@pytest.mark.parametrize("inline_bytes", [onnx_graph.LARGEST_INLINE_BYTES, 1000])
+@pytest.mark.parametrize("inline_bytes", [onnx_graph.MAX_INLINE_BYTES, 1000])
 def test_its_graph_reads_the_weights_of_the_plain_one(inline_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_graph, "LARGEST_INLINE_BYTES", inline_bytes)
+    monkeypatch.setattr(onnx_graph, "MAX_INLINE_BYTES", inline_bytes)
     write_onnx_graphs(graph_for("mamba2", "int8"), tmp_path)
     onnx.checker.check_model(tmp_path / SCAN_GRAPH)
     graph = onnx.load(tmp_path / SCAN_GRAPH, load_external_data=False).graph

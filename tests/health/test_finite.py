@@ -7,7 +7,7 @@ import edgessm
 from edgessm.errors import StateError
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
-from edgessm.kernels import blocks
+from edgessm.kernels.c import blocks
 from tests.engines import engines_of, graph_of, paths_of
 
 UPPER_HALVES = {"nan": 0x7FC0, "inf": 0x7F80, "-inf": 0xFF80}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from edgessm.data import simulate
-from edgessm.kernels import blocks
-from edgessm.kernels.blocks import stages
+from edgessm.kernels.c import blocks
+from edgessm.kernels.c.blocks import stages
 from edgessm.kernels.program import schedule
 from edgessm.quant import Precision, Quantizer
 from edgessm.tracing import trace

@@ -5,7 +5,7 @@ import pytest
 
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
-from edgessm.kernels import blocks
+from edgessm.kernels.c import blocks
 from edgessm.kernels.program import schedule
 from tests.engines import engines_of, graph_of, interpret, paths_of
 

@@ -95,7 +95,7 @@ class Grower:
 
 @pytest.mark.parametrize("seed", range(12))
 def test_back_ends_match_the_interpreter(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(branches, "FEWEST_OPERATIONS", 0)
+    monkeypatch.setattr(branches, "MIN_SAVED_OPERATIONS", 0)
     grower = Grower(seed)
     graph, x = graph_of(grower, FEATURES, grower.slots), grower.normal((4, FEATURES))
     expected = interpret(graph, x=x)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from edgessm.kernels.c_printer import C_TYPES, KernelText, Printer
+from edgessm.kernels.c.printer import C_TYPES, KernelText, Printer
+from edgessm.kernels.cuda.phases import Phase, Span, phase_of, repeated
 from edgessm.kernels.loops import Buffer, Kernel, Loop, Repeat, size_bytes
-from edgessm.kernels.phases import Phase, Span, phase_of, repeated
 
 Places = Mapping[tuple[str, str], Span]  # of inputs, outputs and slots, by space and name
 

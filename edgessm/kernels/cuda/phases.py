@@ -1,7 +1,7 @@
 """Arranges the kernels of an entry point for a GPU, where a lane is a thread.
 
-A phase is work that threads share out with no need to meet. Phases that touch no common memory
-form a stage, and threads meet between stages: at a barrier, or at the end of a launch.
+A phase is work that threads divide among themselves without synchronizing. Phases that touch no
+common memory form a stage. Threads synchronize between stages, at a barrier or between launches.
 """
 
 import math
@@ -28,7 +28,7 @@ from edgessm.kernels.loops import (
 )
 
 THREADS_PER_OUTPUT = 4  # of a matrix product
-MOST_BLOCKS = 1024  # for one stream
+MAX_BLOCKS = 1024  # for one stream
 
 
 class Span(NamedTuple):
@@ -38,7 +38,7 @@ class Span(NamedTuple):
     start: int
     stop: int
 
-    def meets(self, other: "Span") -> bool:
+    def overlaps(self, other: "Span") -> bool:
         return self.space == other.space and self.start < other.stop and other.start < self.stop
 
 
@@ -47,7 +47,7 @@ class Phase:
     call: str
     reads: Sequence[Span]
     writes: Sequence[Span]
-    threads: int = 1  # the most that it can keep busy
+    threads: int = 1  # how many it can keep busy
     operations: int = 1
     has_barriers: bool = False  # so it must run in a single block
 
@@ -57,23 +57,24 @@ class Phase:
             (self.writes, other.reads),
             (self.reads, other.writes),
         ]
-        return any(a.meets(b) for ours, theirs in pairs for a in ours for b in theirs)
+        return any(a.overlaps(b) for ours, theirs in pairs for a in ours for b in theirs)
 
 
 Stage = list[Phase]
 
 
 class Grid(NamedTuple):
-    """One launch. Only a single block can meet at a barrier, so only it has several stages."""
+    """One launch. A barrier works within one block, so a launch of many blocks has one stage."""
 
     blocks: int
     stages: list[Stage]
 
 
 def without_folds(kernels: Iterable[Kernel], free_at: int) -> Iterator[Kernel]:
-    """Let each loop store the terms of its folds, from `free_at` in scratch, for routines to add.
+    """Replace each reduction across lanes by a store of its terms and a routine that adds them.
 
-    Those add in the order of the C, so the bits are the same whatever the number of threads.
+    The terms lie in scratch memory from `free_at` on. The routines add in the order of the C, so
+    the bits are the same whatever the number of threads.
     """
     for kernel in kernels:
         if isinstance(kernel, Routine):
@@ -140,7 +141,7 @@ def phase_of(kernel: Loop | Routine, call: str, span_of: Callable[[Buffer], Span
 
 
 def repeated(header: str, body: Sequence[Phase]) -> Phase:
-    """A loop over stages. Threads meet after each stage, so all of them are in one block."""
+    """A loop over stages. A barrier follows each stage, so the loop must run in one block."""
     calls = [x for stage in stages_of(body) for x in (*(p.call for p in stage), "__syncthreads();")]
     text = "\n".join([header, indent("\n".join(calls), "  "), "}"])
     reads, writes = [x for p in body for x in p.reads], [x for p in body for x in p.writes]
@@ -169,14 +170,14 @@ def stages_of(phases: Iterable[Phase]) -> list[Stage]:
     return stages
 
 
-def grids_of(stages: Iterable[Stage], block_threads: int, most_block_operations: int) -> list[Grid]:
+def grids_of(stages: Iterable[Stage], block_threads: int, max_block_operations: int) -> list[Grid]:
     """Spread each heavy stage over many blocks, and leave the runs between them to one block."""
     grids: list[Grid] = []
     for stage in stages:
         blocks = -(-max(phase.threads for phase in stage) // block_threads)
-        heavy = sum(phase.operations for phase in stage) > most_block_operations
+        heavy = sum(phase.operations for phase in stage) > max_block_operations
         if blocks > 1 and heavy and not any(phase.has_barriers for phase in stage):
-            grids.append(Grid(min(blocks, MOST_BLOCKS), [stage]))
+            grids.append(Grid(min(blocks, MAX_BLOCKS), [stage]))
         elif grids and grids[-1].blocks == 1:
             grids[-1].stages.append(stage)
         else:

@@ -126,11 +126,11 @@ class KernelText:
     """The parameter list and body of one fused loop."""
 
     pointer = "*restrict "
-    vectors = True  # whose lanes must be packed to be loaded or stored
+    vectors = True  # lanes that lie apart in memory need a gather or a scatter
 
     def __init__(self, loop: Loop) -> None:
         self.names: dict[Buffer, str] = {}
-        # Each points at the first element used, so that kernels differ by no mere offset.
+        # Each points at the first element used, so kernels that differ only in offsets are shared.
         self.parameters: dict[Buffer, int] = {}
         for x in loop.accesses():
             if x.buffer.space != "local":
