@@ -14,7 +14,7 @@ import polars as pl
 from edgessm.data.events import Events
 from edgessm.data.formats.source import STANDARD_STREAM
 from edgessm.errors import DataError
-from edgessm.files import replacing
+from edgessm.files import replacing, write_all
 
 Writer = Callable[[Iterable[pl.DataFrame], BinaryIO], None]
 
@@ -39,8 +39,9 @@ def write_table(parts: Iterable[pl.DataFrame], path: Path) -> None:
     """Write in the format of the path's suffix. `-` is CSV on standard output."""
     write = writer_for(path)
     if path == STANDARD_STREAM:
-        write(parts, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        for at, part in enumerate(parts):
+            write_csv([part], rows := io.BytesIO(), header=at == 0)
+            write_all(sys.stdout.buffer, rows.getbuffer())
         return
     with replacing(path) as draft, draft.open("wb") as stream:
         write(parts, stream)

@@ -19,13 +19,14 @@ from edgessm.live.lines import POLL_S, READ_BYTES, Lines, LineSource
 from edgessm.live.rotation import (
     GZIP,
     MARK_BYTES,
+    SETTLED_S,
     Entry,
     Position,
     Tail,
     files_beside,
     generations,
     is_akin,
-    size_of,
+    starts_with,
 )
 from edgessm.live.settings import Live, Notice, Notify
 
@@ -54,7 +55,8 @@ class FollowedFile(LineSource):
     ) -> None:
         """`own_files` are the run's output and databases, which are no part of the log."""
         self._path, self._live, self._notify = path, live, notify
-        self._own_files = {file.resolve() for file in own_files}
+        beside = [file.name for file in own_files if file.parent.resolve() == path.parent.resolve()]
+        self._own_names = tuple(name for name in beside if not path.name.startswith(name))
         self._progress = progress or Progress()
         self._tails = [Tail(position) for position in self._progress.positions]
         self._current: Tail | None = None  # has the log's name, and would show a rotation
@@ -145,14 +147,16 @@ class FollowedFile(LineSource):
             return
         self._tails.sort(key=lambda tail: tail is current)
         if last and last != [current]:
-            self._report_gaps(last[0], entries)
+            self._report_gaps(last[0], [entry for entry in entries if entry not in pending])
         self._progress.since_ns = min(entry.modified_ns for entry in [log, *pending])
-        self._current = None if current.position.is_blank else current
-        self._make_room()
+        self._current = None if current.position.is_blank or pending else current
+        if not pending:  # or else a file that is forgotten could be taken for new
+            self._make_room()
 
     def _entries(self) -> list[Entry]:
-        folder, entries = self._path.parent.resolve(), files_beside(self._path)
-        return [entry for entry in entries if folder / entry.path.name not in self._own_files]
+        """Without the run's own files, their journals and their rotations."""
+        entries, log = files_beside(self._path), self._path
+        return [x for x in entries if x.path == log or not x.path.name.startswith(self._own_names)]
 
     def _log_among(self, entries: list[Entry]) -> Entry | None:
         return next((entry for entry in entries if entry.path == self._path), None)
@@ -181,6 +185,8 @@ class FollowedFile(LineSource):
 
     def _reattach(self, tail: Tail, candidates: Iterable[Entry]) -> list[Entry]:
         """The first file that holds what was read. A blank start could be any other file's too."""
+        if tail.position.is_blank:  # a deleted file's inode is soon given to any other
+            candidates = (entry for entry in candidates if is_akin(entry.path, self._path))
         for entry in filter(tail.attach, candidates):
             assert tail.file
             if not (tail.position.is_blank and self._repeats_another(tail.file)):
@@ -222,10 +228,11 @@ class FollowedFile(LineSource):
                     continue
                 return None
             with file:
-                if self._repeats_another(file):
+                is_held = any(tail.file and starts_with(tail.file, file) for tail in self._tails)
+                if (entry.is_packed and is_held) or self._repeats_another(file):
                     self._copies.add(entry)
                     continue
-                if self._is_start_of_log(file):
+                if self._may_be_copy_of_log(entry, file):
                     pending.append(entry)
                     continue
             unread = self._tail_of(self._log_among(entries))
@@ -237,11 +244,14 @@ class FollowedFile(LineSource):
                 return None
         return pending
 
-    def _is_start_of_log(self, file: FileIO) -> bool:
-        start = max(0, size_of(file) - MARK_BYTES)
-        end = os.pread(file.fileno(), MARK_BYTES, start)
+    def _may_be_copy_of_log(self, entry: Entry, file: FileIO) -> bool:
+        """Whether the log, which may be about to be truncated, starts with all that this holds."""
+        head = os.pread(file.fileno(), MARK_BYTES, 0)
+        is_bare = head.count(b"\n") < 2 and b"{" not in head  # it has a CSV header at most
+        if entry.is_packed or (is_bare and time.time() - entry.modified_ns / 1e9 > SETTLED_S):
+            return False
         with suppress(FileNotFoundError), FileIO(self._path) as log:
-            return os.pread(log.fileno(), len(end), start) == end
+            return starts_with(log, file)
         return False
 
     def _begin(self, entry: Entry) -> Tail | None:
@@ -269,9 +279,8 @@ class FollowedFile(LineSource):
                 "file that came between it and the present one is not."
             )
         for entry in recent:
-            name = entry.path.name
-            may_be_part = name.startswith(log.stem) and log.suffix in name.removeprefix(log.stem)
-            if may_be_part and entry.inode not in known and entry not in self._copies:
+            is_unknown = entry.inode not in known and entry not in self._copies
+            if is_unknown and is_akin(entry.path, log):
                 self._tell(f"{entry.path} is not read. Is it a part of {log}?")
 
     def _tell(self, message: str) -> None:

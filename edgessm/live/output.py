@@ -25,7 +25,7 @@ from edgessm.runtime.engine import Outputs
 from edgessm.signature import Record
 
 MARK_BYTES = 256
-MAX_ROW_BYTES = 2**24  # that are searched for the end of a row
+MAX_ROW_BYTES = 2**23  # that are searched for the end of a row
 _INTEGER = r"-?(?:0|[1-9][0-9]*)"
 _NUMBER = _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 
@@ -78,16 +78,19 @@ class Output:
         self.follow_rotation()
         return earlier
 
-    def cut_back(self, written: Written | None, whole_rows: bool) -> bool:
-        """Drop what follows a snapshot, or only an unfinished row. True if no row is left over."""
+    def cut_back(self, written: Written | None) -> bool:
+        """Drop the rows that follow a snapshot. False if some of them may remain somewhere."""
         if not (self._is_file and written and written.is_in(self._stream)):
             return False
-        end = written.size_bytes
-        if not whole_rows:
-            start = max(end, self._size() - MAX_ROW_BYTES)
-            end = start + os.pread(self._stream.fileno(), MAX_ROW_BYTES, start).rfind(b"\n") + 1
-        self._stream.truncate(end)
+        self._stream.truncate(written.size_bytes)
         return written.size_bytes > 0  # an empty file may have been copied and truncated
+
+    def drop_unfinished_row(self) -> None:
+        """A kill can leave one, which the next row would be joined to."""
+        if self._is_file:
+            start = max(0, self._size() - MAX_ROW_BYTES)
+            length = os.pread(self._stream.fileno(), MAX_ROW_BYTES, start).rfind(b"\n") + 1
+            self._stream.truncate(start + length)
 
     def follow_rotation(self) -> None:
         if not self._is_file:

@@ -10,6 +10,7 @@ from edgessm.data import Columns
 from edgessm.data.formats.header import MAX_TITLE_LINES
 from edgessm.data.keys import check_key
 from edgessm.data.table import Table, listed
+from edgessm.data.times import read_times
 from edgessm.errors import DataError, EventError
 from edgessm.live.batch import Batch, LineTable
 from edgessm.live.lines import Lines
@@ -34,16 +35,37 @@ class Reader:
         self.headers: dict[int, Header] = {}  # of each file of a rotating log
         self.dated: bool | None = None  # as the first event was
         self._used: list[str] = []  # the columns that matter
-        self._has_key = self._is_key_checked = False
+        self._has_key = self._has_checked_columns = False
         self._above_header: list[tuple[int, str]] = []  # why each of those lines was none
 
     def read(self, lines: Lines) -> Batch | None:
         records = self._records_in_own_layout(lines)
-        if records and self.header and not self._is_key_checked:
-            # The lines to come may be of any stream, so a column need not vary yet to be the key.
-            check_key(self._layout(self.header), self._signature)
-            self._is_key_checked = True
-        return self._batch(records, self._refuse)
+        batch = self._batch(records, self._refuse)
+        if batch and not self._has_checked_columns:
+            taken = set(batch.table.rows.tolist())
+            self._check_unread_columns([record for record in records if record[0] in taken])
+            self._has_checked_columns = True
+        return batch
+
+    def _check_unread_columns(self, records: Numbered) -> None:
+        """Raise if one of them may be the key, or the date that goes with a time of day."""
+        assert self.header
+        # The lines to come may be of any stream, so a column need not vary yet to be the key.
+        check_key(layout := self._layout(self.header), self._signature)
+        unread = [name for name in self.header.names if _is_plain(records[0][1].get(name))]
+        if times := layout.roles.get("time"):
+            error = self._time_error(records, list(dict.fromkeys(self._used + unread)), times)
+            if error and not self._time_error(records, self._used, times):
+                raise error
+
+    def _time_error(
+        self, records: Numbered, names: list[str], times: list[str]
+    ) -> DataError | None:
+        try:
+            read_times(self._table(records, names).with_roles(self._options), times)
+        except DataError as error:
+            return error
+        return None
 
     def _records_in_own_layout(self, lines: Lines) -> Numbered:
         """A writer that stays with a rotated file keeps to that file's order of columns."""
@@ -168,3 +190,7 @@ class Reader:
     def _table(self, records: Numbered, names: list[str]) -> Table:
         frame = frame_of([fields for _, fields in records], names)
         return LineTable(frame, self.source, np.array([number for number, _ in records]), "line")
+
+
+def _is_plain(cell: object) -> bool:
+    return isinstance(cell, str) and cell.isascii()

@@ -138,6 +138,13 @@ def size_of(file: FileIO) -> int:
     return os.fstat(file.fileno()).st_size
 
 
+def starts_with(file: FileIO, start: FileIO) -> bool:
+    """Judged by the last bytes of `start`."""
+    offset = max(0, size_of(start) - MARK_BYTES)
+    end = os.pread(start.fileno(), MARK_BYTES, offset)
+    return os.pread(file.fileno(), len(end), offset) == end
+
+
 def files_beside(log: Path) -> list[Entry]:
     """The log and its neighbours, as they were at one moment between rotations."""
 
@@ -151,7 +158,9 @@ def files_beside(log: Path) -> list[Entry]:
 
 
 def is_akin(path: Path, log: Path) -> bool:
-    return log.stem in path.name
+    """Whether its name has the log's stem and then its suffix, with anything around them."""
+    _, stem, rest = path.name.partition(log.stem)
+    return bool(stem) and log.suffix in rest
 
 
 def generations(log: Path, entries: list[Entry], examples: list[str]) -> list[Entry]:

@@ -64,6 +64,8 @@ def run_live(
     state = Path(live.state) if live.state else None
     _check_paths(Path(bundle), events, output, live)
     engine = load(bundle, backend)
+    if stale := engine.manifest.staleness:
+        notify(Notice("note", stale))
     with ExitStack() as stack:
         recorder = stack.enter_context(recording(engine, live, columns, notify))
         store = stack.enter_context(open_store(state))
@@ -103,9 +105,9 @@ def _prepare_output(
             rows.empty()
         earlier = rows.set_aside()
         return f"This run starts afresh. The earlier rows are in {earlier}." if earlier else None
-    has_ended = resumed.is_running is False
-    is_exact = rows.cut_back(resumed.written, whole_rows=not (has_ended or is_piped))
-    if not resumed.is_running or (is_exact and not is_piped):
+    is_exact = resumed.is_running is False or (not is_piped and rows.cut_back(resumed.written))
+    rows.drop_unfinished_row()
+    if is_exact or resumed.is_running is None:
         return None
     effect = "sessions lack any events" if is_piped else "rows may repeat any that came"
     return f"The last run was cut short, so the {effect} after its first {resumed.events:,}."

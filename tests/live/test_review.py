@@ -104,3 +104,12 @@ def test_alarms_far_above_their_rate_are_remarked_on_once(int8_bundle):
             review.watch({"anomaly": random.random(50) ** power})
         assert len(notices) == told
     assert "another unit of time" in notices[0].message
+
+
+def test_a_time_of_day_beside_a_date_ends_the_run(live):
+    live.log.write_text("Date,time,type\n2024-05-03,235940,open\n2024-05-04,000000,open\n")
+    with pytest.raises(DataError, match=r"'time' seems to be a time of day.*Date"):
+        live.run()
+    columns = Columns(time=["Date", "time"], time_format="%Y-%m-%d %H%M%S")
+    dates = lines(["2024-05-03 23:59:40", "2024-05-04 00:00:00"])
+    assert surprises(live.run(columns=columns)) == surprises(live.as_a_file(dates))

@@ -112,6 +112,17 @@ def test_the_middle_file_of_two_rotations_is_read(live, events, tmp_path, names,
     assert live.run(state=live.state) == live.as_a_file(events) and not live.notices
 
 
+def test_a_file_that_is_compressed_before_its_lines_are_read_is_read_once(live, events):
+    def rotate():
+        live.append(events[:10])
+        compress(live.log, live.log.with_name("log.1"))
+        live.append(events[10:])
+
+    live.log.touch()
+    assert live.run(**following(lambda: None, rotate)) == live.as_a_file(events)
+    assert not live.notices
+
+
 def test_a_file_that_may_be_a_part_is_named_and_a_backup_is_not_read_again(live, events, tmp_path):
     live.log = tmp_path / "e.jsonl"
     live.append(events[:10])
