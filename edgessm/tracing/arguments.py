@@ -51,8 +51,7 @@ class Arguments:
     time_column: bool = False  # whether times are [batch, length, 1]
     unused: tuple[str, ...] = ()  # the optional tensors that the user said nothing about
 
-    def call(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
-        given = {}
+    def call(self, module: nn.Module, inputs: Mapping[str, Tensor], **given: Any) -> Any:
         for name, role in self.roles.items():
             value = inputs["elapsed" if role == "time" else role].clone()  # it may be overwritten
             given[name] = value[..., None] if role in _TIMES and self.time_column else value

@@ -1,11 +1,15 @@
 """A trace at length 1 drops whatever works across time. This is the check that nothing did."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from edgessm.clock import Clock, advance
@@ -14,9 +18,10 @@ from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.graph.interpreter import Interpreter
 from edgessm.models.base import StreamModel
-from edgessm.nn import CausalConv1d
+from edgessm.nn import CausalConv1d, State, carry
 from edgessm.signature import Signature
 from edgessm.tracing.adapter import UserModel, as_batch, as_written
+from edgessm.tracing.arguments import TRIAL_EVENTS
 from edgessm.tracing.blame import blame
 from edgessm.tracing.layers import Whereabouts
 from edgessm.tracing.trace import REMEDY
@@ -44,7 +49,7 @@ def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = Non
                     f"whole sequence. {blame(as_written(model), model, prefix)}"
                 )
     if isinstance(model, UserModel):
-        _question_unused_arguments(graph, model)
+        _question_unused_arguments(graph, model, inputs)
 
 
 def _check_rows_are_independent(model: UserModel, inputs: Mapping[str, Tensor]) -> None:
@@ -69,25 +74,89 @@ def _check_rows_are_independent(model: UserModel, inputs: Mapping[str, Tensor]) 
                 )
 
 
-def _question_unused_arguments(graph: Graph, model: UserModel) -> None:
+def _question_unused_arguments(
+    graph: Graph, model: UserModel, inputs: Mapping[str, Tensor]
+) -> None:
     """One step of a recurrence runs without its state too, and then forgets every event."""
-    if not graph.slots and (unused := model.original.arguments.unused):
-        passed = ",".join(f"{n}:{role}" for n, role in model.original.arguments.roles.items())
+    arguments = model.original.arguments
+    if graph.slots:
+        unused = [name for name in arguments.unused if _is_fed_back(model, name, inputs)]
+        doubt = "The model returns a state that its engine would not keep"
+    else:
+        unused, doubt = list(arguments.unused), "The model keeps no state"
+    if unused:
+        passed = ",".join(f"{name}:{role}" for name, role in arguments.roles.items())
         raise ExportError(
-            f"The model keeps no state, and forward also takes {', '.join(unused)}. If the caller "
+            f"{doubt}, and forward also takes {', '.join(unused)}. If the caller "
             "feeds that back, keep it in an edgessm.nn.Slot. If it is not needed, pass "
             f"--set inputs={passed}."
         )
 
 
+def _is_fed_back(model: UserModel, argument: str, inputs: Mapping[str, Tensor]) -> bool:
+    """Whether it takes a part of the result, and two such steps then differ from a sequence."""
+    call, state = partial(model.original.arguments.call, model.original.module), State()
+    first, second, both = (
+        {name: x[:, rows] for name, x in inputs.items()}
+        for rows in (slice(0, 1), slice(1, 2), slice(0, 2))
+    )
+    with carry(state):
+        result = call(first)
+    parts = list(result.values()) if isinstance(result, Mapping) else result
+    if not isinstance(parts, list | tuple):
+        return False
+    output, agreed = model.original.outputs[0], []
+    expected = output.rows(tree_leaves(call(both))[0])[0, -1].double().numpy()
+    for part in (*parts[1:], tuple(parts[1:])):
+        with suppress(Exception), carry(state.copy()):  # most parts do not fit the argument
+            actual = output.rows(tree_leaves(call(second, **{argument: part}))[0])[0, -1]
+            agreed.append(_rms(actual.numpy() - expected) <= SHARE_OF_SPREAD * _rms(expected))
+    return bool(agreed) and not any(agreed) and output.time_axis is not None
+
+
+class _Extensions(TorchFunctionMode):
+    """The shapes that padding and concatenation give, in the user's own layers."""
+
+    def __init__(self, where: Whereabouts) -> None:
+        super().__init__()
+        self.where = where
+        self.shapes: list[torch.Size] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_block = type(self.where.running[-1]).__module__.startswith("edgessm.")
+        if func in (F.pad, torch.cat, torch.concat, torch.concatenate) and not is_block:
+            self.shapes.append(result.shape)
+        return result
+
+
+def _longest_padding(model: UserModel) -> int:
+    """How many events the module puts before or after a sequence. A shift by as many may follow."""
+    module, arguments = model.original.module, model.original.arguments
+    where = Whereabouts(module)
+    short, long = _Extensions(where), _Extensions(where)
+    for length, mode in zip(TRIAL_EVENTS, (short, long), strict=True):
+        with where.following(), mode:
+            arguments.call(module, arguments.trial(length))
+    paddings = (
+        before - TRIAL_EVENTS[0]
+        for shapes in zip(short.shapes, long.shapes, strict=False)
+        for before, after in zip(*shapes, strict=False)
+        if after - before == TRIAL_EVENTS[1] - TRIAL_EVENTS[0]
+    )
+    return max(paddings, default=0)
+
+
 def _telling_length(model: StreamModel) -> int:
-    """As many events as are cheap, and more than any of torch's convolutions spans."""
+    """As many events as are cheap, and more than any padding or torch's convolutions span."""
     weights = sum(parameter.numel() for parameter in model.parameters())
     spans = [
         layer.dilation[0] * (layer.kernel_size[0] - 1) + FEWEST_EVENTS
         for layer in model.modules()
         if isinstance(layer, torch.nn.Conv1d) and not isinstance(layer, CausalConv1d)
     ]
+    if isinstance(model, UserModel):
+        spans.append(_longest_padding(model) + FEWEST_EVENTS)
     return max([int(np.clip(MOST_WORK / max(weights, 1), FEWEST_EVENTS, MOST_EVENTS)), *spans])
 
 

@@ -172,6 +172,21 @@ class StepCell(nn.Linear):
         return 2 * h, h
 
 
+class MixedCell(nn.GRU):
+    """The engine would carry the GRU's state, but not h."""
+
+    def forward(self, x, h=None):
+        h = torch.tanh(super().forward(x)[0] + (0 if h is None else h))
+        return 2 * h, h
+
+
+def echoed(_, h):
+    """A lag of 2,048 that no padding gives away."""
+    echo = torch.zeros_like(h)
+    echo[:, 2048:] = h[:, :-2048]
+    return h + echo
+
+
 def lagged(lag):
     return around(lambda _, h: h + F.pad(h, (0, 0, lag, 0))[:, : h.shape[1]])
 
@@ -182,13 +197,19 @@ def lagged(lag):
         (TimeFirstLoop(4, 3), r"\[length, batch, features\]"),
         (nn.LSTM(1, 2), "batch_first=True"),
         (StepCell(4, 3), "also takes h"),
-        (lagged(2048), "It is float32"),
+        (MixedCell(4, 3, batch_first=True), "also takes h"),
+        (lagged(300), "Event by event"),
+        (around(echoed), "It is float32"),
     ],
 )
 def test_a_module_that_would_lose_its_memory_is_refused(module, message, tmp_path):
     with pytest.raises(EdgessmError, match=message) as refusal:
         edgessm.convert(module, tmp_path / "model", check_events=5000)
     assert "--budget" not in str(refusal.value)
+
+
+def test_a_state_argument_that_the_engine_carries_is_not_questioned():
+    assert graph_of(nn.LSTM(4, 3, batch_first=True)).slots
 
 
 def test_an_unused_argument_can_be_waved_through():
