@@ -13,9 +13,8 @@ from edgessm.harness.trial import Trial
 from edgessm.health.anatomy import READINGS, Anatomy
 from edgessm.health.tails import BLOCK_EVENTS, FEWEST_BLOCKS, rare_level
 from edgessm.runtime.engine import Outputs
-from edgessm.runtime.finite import run_through
 from edgessm.runtime.native import NativeEngine
-from edgessm.runtime.rows import length_of, part_of
+from edgessm.runtime.rows import length_of, part_of, run_through
 
 FEWEST_EVENTS, MOST_EVENTS = BLOCK_EVENTS * FEWEST_BLOCKS, 200_000
 CEILING_QUANTILE = 0.99

@@ -13,7 +13,7 @@ from edgessm.bundle import Manifest
 from edgessm.harness.error import Errors
 from edgessm.harness.stream import Chunk, Stream
 from edgessm.runtime.engine import width
-from edgessm.runtime.finite import run_through
+from edgessm.runtime.rows import run_through
 
 CHUNK_VALUES = 1 << 18  # of output
 FEWEST_CHUNK_EVENTS = 16

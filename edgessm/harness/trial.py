@@ -13,9 +13,9 @@ from edgessm.bundle.policy import Policy
 from edgessm.export.guard import SOURCES, write_guard
 from edgessm.health.anatomy import READINGS, Anatomy
 from edgessm.meaning import REPORT
-from edgessm.runtime.engine import Outputs, aligned_bytes, split, width
+from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine, event_records
-from edgessm.runtime.rows import length_of
+from edgessm.runtime.rows import aligned_bytes, length_of, split, width
 from edgessm.targets.compiler import build_library
 
 _DECLARATIONS = """

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgessm.bundle.manifest import CLOCK
 from edgessm.live.store import Store
-from edgessm.runtime.streams import Streams
+from edgessm.runtime.engine import Streams
 
 DOUBTED_EVENTS = 8  # after a far jump, so many events of its key can still contradict it
 MIN_JUMP_GAPS = 8  # in typical gaps; only the key's very next event can contradict such a jump

@@ -24,8 +24,7 @@ from edgessm.live.settings import Live, Notice, Notify
 from edgessm.live.store import Checkpoint, Store
 from edgessm.live.window import Present, Window
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import Outputs, width
-from edgessm.runtime.streams import Fed
+from edgessm.runtime.engine import Fed, Outputs, width
 
 MAX_VALUES = 2**20  # outputs held at once
 REPLAYED_AT_ONCE = 4096

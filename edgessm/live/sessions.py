@@ -13,9 +13,8 @@ from edgessm.live.jumps import Jumps, Undone
 from edgessm.live.settings import Live, Notice, Notify
 from edgessm.live.store import Store
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import Outputs
+from edgessm.runtime.engine import Fed, Outputs, Refusals
 from edgessm.runtime.rows import joined, part_of
-from edgessm.runtime.streams import Fed, Refusals
 
 Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 from cffi import FFI
+from numpy import ndarray
 
 from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import C_PROJECT, TWIN, WEIGHTS, Manifest
 from edgessm.errors import BundleError, StateError
-from edgessm.runtime.engine import Engine, Outputs, Session, aligned_bytes, split, width
+from edgessm.runtime.engine import Engine, Outputs, Refusals, Session, Streams
 from edgessm.runtime.inputs import Checked, TimeLimits
-from edgessm.runtime.streams import Refusals, Streams
+from edgessm.runtime.rows import aligned_bytes, as_records, event_fields, split, struct_of, width
 from edgessm.signature import Signature
 from edgessm.targets.compiler import build_library, library_name
 
@@ -47,7 +48,8 @@ class NativeEngine(Engine):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         self.ffi: Any = FFI()
-        self.ffi.cdef(_DECLARATIONS.format(name=manifest.name, event=_event_fields(self.signature)))
+        event = " ".join(field.declaration for field in event_fields(self.signature))
+        self.ffi.cdef(_DECLARATIONS.format(name=manifest.name, event=event))
         self._library = self.ffi.dlopen(str(_library_path(folder, manifest).absolute()))
         self._weights = aligned_bytes((folder / WEIGHTS).stat().st_size)
         with (folder / WEIGHTS).open("rb") as file:  # a mapped file could change under a session
@@ -132,8 +134,8 @@ class NativeSession(Session):
         gap: Any = None,
         **others: Any,
     ) -> Outputs:
-        # The hot path. C does the checking; whatever it or cffi declines goes the general way,
-        # which looks up names and explains refusals.
+        # The hot path. C does the checking. An event that C or cffi declines goes to
+        # `Session.step`, which looks up names and explains refusals.
         event, given = self._event, 0
         try:
             if type is not None:
@@ -141,10 +143,10 @@ class NativeSession(Session):
             if token is not None:
                 event.token, given = index(token), _ID
             if x is not None and len(x) == self._features:
-                if x.__class__ is list:
-                    event.x = x  # cffi takes only numbers, where NumPy would parse text
-                elif x.__class__ is np.ndarray and x.dtype.kind in "fiub":
+                if x.__class__ is ndarray and x.dtype.kind in "fiub":
                     self._x[...] = x
+                elif x.__class__ is list:
+                    event.x = x  # cffi takes only numbers, where NumPy would parse text
                 else:
                     self._x[...] = _unnamed_numbers(x)
                 given += _FEATURES
@@ -206,11 +208,8 @@ class NativeStreams(Streams):
     def _feed(self, stream: np.ndarray, columns: Outputs, rows: np.ndarray) -> Refusals:
         engine, count = self.engine, len(stream)
         addresses = self._block.ctypes.data + stream.astype(np.uintp) * self._block.strides[0]
-        records, statuses = (
-            event_records(engine.signature, columns, count),
-            np.empty(count, np.int32),
-        )
-        arrays = (addresses, records, rows, statuses)
+        statuses = np.empty(count, np.int32)
+        arrays = (addresses, event_records(engine.signature, columns, count), rows, statuses)
         engine.function("feed")(engine.model, *map(engine.pointer, arrays), count)
         explain = engine.function("explain")
         return {
@@ -221,31 +220,9 @@ class NativeStreams(Streams):
 
 def event_records(signature: Signature, columns: Outputs, count: int) -> np.ndarray:
     """Checked events as an array of the header's struct."""
-    columns = dict(columns)
     if "gap" in columns:
-        columns |= {"time": columns.pop("gap"), "time_is_gap": np.ones(1)}
-    records = np.zeros(count, _event_dtype(signature))
-    for name, column in columns.items():
-        records[name] = column
-    return records
-
-
-def _event_dtype(signature: Signature) -> np.dtype:
-    """The header's event struct."""
-    fields: list[Any] = [("time", "f8"), ("time_is_gap", "i4")] if signature.timing else []
-    if signature.ids:
-        fields.append((signature.ids.name, "i4"))
-    if signature.features:
-        fields.append(("x", "f4", (signature.features.count,)))
-    return np.dtype(fields, align=True)
-
-
-def _event_fields(signature: Signature) -> str:
-    dtype, c_types = _event_dtype(signature), {"f8": "double", "i4": "int32_t", "f4": "float"}
-    return " ".join(
-        f"{c_types[dtype[name].base.str[1:]]} {name}{list(dtype[name].shape) or ''};"
-        for name in dtype.names or ()
-    )
+        columns = columns | {"time": columns["gap"], "time_is_gap": np.ones(1)}
+    return as_records(struct_of(event_fields(signature)), columns, count)
 
 
 def _library_path(folder: Path, manifest: Manifest) -> Path:

@@ -9,10 +9,9 @@ import numpy as np
 import onnxruntime as ort
 
 from edgessm.bundle import Manifest
-from edgessm.errors import StateError
-from edgessm.runtime.engine import Engine, Session, aligned_bytes, split, width
-from edgessm.runtime.gpu.cache import cache_folder
-from edgessm.runtime.inputs import Checked
+from edgessm.runtime.driver import HostEngine, Stepper
+from edgessm.runtime.gpu import cache_folder
+from edgessm.runtime.rows import aligned_bytes, field_spans, graph_fields, split, struct_of, width
 from edgessm.runtime.vectors import verify
 from edgessm.targets.board import identify_board
 from edgessm.targets.gpu import GpuError
@@ -31,7 +30,7 @@ _ELEMENT_TYPES = {
 }
 
 
-class OnnxEngine(Engine):
+class OnnxEngine(HostEngine):
     backend = "onnx"
     options = tuple(_PROVIDERS)
 
@@ -52,7 +51,7 @@ class OnnxEngine(Engine):
         # Without this, byte products saturate on x86 processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
         remedy = "Check that the GPU's driver, CUDA, cuDNN and TensorRT are those that it needs."
-        try:  # left alone, it would carry on with the CPU
+        try:  # with its fallback on, it would silently use the CPU
             graph = ort.InferenceSession(
                 path, options, self._providers(provider), enable_fallback=0
             )
@@ -76,8 +75,8 @@ class OnnxEngine(Engine):
         settings = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(cache)}
         return [(_PROVIDERS["tensorrt"], settings), cuda]
 
-    def _new_session(self) -> Session:
-        return OnnxSession(self)
+    def _new_stepper(self) -> Stepper:
+        return OnnxStepper(self)
 
 
 def _gpu_build_remedy() -> str:
@@ -87,40 +86,51 @@ def _gpu_build_remedy() -> str:
     return f"Run {removal} and then {install}, or use the cuda back end."
 
 
-class OnnxSession(Session):
+class OnnxStepper(Stepper):
     """Each step reads one copy of the state and writes the other."""
 
-    engine: OnnxEngine
+    on_host = True
 
     def __init__(self, engine: OnnxEngine) -> None:
-        super().__init__(engine)
-        self.state, self._spare = (aligned_bytes(engine.state_bytes) for _ in range(2))
-        features = engine.signature.features
-        self._inputs: dict[str, np.ndarray] = {
-            **{name: np.zeros(1, np.int32) for name in ("type", "token")},
-            **{name: np.zeros(1, np.float32) for name in ("gap", "elapsed")},
-            "x": np.zeros(features.count if features else 0, np.float32),
-        }
-        shapes = engine.manifest.outputs
+        self._engine, shapes = engine, engine.manifest.outputs
+        self._sides = [aligned_bytes(engine.state_bytes)[None] for _ in range(2)]
+        self.states, self._side = self._sides[0], 0
+        struct = struct_of(graph_fields(engine.signature))
+        self.structs = dict.fromkeys(shapes, struct)
+        self._event = np.zeros(struct.itemsize, np.uint8)
         self._rows = {entry: np.zeros(width(shapes[entry]), np.float32) for entry in shapes}
-        self._there = self._runner("step", self.state, self._spare)
-        self._back = self._runner("step", self._spare, self.state)
-        if "peek" in shapes:
-            self._look = self._runner("peek", self.state, self._spare)
+        self._calls = {entry: [self._call(entry, side) for side in (0, 1)] for entry in shapes}
 
-    def _runner(self, entry: str, before: np.ndarray, after: np.ndarray) -> Callable[[], None]:
-        run = self.engine.graphs[entry].run_with_iobinding
-        if self.engine.on_gpu:  # an input is copied to the device when it is bound, not when run
-            return lambda: run(self._bind(entry, before, after))
-        return partial(run, self._bind(entry, before, after))
+    def send(self) -> None:
+        self._sides[1][:], self._side = self.states, 0  # both, for what a step does not write
 
-    def _bind(self, entry: str, before: np.ndarray, after: np.ndarray) -> Any:
-        graph, manifest = self.engine.graphs[entry], self.engine.manifest
-        sources = dict(self._inputs)
+    def fetch(self) -> None:
+        if self._side:
+            self.states[:], self._side = self._sides[1], 0
+
+    def run(self, entry: str, events: np.ndarray, rows: np.ndarray) -> None:
+        self._event[...] = events
+        self._calls[entry][self._side]()
+        self._side ^= entry == "step"
+        rows[...] = self._rows[entry]
+
+    def hidden_floats(self) -> np.ndarray:
+        return self._sides[self._side]
+
+    def _call(self, entry: str, side: int) -> Callable[[], None]:
+        run = self._engine.graphs[entry].run_with_iobinding
+        if self._engine.on_gpu:  # an input is copied to the device when it is bound, not when run
+            return lambda: run(self._bind(entry, side))
+        return partial(run, self._bind(entry, side))
+
+    def _bind(self, entry: str, side: int) -> Any:
+        graph, manifest = self._engine.graphs[entry], self._engine.manifest
+        event = self._event.view(self.structs[entry])
+        sources = {name: event[name] for name in event.dtype.names or ()}
         targets = split(self._rows[entry], manifest.outputs[entry])
-        for field in manifest.state:
-            sources[f"state.{field.name}"] = before[field.offset_bytes :]
-            targets[f"next.{field.name}"] = after[field.offset_bytes :]
+        for name, span in field_spans(manifest).items():
+            sources[f"state.{name}"] = self._sides[side][0, span]
+            targets[f"next.{name}"] = self._sides[1 - side][0, span]
         binding = graph.io_binding()
         for bind, tensors, arrays in (
             (binding.bind_input, graph.get_inputs(), sources),
@@ -130,35 +140,3 @@ class OnnxSession(Session):
                 address = arrays[tensor.name].ctypes.data
                 bind(tensor.name, "cpu", 0, _ELEMENT_TYPES[tensor.type], tensor.shape, address)
         return binding
-
-    def _run(self, events: Checked, rows: np.ndarray) -> None:
-        if not self.engine.is_finite.before(self.state):
-            self._fail_from(0, rows)
-        ticks, columns = events.ticks, dict(events.columns)
-        if ticks:
-            columns |= {"gap": ticks.gap, "elapsed": ticks.elapsed}
-        feeds = [(self._inputs[name], x) for name, x in columns.items() if name in self._inputs]
-        row = self._rows["step"]
-        self._spare[:] = self.state  # for what a step does not write
-        for at in range(events.length):
-            for target, column in feeds:
-                target[:] = column[at]
-            if ticks and ticks.restarted[at]:
-                self.state[:] = self._spare[:] = self.engine.initial_state
-            (self._back if at % 2 else self._there)()
-            rows[at] = row
-        if events.length % 2:
-            self.state[:] = self._spare
-        if ticks:
-            self._clock()[:] = ticks.clock
-            if self.engine.manifest.meaning.having("restarted"):
-                rows[:, -1] = ticks.restarted
-        self._check_after(rows)
-
-    def _peek(self, gap: float, row: np.ndarray) -> None:
-        self._inputs["gap"][:] = gap
-        self._look()
-        row[:] = self._rows["peek"]
-        if not self.engine.is_finite.before(self.state):
-            raise StateError
-        self._check_after(row[None])

@@ -1,11 +1,20 @@
-"""Events or outputs as named arrays, each with a row per event."""
+"""How events, outputs and states lie in memory, with one row for each event or stream."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgessm.bundle.launches import RESTART, EntryLaunches
+from edgessm.bundle.manifest import FiniteCheck, Manifest, Shape
+from edgessm.errors import StateError
+from edgessm.signature import Signature
+
 Rows = dict[str, np.ndarray]
+
+_C_TYPES = {"float64": "double", "float32": "float", "int32": "int32_t"}
+_EXPONENT = 0x7F80  # of a bfloat16, which is also the upper half of a float32
 
 
 def length_of(rows: Mapping[str, np.ndarray]) -> int:
@@ -18,3 +27,134 @@ def part_of(rows: Rows, which: Any) -> Rows:
 
 def joined(parts: Sequence[Rows]) -> Rows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def width(shapes: Mapping[str, Shape]) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def split(rows: np.ndarray, shapes: Mapping[str, Shape]) -> Rows:
+    """Views of the outputs that lie side by side along the last axis."""
+    outputs, start = {}, 0
+    for name, shape in shapes.items():
+        stop = start + math.prod(shape)
+        outputs[name] = rows[..., start:stop].reshape((*rows.shape[:-1], *shape))
+        start = stop
+    return outputs
+
+
+def run_through(session: Any, columns: Mapping[str, np.ndarray]) -> Rows:
+    """`session.run` for a measurement, to which a dead state is a result: its rows are NaN."""
+    try:
+        return dict(session.run(**columns))
+    except StateError as error:
+        count = length_of(columns)
+        return {
+            name: np.concatenate([x, np.full((count - len(x), *x.shape[1:]), np.nan, x.dtype)])
+            for name, x in error.served.items()
+        }
+
+
+class EventField(NamedTuple):
+    """A member of an event's struct. The C headers, cffi and NumPy all take it from here."""
+
+    name: str
+    dtype: str
+    count: int | None = None  # of an array
+    remark: str = ""  # what follows its declaration in a header
+
+    @property
+    def declaration(self) -> str:
+        extent = "" if self.count is None else f"[{self.count}]"
+        return f"{_C_TYPES[self.dtype]} {self.name}{extent};"
+
+
+def event_fields(signature: Signature) -> list[EventField]:
+    """An event as the C API takes it: with a time, since the C engine keeps the clock."""
+    unit = "         /* in the unit of the training data; never before the last event's */"
+    is_gap = " /* if set, `time` is the time since the last event */"
+    timed = [
+        EventField("time", "float64", remark=unit),
+        EventField("time_is_gap", "int32", remark=is_gap),
+    ]
+    return (timed if signature.timing else []) + _value_fields(signature)
+
+
+def graph_fields(signature: Signature) -> list[EventField]:
+    """All that a graph may read of an event, once the host's clock has seen it."""
+    timed = [EventField(name, "float32") for name in ("gap", "elapsed", RESTART)]
+    return _value_fields(signature) + timed
+
+
+def _value_fields(signature: Signature) -> list[EventField]:
+    fields = []
+    if ids := signature.ids:
+        fields.append(EventField(ids.name, "int32", None, f" /* 0 to {ids.count - 1} */"))
+    if signature.features:
+        fields.append(EventField("x", "float32", signature.features.count))
+    return fields
+
+
+def struct_of(fields: Iterable[EventField]) -> np.dtype:
+    """With the padding that a C compiler adds."""
+    members = [(x.name, x.dtype, () if x.count is None else (x.count,)) for x in fields]
+    return np.dtype(members, align=True)
+
+
+def kernel_struct(signature: Signature, entry: EntryLaunches) -> np.dtype:
+    """An event as a bundle's CUDA kernels read it."""
+    fields = {field.name: field for field in graph_fields(signature)}
+    return struct_of(fields[name] for name in sorted(entry.inputs, key=entry.inputs.__getitem__))
+
+
+def as_records(struct: np.dtype, columns: Rows, shape: int | Shape) -> np.ndarray:
+    """An array of structs. A member with no column is zero, and other columns are left out."""
+    records = np.zeros(shape, struct)
+    for name in columns.keys() & (struct.names or ()):
+        records[name] = columns[name]
+    return records
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Zeroed bytes that start on a cache line, with room for a C struct's trailing padding."""
+    block = np.zeros(count + 72, np.uint8)
+    return block[-block.ctypes.data % 64 :][:count]
+
+
+class FiniteTest:
+    """Looks for NaNs and infinities in one state, or in rows of them.
+
+    `before` an event, it reads the floats that a clamp or a byte code could hide from the outputs.
+    `after` an output that is not finite, it reads the other floats too.
+    """
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._before = _upper_halves(manifest, "before")
+        self._after = _upper_halves(manifest, "before", "after")
+
+    def before(self, state: np.ndarray) -> bool:
+        return _all_finite(state, self._before)
+
+    def after(self, state: np.ndarray) -> bool:
+        return _all_finite(state, self._after)
+
+
+def _upper_halves(manifest: Manifest, *checks: FiniteCheck) -> np.ndarray:
+    positions = [np.zeros(0, np.intp)]
+    for field in manifest.state:
+        if field.finite_check in checks:
+            halves = 2 if field.storage == "float32" else 1
+            positions.append(field.offset_bytes // 2 + np.arange(1, field.size + 1) * halves - 1)
+    return np.concatenate(positions)
+
+
+def _all_finite(state: np.ndarray, positions: np.ndarray) -> bool:
+    if not positions.size:
+        return True
+    halves = state[..., : state.shape[-1] // 2 * 2].view(np.uint16).take(positions, axis=-1)
+    return bool((halves & _EXPONENT).max(initial=0) != _EXPONENT)
+
+
+def field_spans(manifest: Manifest) -> dict[str, slice]:
+    """The bytes of each field within a state."""
+    return {f.name: slice(f.offset_bytes, f.offset_bytes + f.size_bytes) for f in manifest.state}

@@ -1,21 +1,35 @@
 """The back end that builds TensorRT engines from a bundle, on the machine that runs them."""
 
 import json
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from time import perf_counter_ns
+from typing import Any
 
 import numpy as np
 
-from edgessm.bundle import Manifest
-from edgessm.bundle.manifest import CUDA_PROJECT
+from edgessm.bundle.launches import spread
+from edgessm.bundle.manifest import CUDA_PROJECT, Manifest
 from edgessm.errors import CheckError
-from edgessm.runtime.engine import Engine, Session
-from edgessm.runtime.gpu.cache import cache_folder, cached
-from edgessm.runtime.gpu.driver import Gpu
-from edgessm.runtime.gpu.stepper import GpuSession
-from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
-from edgessm.runtime.gpu.tensorrt_forms import ByteWeightsForm, PlainForm, PluginForm, ScanForm
-from edgessm.runtime.gpu.tensorrt_stepper import TensorRtStepper
+from edgessm.runtime.driver import HostEngine, Stepper
+from edgessm.runtime.gpu import (
+    CudaContext,
+    CudaStream,
+    DeviceMemory,
+    PinnedMemory,
+    cache_folder,
+    cached,
+)
+from edgessm.runtime.rows import Rows
+from edgessm.runtime.tensorrt_build import (
+    ByteWeightsForm,
+    PlainForm,
+    PluginForm,
+    ScanForm,
+    find_tensorrt,
+    sized,
+)
 from edgessm.runtime.vectors import stored_events, verify
 from edgessm.targets.gpu import GpuError
 from edgessm.targets.packages import UnavailableError
@@ -24,10 +38,10 @@ FORMS = {form.name: form for form in (PlainForm, ByteWeightsForm, PluginForm, Sc
 FAILURES = (CheckError, GpuError, UnavailableError)  # the gravest first
 
 
-class TensorRtEngine(Engine):
+class TensorRtEngine(HostEngine):
     """Unless a form is named, the fastest that passes the test vectors is found once and kept.
 
-    `trials` says what became of each: its time for an event in µs, or why it was dropped.
+    `trials` has each form's time for an event in µs, or why it was dropped.
     """
 
     backend = "tensorrt"
@@ -35,7 +49,7 @@ class TensorRtEngine(Engine):
 
     def __init__(self, folder: Path, manifest: Manifest, form: str | None = None) -> None:
         super().__init__(folder, manifest)
-        self._gpu, self._trt = Gpu(), find_tensorrt()
+        self._gpu, self._trt = CudaContext(), find_tensorrt()
         device = self._gpu.device
         facts = (device.name, device.architecture, self._trt.__version__, manifest.fingerprint)
         files = [*folder.glob("*.onnx"), *filter(Path.is_file, folder.glob(f"{CUDA_PROJECT}/**/*"))]
@@ -80,5 +94,123 @@ class TensorRtEngine(Engine):
             times_ns.append(perf_counter_ns() - started_ns)
         return float(np.median(times_ns)) / 1e3
 
-    def _new_session(self) -> Session:
-        return GpuSession(self, TensorRtStepper(self._form, self.initial_state))
+    def _new_stepper(self) -> Stepper:
+        return TensorRtStepper(self._form)
+
+
+class TensorRtStepper(Stepper):
+    """One stream. Each step reads one copy of the state on the device, and writes the other."""
+
+    def __init__(self, form: PlainForm) -> None:
+        form.gpu.enter()
+        self._form, self._queue, self._parts = form, CudaStream(form.gpu), form.state_parts()
+        self.states, self.structs = np.zeros((1, 4 * form.plan.state_words), np.uint8), form.structs
+        self.max_events, self.restarts_itself = form.max_events, form.restarts_itself
+        self._offsets, size = spread({n: x.stop - x.start for n, x in self._parts.items()})
+        self._offsets |= {name: self._offsets[first] for name, first in form.joined_parts().items()}
+        self._sides = [DeviceMemory(form.gpu, size) for _ in range(2)]
+        self._side = 0  # the one that is current
+        hiding = (field.name for field in form.manifest.state if field.finite_check == "before")
+        self._hiding = [name for name in hiding if name in self._parts]  # none in a plugin's state
+        self._calls: dict[tuple[str, int, bool], _BoundContext] = {}
+
+    def send(self) -> None:
+        self._form.gpu.enter()
+        for side in self._sides:  # both, for what a step does not write
+            for name, part in self._parts.items():
+                self._queue.send(side.address + self._offsets[name], self.states[0, part])
+
+    def fetch(self) -> None:
+        self._form.gpu.enter()
+        self._fetch_parts(self._parts)
+
+    def run(self, entry: str, events: np.ndarray, rows: np.ndarray) -> None:
+        self._form.gpu.enter()
+        count = rows.shape[1]
+        if (key := (entry, self._side, count == 1)) not in self._calls:
+            self._calls[key] = self._bound(entry, 1 if count == 1 else self.max_events)
+        self._calls[key].run(self._form.tensors(entry, events, rows), count)
+        self._side ^= entry == "step"
+
+    def hidden_floats(self) -> np.ndarray | None:
+        """TensorRT's own operators may drop a NaN, so the host has to read these."""
+        if not self._hiding:
+            return None
+        self._fetch_parts(self._hiding)
+        return self.states
+
+    def undo(self) -> None:
+        self._side ^= 1
+
+    def _bound(self, entry: str, max_events: int) -> "_BoundContext":
+        sides = {"state": self._sides[self._side], "next": self._sides[1 - self._side]}
+        states = {
+            f"{role}.{name}": memory.address + offset
+            for role, memory in sides.items()
+            for name, offset in self._offsets.items()
+        }
+        return _BoundContext(self._form, entry, self._queue, states, max_events)
+
+    def _fetch_parts(self, names: Iterable[str]) -> None:
+        current = self._sides[self._side].address
+        for name in names:
+            self._queue.fetch(self.states[0, self._parts[name]], current + self._offsets[name])
+        self._queue.wait()
+
+
+class _BoundContext:
+    """An execution context with fixed addresses. A CUDA graph freezes one, so each has its own."""
+
+    def __init__(
+        self,
+        form: PlainForm,
+        entry: str,
+        queue: CudaStream,
+        states: Mapping[str, int],
+        max_events: int,
+    ) -> None:
+        engine = form.engines[entry]
+        self._context, self._queue = engine.create_execution_context(), queue
+        if self._context is None:
+            raise GpuError("TensorRT cannot create a context. Free some of the GPU's memory.")
+        names = [engine.get_tensor_name(at) for at in range(engine.num_io_tensors)]
+        shapes = {name: tuple(engine.get_tensor_shape(name)) for name in names}
+        inputs = [n for n in names if engine.get_tensor_mode(n) == form.trt.TensorIOMode.INPUT]
+        self._open_shapes = {name: shapes[name] for name in inputs if -1 in shapes[name]}
+        self._inputs = [name for name in inputs if name not in states]
+        self._outputs = [name for name in names if name not in states and name not in inputs]
+
+        moved = self._inputs + self._outputs  # side by side, so that each way takes one copy
+        sizes = {name: 4 * math.prod(sized(shapes[name], max_events)) for name in moved}
+        self._offsets, size = spread(sizes)
+        self._pinned, self._device = PinnedMemory(form.gpu, size), DeviceMemory(form.gpu, size)
+        self._outputs_at = self._offsets[self._outputs[0]]
+        for name in names:
+            address = states.get(name) or self._device.address + self._offsets[name]
+            self._context.set_tensor_address(name, address)
+        self._graph: Any = None
+
+    def run(self, tensors: Rows, events: int) -> None:
+        for name in self._inputs:
+            self._host_copy(name, tensors[name])[...] = tensors[name]
+        if self._graph is not None:
+            self._queue.replay(self._graph)
+        else:
+            for name, shape in self._open_shapes.items():
+                self._context.set_input_shape(name, sized(shape, events))
+            self._enqueue()
+        self._queue.wait()
+        if self._graph is None and events == 1:  # TensorRT must run once before it is captured
+            self._graph = self._queue.capture(self._enqueue)
+        for name in self._outputs:
+            tensors[name][...] = self._host_copy(name, tensors[name])
+
+    def _enqueue(self) -> None:
+        host, address = self._pinned.bytes, self._device.address
+        self._queue.send(address, host[: self._outputs_at])
+        if not self._context.execute_async_v3(int(self._queue.handle)):
+            raise GpuError("TensorRT cannot run the engine; its log is on standard error.")
+        self._queue.fetch(host[self._outputs_at :], address + self._outputs_at)
+
+    def _host_copy(self, name: str, like: np.ndarray) -> np.ndarray:
+        return np.ndarray(like.shape, like.dtype, self._pinned.bytes.data, self._offsets[name])

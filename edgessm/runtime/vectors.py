@@ -9,8 +9,7 @@ import numpy as np
 from edgessm.bundle.manifest import VECTORS
 from edgessm.errors import BundleError, CheckError
 from edgessm.runtime.engine import Engine, Outputs
-from edgessm.runtime.finite import run_through
-from edgessm.runtime.rows import length_of
+from edgessm.runtime.rows import length_of, run_through
 
 MOST_COLUMNS = 256  # kept of each output; the digest covers them all
 # Another order of addition moves a float32 output by far less than this; TF32 does not always.

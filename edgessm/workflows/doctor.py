@@ -8,7 +8,7 @@ from functools import partial
 
 from edgessm.errors import EdgessmError
 from edgessm.runtime import probe_onnx_runtime
-from edgessm.runtime.gpu.tensorrt_build import create, find_tensorrt
+from edgessm.runtime.tensorrt_build import create, find_tensorrt
 from edgessm.signature import Record
 from edgessm.targets import packages
 from edgessm.targets.board import Board, Gpu, find_gpu, identify_board

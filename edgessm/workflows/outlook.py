@@ -16,8 +16,8 @@ from edgessm.quant import Plan, Quantizer, diagnosis, forecast
 from edgessm.quant.diagnosis import RoundedState
 from edgessm.quant.dither import COUNTER
 from edgessm.quant.parts import angle_name
-from edgessm.runtime.finite import run_through
 from edgessm.runtime.native import NativeEngine
+from edgessm.runtime.rows import run_through
 
 MEASURED_SHARE = 1 / 4  # of the check's events
 SAMPLES = 24

@@ -8,7 +8,7 @@ import pytest
 
 from edgessm.bundle import launches
 from edgessm.export.engine_files import write_onnx_graphs
-from edgessm.runtime.gpu.tensorrt_build import PLUGIN_LIBRARY, build_plugin_library
+from edgessm.runtime.tensorrt_build import PLUGIN_LIBRARY, build_plugin_library
 from tests.gpu.graphs import graph_for, write_sources
 from tests.gpu.headers import tensorrt_headers
 from tests.gpu.tools import ROOT, run_python

@@ -11,7 +11,7 @@ from edgessm.bundle import open_bundle
 from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PROJECT, read_launches
 from edgessm.export.engine_files import write_onnx_graphs
 from edgessm.runtime import start, vectors
-from edgessm.runtime.gpu.byte_weights import write_with_byte_weights
+from edgessm.runtime.tensorrt_build import write_with_byte_weights
 from tests.gpu.graphs import graph_for
 from tests.gpu.tools import run_python
 from tests.graph.streaming import GRAPHS, in_format
@@ -19,7 +19,7 @@ from tests.graph.streaming import GRAPHS, in_format
 BUILD = """
 import pathlib, sys
 import tensorrt_rtx_bindings as trt
-from edgessm.runtime.gpu.tensorrt_build import build_engine
+from edgessm.runtime.tensorrt_build import build_engine
 assert trt.__version__.startswith(sys.argv[1])
 for graph in sys.argv[2:]:
     print(len(build_engine(trt, pathlib.Path(graph))))

@@ -13,7 +13,7 @@ import pytest
 import edgessm
 from edgessm import runtime
 from edgessm.errors import EdgessmError
-from edgessm.runtime.gpu.tensorrt_build import find_tensorrt
+from edgessm.runtime.tensorrt_build import find_tensorrt
 from edgessm.runtime.vectors import stored_events
 from edgessm.targets.packages import UnavailableError
 from tests.engines import assert_same_bits

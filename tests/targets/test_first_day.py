@@ -16,8 +16,7 @@ from edgessm import runtime
 from edgessm.bundle import open_bundle
 from edgessm.cli.pages import report_writer
 from edgessm.errors import CheckError, EdgessmError
-from edgessm.runtime import onnx_runtime
-from edgessm.runtime.gpu import tensorrt_build
+from edgessm.runtime import onnx_runtime, tensorrt_build
 from edgessm.targets import environment, gpu, packages
 from edgessm.targets.board import Board, Gpu
 from edgessm.targets.packages import UnavailableError
@@ -67,7 +66,7 @@ def test_an_export_skips_a_gpu_that_is_absent_but_not_one_that_fails(
     def find_device():
         raise error("NVRTC said no")
 
-    monkeypatch.setattr("edgessm.runtime.gpu.driver.find_device", find_device)
+    monkeypatch.setattr("edgessm.runtime.gpu.find_device", find_device)
     arguments = (int8_bundle, open_bundle(int8_bundle))
     if error is UnavailableError:
         assert [x.backend for x in runtime.start_all(*arguments)] == ["native", "onnx"]

@@ -15,9 +15,8 @@ from edgessm.live.evidence.rebuilding import Rebuilt
 from edgessm.live.evidence.store import MIB, Store, check_limit
 from edgessm.live.evidence.trouble import HARMFUL, HarmfulEventError, Outcome, Trouble, resets
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import Outputs
+from edgessm.runtime.engine import Fed, Outputs, Streams
 from edgessm.runtime.rows import joined, part_of
-from edgessm.runtime.streams import Fed, Streams
 from edgessm.signature import Record
 
 CHECKPOINT_EVENTS = 256  # of one key, from a checkpoint to the next; at most twice as many

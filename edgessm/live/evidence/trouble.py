@@ -11,8 +11,7 @@ from edgessm.live.evidence.history import replay
 from edgessm.live.evidence.rebuilding import Rebuilt, rebuilds
 from edgessm.live.evidence.store import Store
 from edgessm.meaning import REPORT, Meaning
-from edgessm.runtime.engine import Outputs
-from edgessm.runtime.streams import Fed
+from edgessm.runtime.engine import Fed, Outputs
 
 HARMFUL = "the event makes the state overflow, so it was left out."
 

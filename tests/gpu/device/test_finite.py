@@ -9,7 +9,7 @@ from edgessm.errors import EdgessmError, StateError
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.quant import Quantizer
-from edgessm.runtime.finite import run_through
+from edgessm.runtime.rows import run_through
 from tests.engines import assert_same_bits, graph_of, no_feature_bound
 from tests.gpu.device.conftest import bundle_of
 from tests.gpu.device.test_sessions import load
@@ -87,9 +87,9 @@ def test_the_kernels_make_no_plausible_answer_of_a_nan_in_any_field(log_bundle):
         session, event = engine.session(), {"type": [1], "gap": [1.0]}
         session.run(**event)
         session.save()  # which brings the state to the host
-        spoiled = session._stepper._host.copy()
+        stepper = session._driver.stepper
         session.run(**event)
         gpu_nan = [0xFF, 0xFF, 0xFF, 0x7F][-field.size_bytes // field.size :]
-        spoiled[0, field.offset_bytes :][: field.size_bytes] = gpu_nan * field.size
-        session._stepper._send_states(spoiled)  # past the host's check
+        stepper.states[0, field.offset_bytes :][: field.size_bytes] = gpu_nan * field.size
+        stepper.send()  # past the host's check
         assert np.isnan(run_through(session, event)["surprise"]).all(), field.name

@@ -1,6 +1,6 @@
 """The kernels against the interpreter, and bit for bit against the C."""
 
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,9 +10,7 @@ from edgessm.data import simulate
 from edgessm.export.engine_files import write_native
 from edgessm.graph import node as ops
 from edgessm.runtime import start
-from edgessm.runtime.gpu.driver import Gpu
-from edgessm.runtime.gpu.kernels import Kernels, KernelStepper
-from edgessm.runtime.gpu.streams import GpuStreams
+from edgessm.runtime.cuda import CudaEngine
 from edgessm.targets.gpu import GpuError
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, interpret
 from tests.gpu.graphs import CASES, graph_for, write_sources
@@ -21,15 +19,9 @@ from tests.kernels.test_random_graphs import FEATURES, Grower
 
 
 def streams_of(folder, manifest, count):
-    """With no engine around them, which would need the C library for its test vectors."""
-    engine = SimpleNamespace(
-        signature=manifest.signature,
-        outputs=manifest.outputs["step"],
-        initial_state=np.fromfile(folder / "initial_state.bin", np.uint8),
-    )
-    streams = GpuStreams(engine, KernelStepper(Kernels(Gpu(), folder, manifest), count))
-    streams.reset()
-    return streams
+    """Without the test vectors, which would need the C library."""
+    with patch("edgessm.runtime.cuda.verify"):
+        return CudaEngine(folder, manifest).streams(count)
 
 
 @pytest.mark.parametrize(("family", "precision"), CASES)

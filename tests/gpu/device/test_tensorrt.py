@@ -6,7 +6,7 @@ import pytest
 import edgessm
 from edgessm.errors import CheckError
 from edgessm.runtime import tensorrt as backend
-from edgessm.runtime.gpu import tensorrt_build
+from edgessm.runtime import tensorrt_build
 from edgessm.targets.gpu import GpuError
 from edgessm.targets.packages import UnavailableError
 

@@ -47,10 +47,10 @@ def _gxx(*arguments):
 
 
 def pytest_configure(config):
-    from edgessm.runtime.gpu import kernels, tensorrt_build
+    from edgessm.runtime import cuda, tensorrt_build
     from tests.gpu.emulation import tensorrt
 
     emulation = config.emulation = tensorrt.emulation = Emulation()
-    kernels.compile_cubin = lambda source, _: bytes(emulation.build(source)) + b"\0"
+    cuda.compile_cubin = lambda source, _: bytes(emulation.build(source)) + b"\0"
     tensorrt_build.build_plugin_library = tensorrt.build_plugin_library
     sys.modules["tensorrt"] = tensorrt

@@ -7,7 +7,7 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from edgessm.runtime.gpu.driver import DeviceMemory, Gpu, Queue
+from edgessm.runtime.gpu import CudaContext, CudaStream, DeviceMemory
 
 
 class DequantizeLinear(OpRun):
@@ -33,8 +33,8 @@ def evaluator(model, scan):
 
 def call_on_device(launch, sizes, weights, state, events):
     """`launch(tensors, workspace, stream)` is given pointers, in the order of a plugin's."""
-    (gpu := Gpu()).enter()
-    queue, workspace = Queue(gpu), DeviceMemory(gpu, len(state) * sizes.scratch_bytes)
+    (gpu := CudaContext()).enter()
+    queue, workspace = CudaStream(gpu), DeviceMemory(gpu, len(state) * sizes.scratch_bytes)
     results = np.zeros_like(state), np.zeros((*events.shape[:2], sizes.output_words), np.float32)
     inputs = [np.ascontiguousarray(array) for array in (weights, state, events)]
     memory = [DeviceMemory(gpu, array.nbytes) for array in (*inputs, *results)]

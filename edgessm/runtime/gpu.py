@@ -1,16 +1,25 @@
-"""The little of the CUDA driver that engines need. Each object frees what it holds."""
+"""What the GPU back ends share: the CUDA driver's objects, and a cache of what was built.
+
+Each object frees what it holds.
+"""
 
 import ctypes
+import hashlib
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgessm.targets.gpu import bindings, call, find_device
+from edgessm.files import replacing
+from edgessm.targets.gpu import GpuError, bindings, call, find_device
+
+DIGEST_BYTES = 32
 
 
-class Gpu:
+class CudaContext:
     """The GPU's primary context, which TensorRT and torch use too."""
 
     def __init__(self) -> None:
@@ -35,15 +44,16 @@ class Gpu:
 class DeviceMemory:
     """Aligned to 256 bytes."""
 
-    def __init__(self, gpu: Gpu, size_bytes: int) -> None:
-        pointer = call(gpu.driver.cuMemAlloc, max(size_bytes, 1))
+    def __init__(self, gpu: CudaContext, size_bytes: int) -> None:
+        self.size_bytes = max(size_bytes, 1)
+        pointer = call(gpu.driver.cuMemAlloc, self.size_bytes)
         self.address = int(gpu.owned(self, pointer, gpu.driver.cuMemFree))
 
 
 class PinnedMemory:
     """Host memory that the GPU can copy while the host goes on, or use directly at `address`."""
 
-    def __init__(self, gpu: Gpu, size_bytes: int) -> None:
+    def __init__(self, gpu: CudaContext, size_bytes: int) -> None:
         driver, size_bytes = gpu.driver, max(size_bytes, 1)
         pointer = call(driver.cuMemHostAlloc, size_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP)
         block = (ctypes.c_uint8 * size_bytes).from_address(pointer)
@@ -52,8 +62,8 @@ class PinnedMemory:
         self.address = int(call(driver.cuMemHostGetDevicePointer, pointer, 0))
 
 
-class Module:
-    def __init__(self, gpu: Gpu, cubin: bytes) -> None:
+class CubinModule:
+    def __init__(self, gpu: CudaContext, cubin: bytes) -> None:
         self._driver = gpu.driver
         handle = call(gpu.driver.cuModuleLoadData, cubin)
         self._handle = gpu.owned(self, handle, gpu.driver.cuModuleUnload)
@@ -62,7 +72,7 @@ class Module:
         return call(self._driver.cuModuleGetFunction, self._handle, name.encode())
 
 
-class Arguments:
+class KernelArguments:
     """A kernel's parameters, packed once for many launches. Addresses come first, then ints."""
 
     def __init__(self, addresses: list[int], integers: list[int]) -> None:
@@ -71,10 +81,10 @@ class Arguments:
         self.address = ctypes.addressof(self._table)
 
 
-class Queue:
-    """A CUDA stream. Its work is done in order, and not before `wait` for certain."""
+class CudaStream:
+    """Its work is done in order, and is certain to be finished only after `wait`."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: CudaContext) -> None:
         self._gpu, self._driver = gpu, gpu.driver
         flags = gpu.driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         handle = call(gpu.driver.cuStreamCreate, int(flags))
@@ -86,7 +96,13 @@ class Queue:
     def fetch(self, array: np.ndarray, address: int) -> None:
         call(self._driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.handle)
 
-    def launch(self, kernel: Any, grid: tuple[int, int], threads: int, given: Arguments) -> None:
+    def copy(self, target: DeviceMemory, source: DeviceMemory) -> None:
+        arguments = (target.address, source.address, source.size_bytes, self.handle)
+        call(self._driver.cuMemcpyAsync, *arguments)
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, int], threads: int, given: KernelArguments
+    ) -> None:
         shape = (*grid, 1, threads, 1, 1)
         call(self._driver.cuLaunchKernel, kernel, *shape, 0, self.handle, given.address, 0)
 
@@ -94,7 +110,7 @@ class Queue:
         call(self._driver.cuStreamSynchronize, self.handle)
 
     def capture(self, enqueue: Callable[[], None]) -> Any:
-        """What `enqueue` would queue, as a CUDA graph. It lives as long as this queue."""
+        """What `enqueue` would queue, as a CUDA graph. It lives as long as this stream."""
         driver = self._driver
         # Relaxed, so that another session may allocate or free memory meanwhile.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -111,3 +127,29 @@ class Queue:
 
     def replay(self, graph: Any) -> None:
         call(self._driver.cuGraphLaunch, graph, self.handle)
+
+
+def cache_folder(kind: str, facts: Iterable[object], files: Iterable[Path]) -> Path:
+    """A folder whose name changes with any of the facts, or the contents of any of the files."""
+    digest = hashlib.sha256(repr(list(facts)).encode())
+    for file in sorted(files):
+        digest.update(file.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = home / "edgessm" / f"{kind}-{digest.hexdigest()[:24]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GpuError(f"{error}. Point XDG_CACHE_HOME at a folder that can be written.") from None
+    return folder
+
+
+def cached(path: Path, build: Callable[[], bytes]) -> bytes:
+    """The bytes kept at `path`. If they are missing or damaged, they are built and kept."""
+    if path.is_file():
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
+            return stored[DIGEST_BYTES:]
+    contents = build()
+    with replacing(path) as draft:
+        draft.write_bytes(hashlib.sha256(contents).digest() + contents)
+    return contents

@@ -1,0 +1,232 @@
+"""The host driver: all that happens around a step on the ONNX, CUDA and TensorRT back ends.
+
+It does in Python what the generated C does for the native back end: it keeps the clock, restarts a
+stream and refuses a state that is not finite. A back end supplies only a `Stepper`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from edgessm.bundle.launches import RESTART
+from edgessm.bundle.manifest import CLOCK
+from edgessm.clock import Ticks
+from edgessm.errors import EdgessmError, EventError, StateError
+from edgessm.runtime.engine import Engine, Outputs, Refusals, Session, Streams
+from edgessm.runtime.inputs import Checked
+from edgessm.runtime.rows import as_records
+
+Failures = dict[int, int]  # for each stream whose state is not finite, the event that it failed at
+
+
+class Stepper(ABC):
+    """Runs a bundle's graphs on its own copy of some streams' states, and checks nothing."""
+
+    states: np.ndarray  # the host's copy: bytes, [streams, stride]
+    structs: dict[str, np.dtype]  # the event that each entry point reads
+    max_events = 1  # of each stream, in one call of `run`
+    restarts_itself = False  # whether its graph reads the input `restart`
+    on_host = False  # whether its copy is in host memory too, so that a fetch costs little
+
+    @abstractmethod
+    def send(self) -> None:
+        """Go on from `states`."""
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Bring `states` up to date."""
+
+    @abstractmethod
+    def run(self, entry: str, events: np.ndarray, rows: np.ndarray) -> None:
+        """Take `structs[entry]` as [streams, events, bytes], and write each event's outputs."""
+
+    def hidden_floats(self) -> np.ndarray | None:
+        """States in which the fields that could hide a NaN are up to date.
+
+        None if the graph reads those itself, and then gives NaNs and keeps one in the state.
+        """
+        return None
+
+    def undo(self) -> None:
+        """Go back to before the last step. Only a call with several events is ever undone."""
+        raise NotImplementedError
+
+
+class HostDriver:
+    """Steps the streams of one stepper together. The clocks in their states are the host's."""
+
+    def __init__(self, engine: Engine, stepper: Stepper) -> None:
+        self.engine, self.stepper = engine, stepper
+        self.clocks = engine.field_of(stepper.states, CLOCK).view(np.float64)
+        self._sent = False  # whether the stepper's copy of the states is the current one
+        self._unchecked: np.ndarray | None = None  # states to check before the next event
+        self._failures: Failures = {}  # in the current call
+        self._failed_states: dict[int, np.ndarray] = {}
+        self._restarts = bool(engine.signature.timing and engine.signature.timing.restarts)
+
+    def states(self) -> np.ndarray:
+        """The bytes of each stream, to read or change before the next event."""
+        if self._sent:
+            self._fetch()
+            self._sent = False
+        return self.stepper.states[:, : self.engine.state_bytes]
+
+    def step(self, columns: Outputs, ticks: Ticks | None, rows: np.ndarray) -> Failures:
+        """Take checked events, and write their outputs in `rows`: [streams, events, values]."""
+        restarts = None
+        if ticks:
+            columns = columns | {"gap": ticks.gap, "elapsed": ticks.elapsed}
+            if self._restarts and ticks.restarted.any():
+                restarts = columns[RESTART] = ticks.restarted.reshape(rows.shape[:2])
+        failures = self._run("step", columns, restarts, rows)
+        if ticks:
+            healthy = np.delete(np.arange(len(rows)), list(failures)) if failures else np.s_[:]
+            self.clocks[healthy] = np.reshape(ticks.clock, (2, -1)).T[healthy]
+        if self._restarts:
+            rows[..., -1] = 0 if restarts is None else restarts
+        return failures
+
+    def peek(self, gap: float, rows: np.ndarray) -> Failures:
+        return self._run("peek", {"gap": np.array(gap)}, None, rows)
+
+    def _run(
+        self, entry: str, columns: Outputs, restarts: np.ndarray | None, rows: np.ndarray
+    ) -> Failures:
+        with np.errstate(over="ignore"):  # `elapsed` has a limit in any model that reads it
+            events = as_records(self.stepper.structs[entry], columns, rows.shape[:2])
+        if not self._sent:
+            self._send()
+        self._failures, self._failed_states = {}, {}
+        self._take(entry, events[..., None].view(np.uint8), restarts, rows)
+        if self._failures or self.stepper.on_host:
+            states = self.states()
+            for stream, state in self._failed_states.items():  # as it was when it failed
+                states[stream] = state[: self.engine.state_bytes]
+        return self._failures
+
+    def _take(
+        self, entry: str, events: np.ndarray, restarts: np.ndarray | None, rows: np.ndarray
+    ) -> None:
+        """Many events at a time, but one by one where a failure's event has to be found."""
+        stepper, is_finite = self.stepper, self.engine.is_finite
+        (streams, count), start, singly_until = rows.shape[:2], 0, 0
+        while start < count:
+            if self._unchecked is not None and not is_finite.before(self._unchecked):
+                self._fail(start, self._failing(is_finite.before, self._fetch()))
+            if len(self._failures) == streams:
+                return
+            stop = start + 1 if start < singly_until else min(start + stepper.max_events, count)
+            restarted = restarts is not None and restarts[:, start:stop].any()
+            if restarted and not stepper.restarts_itself:
+                self._restart()
+            outputs = rows[:, start:stop]
+            stepper.run(entry, events[:, start:stop], outputs)
+            self._unchecked = stepper.hidden_floats()
+            if not np.isfinite(outputs).all():  # a fault only if the state is not finite either
+                failing = self._failing(is_finite.after, self._fetch())
+                if stop > start + 1 and (failing or restarted):  # a restart leaves no trace
+                    stepper.undo()
+                    stop, singly_until = start, stop
+                else:
+                    self._fail(start, [at for at in failing if not np.isfinite(outputs[at]).all()])
+            start = stop
+
+    def _failing(self, is_finite: Callable[[np.ndarray], bool], states: np.ndarray) -> list[int]:
+        """The streams that newly fail a test."""
+        if is_finite(states):
+            return []
+        return [at for at, x in enumerate(states) if at not in self._failures and not is_finite(x)]
+
+    def _fail(self, event: int, streams: list[int]) -> None:
+        for stream in streams:
+            self._failures[stream] = event
+            self._failed_states[stream] = self.stepper.states[stream].copy()
+
+    def _restart(self) -> None:
+        clocks = self.clocks.copy()
+        self.stepper.states[:, : self.engine.state_bytes] = self.engine.initial_state
+        self.clocks[:] = clocks
+        self._send()
+
+    def _send(self) -> None:
+        self.stepper.send()
+        self._sent, self._unchecked = True, self.stepper.states
+
+    def _fetch(self) -> np.ndarray:
+        clocks = self.clocks.copy()
+        self.stepper.fetch()
+        self.clocks[:] = clocks
+        return self.stepper.states
+
+
+class HostEngine(Engine):
+    """A back end that the host driver runs."""
+
+    def _new_session(self) -> Session:
+        return HostSession(self, self._new_stepper())
+
+    def _new_streams(self, count: int) -> Streams:
+        return SerialStreams(self, count)
+
+    @abstractmethod
+    def _new_stepper(self) -> Stepper:
+        """For one stream."""
+
+
+class HostSession(Session):
+    def __init__(self, engine: Engine, stepper: Stepper) -> None:
+        super().__init__(engine)
+        self._driver = HostDriver(engine, stepper)
+
+    @property
+    def state(self) -> np.ndarray:  # type: ignore[override]
+        """On a GPU this is fetched from the device, so ask for it again after each event."""
+        return self._driver.states()[0]
+
+    def _clock(self) -> np.ndarray:
+        return self._driver.clocks[0]
+
+    def _run(self, events: Checked, rows: np.ndarray) -> None:
+        if failures := self._driver.step(events.columns, events.ticks, rows[None]):
+            self._fail_from(failures[0], rows)
+
+    def _peek(self, gap: float, row: np.ndarray) -> None:
+        if self._driver.peek(gap, row[None, None]):
+            raise StateError
+
+
+class SerialStreams(Streams):
+    """Streams whose states take turns in one session."""
+
+    @cached_property
+    def _session(self) -> Session:
+        return self.engine.session()
+
+    def _feed(self, stream: np.ndarray, columns: Outputs, rows: np.ndarray) -> Refusals:
+        session, states, refused = self._session, self.states(), {}
+        for at, chosen in enumerate(stream.tolist()):
+            session.state[:] = states[chosen]
+            try:
+                outputs = session.step(**{name: x[at] for name, x in columns.items()})
+                rows[at] = np.concatenate([outputs[name].ravel() for name in self.engine.outputs])
+            except EventError as error:
+                refused[at] = str(error)
+            states[chosen] = session.state
+        return refused
+
+
+class ParallelStreams(SerialStreams):
+    """Streams that all lie in one stepper, so that `step` and `run` are one launch."""
+
+    def __init__(self, engine: Engine, stepper: Stepper) -> None:
+        self.engine, self._block = engine, stepper.states
+        self._driver = HostDriver(engine, stepper)
+
+    def states(self) -> np.ndarray:
+        return self._driver.states()
+
+    def _run(self, columns: Outputs, ticks: Ticks | None, rows: np.ndarray) -> None:
+        if failures := self._driver.step(columns, ticks, rows):
+            raise EdgessmError(f"Stream {min(failures)}: {StateError()}")

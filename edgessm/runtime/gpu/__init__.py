@@ -1,1 +1,0 @@
-"""What the `cuda` and `tensorrt` back ends are made of."""
