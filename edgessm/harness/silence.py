@@ -38,9 +38,8 @@ class Silence:
                 spread.add(outputs[name])
         variances, squares = self._listen(twin.session())
         usual = np.tile(np.concatenate([x.variances() for x in self._usual.values()]), 2)
-        self._allowed = np.max(
-            [variances * MAX_GAIN**2, usual * INAUDIBLE_SHARE**2, squares * FLOAT32_STEPS**2], 0
-        )
+        limits = variances * MAX_GAIN**2, usual * INAUDIBLE_SHARE**2, squares * FLOAT32_STEPS**2
+        self._allowed = np.max(limits, axis=0)
         self.float_hums = share(variances, self._allowed)
 
     @staticmethod
@@ -53,7 +52,8 @@ class Silence:
 
     def hums(self, runner: Runner) -> np.ndarray:
         """Each variance on silence, as a share of that which is allowed."""
-        return np.nan_to_num(share(self._listen(runner)[0], self._allowed), nan=np.inf)
+        shares = share(self._listen(runner)[0], self._allowed)
+        return np.fmin(shares, 1e12)  # which also stands for outputs that are not finite
 
     def _listen(self, runner: Runner) -> np.ndarray:
         """The variances and the mean squares of all groups of columns, in both silences."""

@@ -51,6 +51,7 @@ class Build:
     on_progress: Callable[[str], None]
     harder: Sequence[Stream] = ()  # the formats must hold the budget on these too
 
+    @np.errstate(all="ignore")  # values that are not finite are for the check to report
     def run(self) -> Built:
         division = self._divided()
         stream = division and division.check

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from pydantic import field_serializer
+
 from edgessm.harness.assessment import Slice
 from edgessm.harness.intervals import Mean
 from edgessm.signature import Record
@@ -35,6 +37,10 @@ class Row(Record):
     by_history: tuple[MeanSlice, ...]
     by_gap: tuple[MeanSlice, ...]
     runs: tuple[Run, ...]  # one for each seed
+
+    @field_serializer("figures", when_used="json")
+    def _with_nulls(self, figures: dict[str, Mean]) -> dict[str, Mean | None]:
+        return {name: figures.get(name) for name in (*figures, *self.not_measured, "drift")}
 
     @staticmethod
     def of(name: str, precision: str, runs: Sequence[Run]) -> "Row":

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pydantic import field_serializer
+
 from edgessm.errors import EdgessmError
 from edgessm.harness.quality import Quality
 from edgessm.signature import Record
@@ -48,6 +50,10 @@ class Candidate(Record):
     costs: dict[str, float]  # those that were measured
     over: tuple[str, ...] = ()  # the limits that it breaks, or whose cost is not measured
     on_frontier: bool = False
+
+    @field_serializer("costs", when_used="json")
+    def _with_nulls(self, costs: dict[str, float]) -> dict[str, float | None]:
+        return {name: costs.get(name) for name in COSTS}
 
     @property
     def name(self) -> str:
