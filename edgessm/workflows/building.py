@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from edgessm.bundle import Manifest, write_manifest
 from edgessm.bundle.manifest import TWIN
 from edgessm.data import Events
