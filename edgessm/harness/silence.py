@@ -6,6 +6,7 @@ Such a hum is far within any budget on the error, and yet it is all that one hea
 from dataclasses import replace
 
 import numpy as np
+from numpy.polynomial.legendre import legvander
 
 from edgessm.harness.error import Spread, as_columns, share
 from edgessm.harness.stream import Stream
@@ -18,6 +19,7 @@ INAUDIBLE_SHARE = 1e-4  # of an output's usual spread
 FLOAT32_STEPS = 1e-6  # of an output's size: a few steps of float32 itself
 SILENT_SHARE, MIN_SILENT_EVENTS, MAX_SILENT_EVENTS = 1 / 8, 256, 16_384  # of the check's events
 MAX_SIGNAL_EVENTS = 4096
+TREND_DEGREE = 3
 
 
 class Silence:
@@ -36,11 +38,11 @@ class Silence:
             outputs = run_chunk(session, chunk)
             for name, spread in self._usual.items():
                 spread.add(outputs[name])
-        variances, squares = self._listen(twin.session())
-        usual = np.tile(np.concatenate([x.variances() for x in self._usual.values()]), 2)
-        limits = variances * MAX_GAIN**2, usual * INAUDIBLE_SHARE**2, squares * FLOAT32_STEPS**2
-        self._allowed = np.max(limits, axis=0)
-        self.float_hums = share(variances, self._allowed)
+        variances, levels = self._listen(twin.session())
+        usual = np.concatenate([x.variances() for x in self._usual.values()])
+        floor = np.maximum(usual * INAUDIBLE_SHARE**2, levels * FLOAT32_STEPS**2)
+        self._allowed = np.maximum(variances * MAX_GAIN**2, floor)
+        self.float_hums = share(variances, self._allowed).ravel()
 
     @staticmethod
     def of(twin: Engine, stream: Stream) -> "Silence | None":
@@ -52,25 +54,27 @@ class Silence:
 
     def hums(self, runner: Runner) -> np.ndarray:
         """Each variance on silence, as a share of that which is allowed."""
-        shares = share(self._listen(runner)[0], self._allowed)
+        shares = share(self._listen(runner)[0], self._allowed).ravel()
         return np.fmin(shares, 1e12)  # which also stands for outputs that are not finite
 
-    def _listen(self, runner: Runner) -> np.ndarray:
-        """The variances and the mean squares of all groups of columns, in both silences."""
+    def _listen(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
+        """[silences, 2 or 1, groups of columns]: the two variances, and the level's square."""
         fresh = self._settled(runner)
         runner.reset()
         for chunk in self._signal.chunks(self._chunk_events):
             run_chunk(runner, chunk)
-        return np.concatenate([fresh, self._settled(runner)], axis=1)
+        moments = np.array([fresh, self._settled(runner)])
+        return moments[:, :2], moments[:, 2:]
 
     @np.errstate(all="ignore")
     def _settled(self, runner: Runner) -> np.ndarray:
         settled = self._zeros.length * 3 // 4
-        moments = {name: _Moments() for name in self._usual}
+        moments = {name: _Moments(self._zeros.length - settled) for name in self._usual}
         for chunk in self._zeros.chunks(self._chunk_events, cuts=[settled]):
             outputs = run_chunk(runner, chunk)
-            for name in moments if chunk.start >= settled else ():
-                moments[name].add(outputs[name])
+            if chunk.start >= settled:
+                for name, sums in moments.items():
+                    sums.add(outputs[name])
         groups = [self._usual[name].grouped(x.result()) for name, x in moments.items()]
         return np.concatenate(groups, axis=1)
 
@@ -81,21 +85,28 @@ def _sample(stream: Stream) -> Stream:
 
 
 class _Moments:
-    """Sums about the first row, since a hum is tiny beside the level that it rides on."""
+    """The variance of `length` rows, both about their mean and about a smooth trend.
 
-    def __init__(self) -> None:
-        self._first: np.ndarray | None = None
-        self._events, self._sums = 0, np.zeros((2, 1))
+    A float model with a long memory is still settling, and its plain variance would excuse a hum
+    that is heard once it has settled.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._trends = np.linalg.qr(legvander(np.linspace(-1, 1, length), TREND_DEGREE))[0]
+        self._first = self._projections = self._squares = np.zeros(1)
+        self._events = 0
 
     def add(self, rows: np.ndarray) -> None:
         columns = as_columns(rows)
-        if self._first is None:
+        if not self._events:  # sums are taken about it, since a hum is tiny beside its level
             self._first = columns[0]
-        offsets = columns - self._first
-        self._sums = self._sums + np.array([offsets.sum(axis=0), np.square(offsets).sum(axis=0)])
+        offsets, trends = columns - self._first, self._trends[self._events :][: len(rows)]
+        self._projections = self._projections + trends.T @ offsets
+        self._squares = self._squares + np.square(offsets).sum(axis=0)
         self._events += len(rows)
 
     def result(self) -> np.ndarray:
-        """[2, columns]: the variance, and the square of the level."""
-        mean, square = self._sums / self._events
-        return np.array([np.maximum(square - mean**2, 0), np.square(mean + self._first)])
+        """[3, columns]: the two variances, and the square of the level."""
+        explained = np.square(self._projections).cumsum(axis=0)[[0, -1]]
+        variances = np.maximum(self._squares - explained, 0) / self._events
+        return np.vstack([variances, np.square(self._first)])
