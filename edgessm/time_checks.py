@@ -5,6 +5,7 @@ is a doubt, which the user is told.
 """
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 
@@ -132,7 +133,9 @@ def typical_gap(signature: Signature) -> float:
     gaps = signature.summary and signature.summary.gaps
     if records_unit(signature.timing) or not gaps:
         return signature.timing.typical_gap
-    return float(np.interp(0, gaps.scores, gaps.values)) or gaps.mean or 1.0
+    shares = np.array([NormalDist().cdf(score) for score in gaps.scores])
+    ties = shares[np.array(gaps.values) <= 0].max(initial=0)  # which a typical gap leaves out
+    return float(np.interp((1 + ties) / 2, shares, gaps.values)) or 1.0
 
 
 def doubt_about_alarms(anomaly: np.ndarray) -> str | None:

@@ -152,6 +152,14 @@ def test_a_unit_that_cannot_be_told_is_remarked_on(fit, engine, signature, doubt
     assert len(told) == 1
 
 
+def test_an_imported_model_knows_the_gaps_of_its_export(fit):
+    tied = np.repeat(minutes(100), 30)
+    exported = with_summary(IMPORTED, fit(log(tied), IMPORTED, time_scale=1))
+    assert len(fit(log(tied), exported)) == 3000
+    with pytest.raises(DataError, match="another unit"):
+        fit(log(1000 * tied), exported)
+
+
 def test_alarm_rates_far_from_nominal_are_remarked_on():
     nominal = np.random.default_rng(0).random(2000)
     assert doubt_about_alarms(nominal) is None
