@@ -137,7 +137,12 @@ def _fresh_run(
         raise EdgessmError("name a family to train, or a model to fine-tune with --init.")
     config, recipe = split_settings(family, settings, len(splits.train))
     spec = describe(family, config, splits, task)
-    train_events, dev_events = (fit_to(part, spec.signature) for part in splits[:2])
+    # The signature describes the training file, so only a second file could be in another unit.
+    train_events = fit_to(splits.train, spec.signature, on_doubt=lambda _: None)
+    is_second_file = splits.dev.source != splits.train.source
+    dev_events = fit_to(
+        splits.dev, spec.signature, whole_file=is_second_file, on_doubt=lambda _: None
+    )
     model = build(spec)
     model.fit_scales(train_events)
     return _Run(Pass(model), recipe, train_events, dev_events)

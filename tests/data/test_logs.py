@@ -172,6 +172,13 @@ def test_separators_at_the_ends_of_rows_add_no_fields():
     assert "Its columns are 'Stamp', 'ID', 'D1'" in refusal(saved, "trailing_comma.csv")
 
 
+@pytest.mark.filterwarnings("error::edgessm.errors.DataWarning")
+def test_training_has_no_doubts_about_its_own_file(tmp_path):
+    settings = {"d_model": 8, "n_layers": 1, "epochs": 1}
+    trained = edgessm.train("mhp", SAVED / "spaces.txt", tmp_path / "model.pt", settings=settings)
+    assert trained.spec.signature.timing.typical_gap == 1
+
+
 def test_spaces_may_separate(read):
     assert len(saved("spaces.txt")) == 60
     aligned = read('A run\n#  time   type\n   0.5   "a b"  \n\n  10.5 \t c\n', "events.txt")
