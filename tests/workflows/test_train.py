@@ -1,13 +1,14 @@
 """Training on small simulated data whose best possible score is known."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import edgessm
-from edgessm.data import Events, simulate_hawkes
+from edgessm.data import Events, fit_to, read_events, simulate_hawkes
 from edgessm.data.splitting import complete
 from edgessm.errors import EdgessmError
 from edgessm.models.saved import restore
@@ -164,3 +165,27 @@ def test_bad_input_is_named_and_leaves_no_file(path, events, options, message):
     with pytest.raises(EdgessmError, match=message):
         fit(path, events, **options)
     assert not list(path.parent.iterdir())
+
+
+def test_labels_that_change_in_a_sequence_are_learned_and_scored_at_each_event(path, tmp_path):
+    """An event's label is the type of the event before it, which only a memory can tell."""
+    types = np.random.default_rng(0).integers(0, 2, 3000).astype(np.int32)
+    splits = complete(stream(3000, type=types, label=np.roll(types, 1)))
+    assert fit(path, splits, "mamba1").spec.task == "tagger"
+    bundle = edgessm.convert(path, tmp_path / "bundle", precision="int8", check_events=500)
+    session = edgessm.load(bundle).session()
+    chosen = session.run(type=splits.test.columns["type"])["logits"].argmax(axis=1)
+    accuracy = (chosen == splits.test.columns["label"]).mean()
+    assert edgessm.evaluate(bundle, splits.test).accuracy == pytest.approx(accuracy)
+    assert accuracy > 0.99
+
+
+def test_a_log_with_a_label_in_each_row_is_no_single_sample(path):
+    log = Path(__file__).parents[1] / "data" / "saved" / "label_per_row.csv"
+    assert fit(path, log, epochs=1).spec.task == "tagger"
+    events = read_events(log)
+    chosen = session(path).run(**fit_to(events, session(path).signature).columns)["logits"]
+    expected = (chosen.argmax(axis=1) == events.columns["label"]).mean()
+    assert edgessm.evaluate(path, log).accuracy == pytest.approx(expected)
+    with pytest.raises(EdgessmError, match="labels change within a sequence"):
+        fit(path, log, task="classifier")
