@@ -120,7 +120,7 @@ def _confirmed_past(store: Store, target: StoredEvent, depth: int) -> tuple[Line
     engine = store.engine
     outputs = replay(engine, past.state, past.history.inputs).outputs
     last = part_of(outputs, slice(-1, None))
-    if digests(last, engine.manifest.meaning)[0] != past.history.digests[-1]:
+    if digests(last, engine.manifest)[0] != past.history.digests[-1]:
         cause = "Something other than its events had changed the state."
         if (recorded_on := store.about["backend"]) != engine.backend:
             cause = f"It was recorded on another back end: pass --backend {recorded_on}."

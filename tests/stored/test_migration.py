@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from edgessm.bundle import open_bundle
 from edgessm.bundle.formats import AngleFormat, MatrixFormat, StateFormat, WindowFormat
 from edgessm.bundle.migration import from_format_1
 from edgessm.errors import BundleError
+from edgessm.live.evidence.history import digests
 
 PROSE = {
     "float32 weights": MatrixFormat(),
@@ -78,3 +80,8 @@ def test_only_what_the_export_added_is_exempt(bundle, facts, exempt):
 def test_the_released_hawkes_models_have_no_causal_intensity(bundle, family, causal):
     manifest = migrated(bundle, family=family, outputs={"step": {"intensity": [5]}})
     assert manifest.meaning.causal_intensity == causal
+
+
+def test_its_evidence_keeps_the_digests_that_were_stored(bundle):
+    manifest, y = migrated(bundle), np.ones((3, 2), np.float32)
+    assert (digests({"y": y, "layers": 2 * y}, manifest) == digests({"y": y}, manifest)).all()

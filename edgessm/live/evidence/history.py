@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgessm.meaning import REPORT, Meaning
+from edgessm.bundle import Manifest
+from edgessm.meaning import REPORT
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
@@ -49,9 +50,12 @@ def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
     return Replayed(outputs, state, not refused and engine.is_finite.after(state))
 
 
-def digests(outputs: Outputs, meaning: Meaning) -> np.ndarray:
+def digests(outputs: Outputs, manifest: Manifest) -> np.ndarray:
     """32 bits for each event, from every bit of the model's own outputs."""
-    own = [x.reshape(len(x), -1) for name, x in outputs.items() if meaning.role(name) not in REPORT]
+    names = manifest.meaning.without(outputs, *REPORT)
+    if manifest.format_version == 1:  # its stores left out any output with a report's name
+        names = [name for name in names if name not in REPORT] or names
+    own = [outputs[name].reshape(len(outputs[name]), -1) for name in names]
     words = np.concatenate(own, axis=1).view(np.uint32)
     odd = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
     return ((words ^ words >> 15) * odd).sum(axis=1, dtype=np.uint32).view(np.int32)

@@ -65,7 +65,7 @@ class Store:
             *(x if x is None else x.tolist() for x in (ids, inputs.get("time", inputs.get("gap")))),
             x if x is None else map(np.ndarray.tobytes, x),
             risks.tolist(),
-            digests(outputs, self.engine.manifest.meaning).tolist(),
+            digests(outputs, self.engine.manifest).tolist(),
         ]
         texts = (given.keys, given.keys, given.types or (), given.times or ())
         own_bytes = sum(len("".join(one)) for one in texts) + (0 if x is None else x.nbytes)
