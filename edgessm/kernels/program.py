@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from edgessm.graph import Entry, Graph, Node
 from edgessm.graph import node as ops
+from edgessm.graph.verify import verify
 from edgessm.kernels.fuse import fuse
 from edgessm.kernels.loops import Kernel
 from edgessm.kernels.lower import lower
@@ -30,7 +31,7 @@ class Program:
 
 
 def schedule(graph: Graph) -> Program:
-    weights = Weights()
+    graph, weights = verify(graph), Weights()
 
     def function(entry: Entry) -> Function:
         kernels = fuse(lower(entry.unmarked().rewrite(_simplified), graph.slots))

@@ -8,6 +8,7 @@ from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, Plan
 from edgessm.graph import Entry, Graph
 from edgessm.graph import node as ops
 from edgessm.graph.rings import with_rings
+from edgessm.graph.verify import verify
 from edgessm.quant.channels import Split, split_slots
 from edgessm.quant.matrices import find_matrices
 from edgessm.quant.parts import Part, slot_parts
@@ -20,7 +21,7 @@ class Quantizer:
     """The parts of a float graph: its matrices, windows, angles and groups of state channels."""
 
     def __init__(self, graph: Graph, statistics: Statistics | None = None) -> None:
-        self.graph = graph
+        self.graph = verify(graph)
         self.statistics = statistics or Statistics()
         self.matrices = find_matrices(graph)
         for matrix in self.matrices.values():
@@ -82,8 +83,9 @@ class Quantizer:
         slots = self.graph.slots
         reads = {name: slot.read() for name, slot in slots.items()}
         entries = self.graph.entries | {"view": Entry({}, reads, {}, {})}
-        graph = split_slots(with_rings(replace(self.graph, entries=entries)), splits)
-        graph = rewrite(graph, options, self.matrices)
+        graph = verify(with_rings(replace(self.graph, entries=entries)))
+        graph = verify(split_slots(graph, splits))
+        graph = verify(rewrite(graph, options, self.matrices))
         flat = [ops.reshape(x, [x.size]) for x in graph.entries.pop("view").outputs.values()]
         if not flat:
             return graph
