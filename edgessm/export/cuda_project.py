@@ -4,7 +4,7 @@ Both read the C project's weights file, so the loops must be the ones that it wa
 """
 
 import math
-import re
+import shutil
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -78,7 +78,7 @@ def write_cuda_sources(
     """The project of one plugin. The arrays lie at `weights` within its first input."""
     copy_sources("cuda", folder)
     for header in SHARED_HEADERS:
-        (folder / header).write_text(_as_cpp((KERNEL_SOURCES / "c" / header).read_text()))
+        shutil.copy(KERNEL_SOURCES / "c" / header, folder)
     printer = CudaPrinter()
     functions = {name: _function(name, entry, printer) for name, entry in entries.items()}
     plan = Launches(
@@ -103,11 +103,6 @@ def write_cuda_sources(
         (folder / file).write_text(templates.get_template(f"{file}.jinja").render(context))
     (folder / launches.PLAN).write_text(plan.model_dump_json(indent=1) + "\n")
     return plan
-
-
-def _as_cpp(c_text: str) -> str:
-    """NVRTC knows no compound literals, `(type){...}`."""
-    return re.sub(r"\(([a-z][a-z ]*(?:\[\])?)\)\{", r"Literal<\1>::type{", c_text)
 
 
 def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:

@@ -12,7 +12,8 @@ INLINE vfloat clamped(vfloat x, float low, float high) { /* keeps NaN; neither b
 #endif
 
 #define POLYNOMIAL(x, ...) \
-  horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
+  horner(x, LITERAL(const float[]){__VA_ARGS__}, \
+         sizeof(LITERAL(float[]){__VA_ARGS__}) / sizeof(float))
 INLINE vfloat horner(vfloat x, const float *highest_first, int count) {
   vfloat sum = splat(highest_first[0]);
   UNROLLED for (int k = 1; k < count; k++) sum = vfma(sum, x, splat(highest_first[k]));
@@ -27,7 +28,7 @@ INLINE exponential split_exp2(vfloat x) {
   const vfloat fraction = exponent - (biased - (ROUNDER + 127.0f));
   const vfloat slope = POLYNOMIAL(fraction, 0.00133335382f, 0.00966624542f, 0.0555050021f,
                                   0.240223513f, 0.693147144f);
-  return (exponential){from_bits(bits_of(biased) << 23), fraction, slope};
+  return LITERAL(exponential){from_bits(bits_of(biased) << 23), fraction, slope};
 }
 INLINE vfloat vexp2(vfloat x) {
   const exponential e = split_exp2(x);

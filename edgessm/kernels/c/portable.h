@@ -36,6 +36,7 @@ static inline __attribute__((unused)) void build_without_unsafe_math(void) {
 #define PREFETCH(at, ahead) (void)0
 #endif
 #define UNROLLED UNROLLED_BY(16)
+#define LITERAL(type) (type) /* a compound literal; the CUDA has another spelling */
 
 /* Only the code between these may use the named instructions, so no file needs its own flags. */
 #ifdef __clang__

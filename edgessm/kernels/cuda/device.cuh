@@ -22,7 +22,8 @@ enum { TILE = 16, WARP = 32 };
   for (int i = (int)(blockIdx.y * blockDim.x + threadIdx.x); i < (count); \
        i += (int)(gridDim.y * blockDim.x))
 
-/* Stands for a compound literal of C in the headers that are shared with the C engine. */
+/* NVRTC has no compound literals, which the headers shared with the C engine use. */
+#define LITERAL(T) Literal<T>::type
 template <class T> struct Literal { typedef T type; };
 template <> struct Literal<const float[]> {
   struct type {
