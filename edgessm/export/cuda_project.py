@@ -5,7 +5,7 @@ Both read the C project's weights file, so the loops must be the ones that it wa
 
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,9 @@ from edgessm.export.layout import initial_state
 from edgessm.export.plugin_graph import write_plugin_graphs
 from edgessm.export.rendering import KERNEL_SOURCES, copy_sources, templates
 from edgessm.graph import Graph, Node
+from edgessm.graph.graph import STORAGE_BYTES
 from edgessm.graph.node import leaf
+from edgessm.health.finite import FloatRun, float_runs
 from edgessm.kernels.c.printer import C_TYPES
 from edgessm.kernels.cuda.phases import Grid, Phase, Span, grids_of, stages_of, without_folds
 from edgessm.kernels.cuda.printer import CudaPrinter, Places
@@ -51,6 +53,7 @@ class CudaEntry(NamedTuple):
     state: Mapping[str, Span]
     state_words: int
     start: Span | None = None  # the initial state within the weights, if an event can restart it
+    checked: Sequence[FloatRun] = ()  # the stored floats whose NaNs the outputs might not show
 
 
 def write_cuda_project(graph: Graph, manifest: Manifest, program: Program, bundle: Path) -> None:
@@ -62,6 +65,8 @@ def write_cuda_project(graph: Graph, manifest: Manifest, program: Program, bundl
         name: CudaEntry(program.functions[name], graph.entries[name].inputs, outputs, state, words)
         for name, outputs in manifest.outputs.items()
     }
+    checked = float_runs(manifest.state, "before")
+    entries = {name: entry._replace(checked=checked) for name, entry in entries.items()}
     start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
     entries["step"] = entries["step"]._replace(
         inputs={**entries["step"].inputs, RESTART: leaf("input", RESTART, (), "float32")},
@@ -106,15 +111,16 @@ def write_cuda_sources(
 
 
 def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:
-    """Scratch holds the loops' temporaries, then the event, then the terms of folds."""
+    """Scratch holds the loops' temporaries, the event, a flag, and the terms of folds."""
     loops, shapes = entry.loops, {key: node.shape for key, node in entry.inputs.items()}
     inputs = _side_by_side("scratch", shapes, loops.scratch_bytes)
     event = Span("scratch", loops.scratch_bytes, max(x.stop for x in inputs.values()))
     outputs = _side_by_side("output", entry.outputs, 0)
     spaces = {"input": inputs, "output": outputs, "state": entry.state}
     places = {(space, key): x for space, spans in spaces.items() for key, x in spans.items()}
-    phases = _prologue(event, entry.start, places)
-    phases += [printer.phase(k, places) for k in without_folds(loops.kernels, event.stop)]
+    flag = Span("scratch", event.stop, event.stop + 4)
+    body = [printer.phase(k, places) for k in without_folds(loops.kernels, flag.stop)]
+    phases = [*_prologue(event, entry.start, places), *_with_finite_check(body, entry, flag)]
 
     stages = stages_of(phases)
     spans = [span for phase in phases for span in phase.writes if span.space == "scratch"]
@@ -150,6 +156,29 @@ def _prologue(event: Span, start: Span | None, places: Places) -> list[Phase]:
             report = f"copy_words(OUTPUT(float, {restarted.start}), {flag}, 1);"
             phases.append(Phase(report, [restart], [restarted]))
     return phases
+
+
+def _with_finite_check(body: list[Phase], entry: CudaEntry, flag: Span) -> list[Phase]:
+    """See `find_not_finite` in routines.cuh."""
+    if not entry.checked:
+        return body
+    found = f"SCRATCH(uint32_t, {flag.start})"
+    runs = [Span("state", x.offset_bytes, x.offset_bytes + x.size_bytes) for x in entry.checked]
+    calls = []
+    for storage, start, size in entry.checked:
+        count, halves = size // STORAGE_BYTES[storage], STORAGE_BYTES[storage] // 2
+        calls.append(f"find_not_finite({found}, STATE(uint16_t, {start}), {count}, {halves});")
+    values = sum(x.size_bytes for x in entry.checked) // 4
+    check = Phase("\n".join(calls), runs, [flag], threads=values, operations=values)
+    spoiled = [Span("output", 0, 4 * sum(map(math.prod, entry.outputs.values())))]
+    spoiled += [runs[0]._replace(stop=min(runs[0].stop, runs[0].start + 4))] if entry.start else []
+    ends = [_spoiling(span, flag) for span in spoiled]
+    return [Phase(f"fill_words({found}, 0, 1);", [], [flag]), check, *body, *ends]
+
+
+def _spoiling(span: Span, flag: Span) -> Phase:
+    halves = f"{span.space.upper()}(uint16_t, {span.start}), {(span.stop - span.start) // 2}"
+    return Phase(f"spoil_if(SCRATCH(uint32_t, {flag.start}), {halves});", [flag], [span])
 
 
 def _side_by_side(space: str, shapes: Mapping[str, Shape], start: int) -> dict[str, Span]:

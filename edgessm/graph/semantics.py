@@ -30,13 +30,15 @@ def round_bfloat16(x: np.ndarray) -> np.ndarray:
 
 
 # These broadcast their inputs. On int32, add, sub and mul wrap around.
+# A comparison with NaN is false. So max and min give their second input if either is NaN, as x86's
+# instructions do, and amax skips a NaN.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "max": np.maximum,
-    "min": np.minimum,
+    "max": lambda a, b: np.where(a > b, a, b),
+    "min": lambda a, b: np.where(a < b, a, b),
     "abs": np.abs,
     "sqrt": np.sqrt,
     "round": np.rint,
@@ -95,7 +97,7 @@ def compute(op: str, arg: Any, shape: Shape, values: list[np.ndarray]) -> np.nda
         case "sum":
             return x.sum(axis=arg)
         case "amax":
-            return x.max(axis=arg)
+            return np.fmax.reduce(x, axis=arg, initial=-np.inf)
         case "lookup":  # one row of a constant table; the index is clamped to the table
             return values[1].reshape(arg, -1)[np.clip(x, 0, arg - 1)]
         case "linear":  # rows of x times a constant [outputs, inputs], whose shape is `arg`

@@ -1,10 +1,11 @@
-"""Graphs with loops, ring buffers and convolutions, for the tests of every back end."""
+"""Graphs with loops, ring buffers, convolutions and NaNs, for the tests of every back end."""
 
 import numpy as np
 
 from edgessm.graph import Slot, products
 from edgessm.graph import node as ops
 from edgessm.graph.loop import loop
+from edgessm.graph.semantics import ELEMENTWISE
 from edgessm.quant import Quantizer
 from tests.engines import graph_of
 
@@ -92,3 +93,19 @@ GRAPHS = {
     "convolutions": image_filters,
     "batched products": block_diagonal,
 }
+
+
+def with_nans():
+    """Every operator on NaN and on a number, in both orders, and the event that makes them so."""
+
+    def step(x):
+        a, b = (ops.take(x, -1, at, at + 4) for at in (0, 4))
+        a, b = a * a / a, b * b / b
+        arities = dict.fromkeys(ELEMENTWISE, 1) | {"if_less": 4, "if_equal": 4}
+        arities |= dict.fromkeys(["add", "sub", "mul", "div", "max", "min"], 2)
+        floats = (op for op in arities if op not in ("to_float", "to_int", "shift_right"))
+        results = {f"y_{op}": ops.apply(op, *[a, b, 5, 6][: arities[op]]) for op in floats}
+        both = ops.concat([a, b], -2)
+        return results | {f"y_amax{-axis}": ops.reduce("amax", both, axis) for axis in (-1, -2)}
+
+    return graph_of(step, 8), np.float32([[0, 0, 1, 2, 0, 1, 0, 1]])

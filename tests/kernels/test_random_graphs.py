@@ -7,6 +7,7 @@ from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.kernels import branches
 from tests.engines import assert_same_bits, engines_of, graph_of, interpret, paths_of
+from tests.graph.streaming import with_nans
 
 FEATURES = 36
 SHAPES = [(), (2,), (3,), (17,), (32,), (2, 2), (3, 17), (17, 3), (4, 32), (3, 1, 17), (2, 3, 4)]
@@ -120,3 +121,13 @@ def test_integer_products_are_exact_at_the_ends_of_the_range(tmp_path):
     np.testing.assert_array_equal(onnx.session().run(x=x)["y"], expected)
     for _ in paths_of(native):
         np.testing.assert_array_equal(native.session().run(x=x)["y"], expected)
+
+
+def test_the_c_treats_nan_as_the_interpreter_does(tmp_path):
+    graph, x = with_nans()
+    expected, (native,) = interpret(graph, x=x), engines_of(graph, tmp_path, ["native"])
+    np.testing.assert_array_equal(expected["y_max"], [[np.nan, 1, np.nan, 2]])
+    np.testing.assert_array_equal(expected["y_amax2"], [[-np.inf, 1, 1, 2]])
+    for _ in paths_of(native):
+        for name, actual in native.session().run(x=x).items():
+            np.testing.assert_allclose(actual, expected[name], rtol=1e-5, err_msg=name)

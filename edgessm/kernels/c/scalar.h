@@ -14,9 +14,6 @@ INLINE vfloat vsqrt(vfloat x) { return sqrtf(x); }
 INLINE vfloat vround(vfloat x) { return rintf(x); }
 INLINE vfloat vfloor(vfloat x) { return floorf(x); }
 INLINE vfloat vif_equal(vfloat a, vfloat b, vfloat yes, vfloat no) { return a == b ? yes : no; }
-
-#ifndef KEEPS_NAN /* a GPU has its own */
 INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) { return a < b ? yes : no; }
 INLINE vfloat vmax(vfloat a, vfloat b) { return a > b ? a : b; }
 INLINE vfloat vmin(vfloat a, vfloat b) { return a < b ? a : b; }
-#endif

@@ -15,7 +15,7 @@ INLINE size_t ring_row(const int32_t *position, uint32_t shift, uint32_t rows) {
 }
 
 INLINE vfloat vround_bfloat16(vfloat x) {
-#ifdef KEEPS_NAN
+#ifdef ON_GPU
   if (x != x) return NAN; /* a GPU's own NaN is 0x7FFFFFFF, which would carry over into -0 */
 #endif
   const vint bits = bits_of(x);

@@ -32,19 +32,11 @@ template <> struct Literal<const float[]> {
   };
 };
 
-#define KEEPS_NAN
+#define ON_GPU
 #include "scalar.h"
 
 INLINE vint bits_of(vfloat x) { return __float_as_uint(x); }
 INLINE vfloat from_bits(vint x) { return __uint_as_float(x); }
-
-/* A CPU reads the stored floats before each event, but here the host sees only the outputs. So no
- * comparison drops a NaN: it reaches the outputs, and stays in the scales of a quantized state. */
-INLINE vfloat vif_less(vfloat a, vfloat b, vfloat yes, vfloat no) {
-  return a < b ? yes : a >= b ? no : NAN;
-}
-INLINE vfloat vmax(vfloat a, vfloat b) { return vif_less(b, a, a, b); }
-INLINE vfloat vmin(vfloat a, vfloat b) { return vif_less(a, b, a, b); }
 
 /* All memory is read and written through these, whatever type it holds at the time. */
 #define LOAD_AND_STORE(size)                                                                \

@@ -11,6 +11,21 @@ INLINE void copy_words(void *to, const void *from, int count) {
   EACH(i, count) store_32((uint32_t *)to + i, word_at((const uint32_t *)from + i), LANES);
 }
 
+INLINE void fill_words(void *to, uint32_t word, int count) {
+  EACH(i, count) store_32((uint32_t *)to + i, word, LANES);
+}
+
+/* A CPU refuses an event if a stored float is not finite. Here the host sees only the outputs, and a
+ * maximum or a select may drop a NaN. So the step looks for one first, and ends by spoiling both the
+ * outputs and the state if it found any. `halves` is 2 for float32 and 1 for bfloat16. */
+INLINE void find_not_finite(uint32_t *found, const uint16_t *values, int count, int halves) {
+  EACH(i, count)
+    if ((load_16(values + (i + 1) * halves - 1, LANES) & 0x7F80u) == 0x7F80u) atomicOr(found, 1u);
+}
+INLINE void spoil_if(const uint32_t *found, uint16_t *halves, int count) {
+  if (word_at(found)) EACH(i, count) store_16(halves + i, 0x7FC0u, LANES);
+}
+
 INLINE void lookup(float *row, const int32_t *index, const float *table, int rows, int width) {
   const int wanted = (int32_t)word_at(index);
   copy_words(row, table + (size_t)(wanted < 0 ? 0 : wanted < rows ? wanted : rows - 1) * width, width);

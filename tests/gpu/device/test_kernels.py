@@ -14,7 +14,7 @@ from edgessm.runtime.cuda import CudaEngine
 from edgessm.targets.gpu import GpuError
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, interpret
 from tests.gpu.graphs import CASES, graph_for, write_sources
-from tests.graph.streaming import GRAPHS, events_for, in_format
+from tests.graph.streaming import GRAPHS, events_for, in_format, with_nans
 from tests.kernels.test_random_graphs import FEATURES, Grower
 
 
@@ -74,6 +74,13 @@ def test_loops_rings_and_convolutions_give_the_bits_of_the_c(
     native = start(tmp_path, manifest := write_native(graph, "model", tmp_path), "native")
     actual = streams_of(tmp_path, manifest, 1).run(x=x[None])
     assert_same_bits(actual, native.session().run(x=x))
+
+
+def test_the_kernels_treat_nan_as_the_interpreter_does(tmp_path):
+    graph, x = with_nans()
+    actual = streams_of(tmp_path, write_sources(graph, tmp_path), 1).run(x=x[None])
+    for name, expected in interpret(graph, x=x).items():
+        np.testing.assert_allclose(actual[name][0], expected, rtol=1e-5, err_msg=name)
 
 
 def test_a_large_quantized_model_gives_the_bits_of_the_c(tmp_path, as_if_large):

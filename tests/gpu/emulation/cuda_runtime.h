@@ -53,3 +53,6 @@ inline int cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **ar
                             cudaStream_t stream) {
   return cuLaunchKernel(kernel, grid.x, grid.y, 1, block.x, block.y, 1, shared, stream, arguments, nullptr);
 }
+
+/* Threads take turns here, so it is atomic. It must not be taken for a race. */
+__attribute__((no_sanitize("thread"))) inline void atomicOr(unsigned *at, unsigned bits) { *at |= bits; }
