@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from edgessm.graph import Entry, Node
+from edgessm.graph.node import apply
 from edgessm.quant.matrices import LARGEST_CODE
+
+_IN_BASE_E = {"exp2": "exp", "exp2m1": "expm1"}
 
 # A pattern is (operator, *inputs). A name stands for any node, and a number for that constant.
 _QUOTIENT = ("mul", "x", ("div", 1, "divisor"))
@@ -27,6 +30,8 @@ def _rule(node: Node) -> Node:
     def fused(op: str, *inputs: Node, arg: Any = None) -> Node:
         return Node(op, inputs, node.shape, node.dtype, arg)
 
+    if node.op in _IN_BASE_E:
+        return apply(_IN_BASE_E[node.op], node.inputs[0] * math.log(2))
     if found := _match(node, _QUOTIENT):
         x, norm = found["x"], _match(found["divisor"], _ROOT_MEAN_SQUARE)
         if norm and norm["x"] is x and _is_mean(norm) and _is_constant(norm["eps"], ()):

@@ -11,6 +11,7 @@ from edgessm.graph.graph import Entry, Graph, Slot
 from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.node import Node
 from edgessm.graph.semantics import compute
+from edgessm.graph.verify import verify
 
 Values = dict[str, np.ndarray]  # each [streams, ...], or [1, ...] while all streams agree
 
@@ -19,7 +20,7 @@ class Interpreter:
     """One stream through a graph."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph = verify(graph)
         self.state = {name: slot.stored(slot.initial) for name, slot in graph.slots.items()}
         self.values: dict[Node, Any] = {}  # of the latest call; a loop's is a list of its results
         self._order = {name: outside_loops(entry.nodes()) for name, entry in graph.entries.items()}

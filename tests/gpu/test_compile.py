@@ -9,6 +9,7 @@ from edgessm.export import cuda_project
 from edgessm.targets import gpu
 from tests.gpu.graphs import graph_for, write_sources
 from tests.gpu.tools import run_python
+from tests.graph.streaming import GRAPHS, in_format
 
 pytest.importorskip("cuda.bindings")
 
@@ -46,6 +47,13 @@ def test_every_family_and_format_compiles_for_xavier(every_bundle):
     sources = [folder / KERNELS for folder in every_bundle]
     printed = run_python("-c", WITH_NVRTC_12, " ".join(QUICKLY), *sources, tool="nvrtc12")
     assert printed.split() == ["72"] * len(sources)
+
+
+@pytest.mark.parametrize("case", ["rings of frames", "loops", "convolutions"])
+def test_loops_rings_and_convolutions_compile(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "NVRTC_FLAGS", gpu.NVRTC_FLAGS + QUICKLY)
+    write_sources(in_format(GRAPHS[case]()), tmp_path)
+    assert_compiles(tmp_path, 87)
 
 
 def test_the_form_of_large_models_compiles_optimized(tmp_path, monkeypatch):

@@ -78,9 +78,9 @@ def test_loops_rings_and_convolutions_give_the_bits_of_the_c(
 
 def test_the_kernels_treat_nan_as_the_interpreter_does(tmp_path):
     graph, x = with_nans()
-    actual = streams_of(tmp_path, write_sources(graph, tmp_path), 1).run(x=x[None])
+    actual = engines_of(graph, tmp_path, ["cuda"])[0].session().run(x=x)
     for name, expected in interpret(graph, x=x).items():
-        np.testing.assert_allclose(actual[name][0], expected, rtol=1e-5, err_msg=name)
+        np.testing.assert_allclose(actual[name], expected, rtol=1e-5, err_msg=name)
 
 
 def test_a_large_quantized_model_gives_the_bits_of_the_c(tmp_path, as_if_large):
