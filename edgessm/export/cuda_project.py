@@ -120,7 +120,7 @@ def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:
     places = {(space, key): x for space, spans in spaces.items() for key, x in spans.items()}
     flag = Span("scratch", event.stop, event.stop + 4)
     body = [printer.phase(k, places) for k in without_folds(loops.kernels, flag.stop)]
-    phases = [*_prologue(event, entry.start, places), *_with_finite_check(body, entry, flag)]
+    phases = _with_finite_check([*_prologue(event, entry.start, places), *body], entry, flag)
 
     stages = stages_of(phases)
     spans = [span for phase in phases for span in phase.writes if span.space == "scratch"]
