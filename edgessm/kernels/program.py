@@ -43,9 +43,11 @@ def schedule(graph: Graph) -> Program:
 
 
 def _simplified(node: Node) -> Node:
-    """Move a constant factor into another constant, where it costs nothing at run time."""
+    """A cheaper form of the node."""
+    if node.op == "linear" and node.arg[1] == 1:  # a multiply fuses with what follows
+        return node.inputs[0] * node.inputs[1].arg.reshape(-1)
     if node.op in _IN_BASE_TWO and (product := node.inputs[0]).op == "mul":
         constant, variable = sorted(product.inputs, key=lambda x: x.op != "const")
-        if constant.op == "const":  # a decay's rates
+        if constant.op == "const":  # a decay's rates, which can take the factor at no cost
             return ops.apply(_IN_BASE_TWO[node.op], variable * (constant * math.log2(math.e)))
     return node

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,20 @@ def test_a_failed_export_leaves_the_earlier_bundle(bundle):
         (draft / "step.onnx").write_text("half")
         raise KeyboardInterrupt
     assert contents(bundle.parent) == before
+
+
+def test_the_next_export_clears_a_killed_ones_draft_but_not_a_running_ones(bundle):
+    manifest, beside = open_bundle(bundle), bundle.with_name("other")
+    killed = "import os, sys; from edgessm.bundle.draft import drafting\n"
+    killed += "with drafting(sys.argv[1]): os._exit(9)"
+    subprocess.run([sys.executable, "-c", killed, bundle])
+    (left,) = bundle.parent.glob(".*")
+    with drafting(beside) as running:
+        assert not left.exists()
+        with drafting(bundle) as draft:
+            write_manifest(draft, manifest)
+        write_manifest(running, manifest)
+    assert set(bundle.parent.iterdir()) == {bundle, beside}
 
 
 def test_replacing_a_bundle_keeps_what_the_user_put_in_it(bundle):

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from edgessm.data import simulate
+from edgessm.errors import EventError
 from edgessm.kernels.c import blocks
 from edgessm.kernels.c.blocks import stages
 from edgessm.kernels.program import schedule
 from edgessm.quant import Precision, Quantizer
 from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, paths_of, point_process
+from tests.graph.streaming import dilated_stack, events_for, in_format
 
 EVENTS = simulate(LOG, 23).inputs(LOG)
 
@@ -65,3 +67,16 @@ def test_a_block_shares_every_product(family):
     kernels = schedule(quantizer.apply(quantizer.plan("int8"))).functions["step"].kernels
     products = [x for x in kernels if getattr(x, "op", "").startswith("linear")]
     assert [stage.kernels[0] for stage in stages(kernels) if stage.shared] == products
+
+
+def test_a_block_of_float32_is_taken_whole_or_refused_whole(tmp_path):
+    """Such a block skips the general checks."""
+    (engine,) = engines_of(in_format(dilated_stack([4])), tmp_path, ["native"])
+    x, session = events_for(dilated_stack([4]), 19), engine.session()
+    assert_same_bits(session.run(x=x), engine.session().run(x=x.astype(np.float64)))
+    saved = session.save()
+    for value in (np.nan, np.inf, -2 * (engine.signature.features.max_magnitude or np.inf)):
+        x[11, 3] = value
+        with pytest.raises(EventError):
+            session.run(x=x)
+    assert session.save() == saved
