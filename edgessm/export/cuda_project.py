@@ -53,6 +53,7 @@ class CudaEntry(NamedTuple):
     state: Mapping[str, Span]
     state_words: int
     start: Span | None = None  # the initial state within the weights, if an event can restart it
+    restart_flags: Sequence[str] = ()  # the outputs that say so
     checked: Sequence[FloatRun] = ()  # the stored floats whose NaNs the outputs might not show
 
 
@@ -70,6 +71,7 @@ def write_cuda_project(graph: Graph, manifest: Manifest, program: Program, bundl
     start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
     entries["step"] = entries["step"]._replace(
         inputs={**entries["step"].inputs, RESTART: leaf("input", RESTART, (), "float32")},
+        restart_flags=manifest.meaning.having("restarted"),
         start=Span("weights", start.offset_bytes, start.offset_bytes + start.size),
     )
     weights = Span("weights", CACHE_LINE_BYTES, (bundle / WEIGHTS).stat().st_size)
@@ -120,7 +122,7 @@ def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:
     places = {(space, key): x for space, spans in spaces.items() for key, x in spans.items()}
     flag = Span("scratch", event.stop, event.stop + 4)
     body = [printer.phase(k, places) for k in without_folds(loops.kernels, flag.stop)]
-    phases = _with_finite_check([*_prologue(event, entry.start, places), *body], entry, flag)
+    phases = _with_finite_check([*_prologue(event, entry, places), *body], entry, flag)
 
     stages = stages_of(phases)
     spans = [span for phase in phases for span in phase.writes if span.space == "scratch"]
@@ -143,16 +145,16 @@ def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:
     return _Function(grids, scratch_bytes, sizes)
 
 
-def _prologue(event: Span, start: Span | None, places: Places) -> list[Phase]:
+def _prologue(event: Span, entry: CudaEntry, places: Places) -> list[Phase]:
     """Fetch the event once, since it may lie in host memory, and restart if it says so."""
     words = (event.stop - event.start) // 4
     phases = [Phase(f"copy_words(SCRATCH(uint32_t, {event.start}), event, {words});", [], [event])]
-    if start:
+    if start := entry.start:
         restart, words = places["input", RESTART], -(-(start.stop - start.start) // 4)
         flag, source = f"SCRATCH(float, {restart.start})", f"WEIGHTS(uint32_t, {start.start})"
         reset = f"if (at({flag}, 0) != 0) copy_words(state, {source}, {words});"
         phases.append(Phase(reset, [restart], [Span("state", 0, 4 * words)]))
-        if restarted := places.get(("output", "restarted")):
+        for restarted in (places["output", name] for name in entry.restart_flags):
             report = f"copy_words(OUTPUT(float, {restarted.start}), {flag}, 1);"
             phases.append(Phase(report, [restart], [restarted]))
     return phases

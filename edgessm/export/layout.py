@@ -22,10 +22,12 @@ def describe(graph: Graph, name: str) -> Manifest:
     """The manifest of an engine for `graph`. Any `name` is turned into a C identifier."""
     outputs = {entry: dict(body.output_shapes) for entry, body in graph.entries.items()}
     signature, meaning = graph.signature, graph.meaning
+    for entry, body in graph.entries.items():  # ONNX has one space of names for both
+        _check_free(outputs[entry], body.inputs, "the engine has an input")
     if signature.ids and signature.ids.unknown is not None:
-        _check_free(outputs["step"], ["unknown"], "a model that takes unknown names")
+        _check_free(outputs["step"], ["unknown"], "a model that takes unknown names adds one")
     if signature.timing and signature.timing.restarts:
-        _check_free(outputs["step"], ["restarted"], "a model that restarts")
+        _check_free(outputs["step"], ["restarted"], "a model that restarts adds one")
         outputs["step"]["restarted"] = ()
         meaning = meaning.with_roles({"restarted": "restarted"})
     for output in (output for shapes in outputs.values() for output in shapes):
@@ -52,7 +54,7 @@ def describe(graph: Graph, name: str) -> Manifest:
 
 def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
     """A policy's memory follows the model's state, and its report follows the model's outputs."""
-    _check_free(manifest.outputs["step"], REPORT, "--reset")
+    _check_free(manifest.outputs["step"], REPORT, "--reset adds one")
     size = Anatomy(manifest).state_bytes(policy) - manifest.state_bytes
     memory = StateField(
         name=POLICY,
@@ -75,10 +77,10 @@ def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
     )
 
 
-def _check_free(outputs: Collection[str], added: Iterable[str], adder: str) -> None:
-    for name in added:
+def _check_free(outputs: Collection[str], taken: Iterable[str], why: str) -> None:
+    for name in taken:
         if name in outputs:
-            raise ExportError(f"Rename the output {name!r}: {adder} adds one of that name.")
+            raise ExportError(f"Rename the output {name!r}: {why} of that name.")
 
 
 def initial_state(graph: Graph, manifest: Manifest) -> bytes:

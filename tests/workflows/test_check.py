@@ -126,6 +126,7 @@ def test_an_output_is_a_prediction_whatever_its_name(tmp_path):
     names = ["ready", "restarted", "action", "reason", "layers", "attended", "span", "unknown"]
     bundle = edgessm.convert(Named(*names), tmp_path / "a", check_events=100)
     assert all(list(result.errors) == names for result in bundle.manifest.check.results)
+    assert "copy_words(OUTPUT" not in (bundle.path / "cuda/kernels.cu").read_text()  # a flag's
     x = noise(20, 16).columns["x"]
     with torch.no_grad():
         expected = Named(*names)(torch.tensor(x)[None])
@@ -149,6 +150,7 @@ def test_an_output_named_action_is_kept_as_evidence(tmp_path):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
+        (Named("x"), {}),
         (Named("ready"), {"window": 4}),
         (Named("action"), {"reset": "periodic:10"}),
         (Named("unknown", ids=Ids(name="type", count=2, labels=("a", "b"), unknown=1)), {}),
