@@ -19,7 +19,7 @@ from edgessm.kernels.c.printer import C_TYPES, Printer, identifier
 from edgessm.kernels.loops import padded
 from edgessm.kernels.memory import CACHE_LINE_BYTES, local_bytes
 from edgessm.kernels.program import Program, schedule
-from edgessm.runtime.engine import width
+from edgessm.runtime.rows import event_fields, width
 from edgessm.targets.compiler import C_FLAGS
 
 _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
@@ -140,6 +140,7 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         "NAME": name.upper(),
         "manifest": manifest,
         "signature": graph.signature,
+        "event_fields": event_fields(graph.signature),
         "functions": functions,
         "members": members,
         "calls": calls,

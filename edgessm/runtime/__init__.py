@@ -44,7 +44,7 @@ def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
     if backend not in BACKENDS:
         raise EdgessmError(f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.")
     module, name = BACKENDS[backend].split(".")
-    if backend == "onnx" and "onnxruntime" not in sys.modules and _has_offline_cores():
+    if backend == "onnx" and "onnxruntime" not in sys.modules and read_fact(OFFLINE_CORES):
         probe_onnx_runtime()
     engine_class = getattr(_imported(f"{__name__}.{module}", backend), name)
     options = getattr(engine_class, "options", ())
@@ -77,7 +77,7 @@ def probe_onnx_runtime() -> str:
         return str(in_own_process(_onnx_runtime_version))
     except NoAnswerError as error:
         remedy = f"Run {pip_install('--upgrade', '--force-reinstall', 'onnxruntime')}"
-        if _has_offline_cores():
+        if read_fact(OFFLINE_CORES):
             remedy = "Bring all CPU cores online (on a Jetson, choose nvpmodel's MAXN mode)"
         raise UnavailableError(
             f"ONNX Runtime crashes when it is imported. {remedy}, or use another back end.\n{error}"
@@ -86,10 +86,6 @@ def probe_onnx_runtime() -> str:
 
 def _onnx_runtime_version() -> str:
     return str(_imported("onnxruntime", "onnx").__version__)
-
-
-def _has_offline_cores() -> bool:
-    return bool(read_fact(OFFLINE_CORES))
 
 
 def _imported(module: str, backend: str) -> ModuleType:

@@ -1,67 +1,52 @@
 """The back end that runs a bundle's CUDA kernels. It needs only the driver and NVRTC."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from edgessm.bundle.launches import KERNELS, read_launches
+from edgessm.bundle.launches import KERNELS, EntryLaunches, read_launches
 from edgessm.bundle.manifest import WEIGHTS, Manifest
 from edgessm.runtime.driver import HostEngine, ParallelStreams, Stepper
-from edgessm.runtime.gpu import (
-    CubinModule,
-    CudaContext,
-    CudaStream,
-    DeviceMemory,
-    KernelArguments,
-    PinnedMemory,
-    cache_folder,
-    cached,
-)
+from edgessm.runtime.gpu import CudaContext, CudaStream, DeviceMemory, KernelArguments, PinnedMemory
 from edgessm.runtime.rows import kernel_struct
 from edgessm.runtime.vectors import verify
-from edgessm.targets.gpu import NVRTC_FLAGS, Device, compile_cubin, nvrtc_version
+from edgessm.targets.compiler import cache_folder, cached
+from edgessm.targets.gpu import NVRTC_FLAGS, compile_cubin, nvrtc_version
 
 MAX_EVENTS = 256  # in one launch: a display's watchdog ends kernels that run for seconds
 MAX_EXCHANGE_BYTES = 16 << 20  # of the events and outputs of one launch
 
 
 class CudaEngine(HostEngine):
+    """It holds the code and the weights on the device, which all streams share."""
+
     backend = "cuda"
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
-        gpu = CudaContext()
-        self.device, self.path = gpu.device.name, f"sm_{gpu.device.architecture}"
-        self._kernels = LoadedKernels(gpu, folder, manifest)
+        self.gpu, self.plan = CudaContext(), read_launches(folder)
+        self.device, self.path = self.gpu.device.name, f"sm_{self.gpu.device.architecture}"
+        self.kernel = self.gpu.load_module(_cubin(folder / KERNELS, self.gpu.device.architecture))
+        weights = np.fromfile(folder / WEIGHTS, np.uint8, offset=self.plan.weights_at)
+        self.weights, queue = DeviceMemory(self.gpu, weights.nbytes), CudaStream(self.gpu)
+        queue.send(self.weights.address, weights)
+        queue.wait()
         self.verified = verify(self)
 
     def _new_stepper(self) -> Stepper:
-        return CudaStepper(self._kernels, streams=1)
+        return CudaStepper(self, streams=1)
 
     def _new_streams(self, count: int) -> ParallelStreams:
-        return ParallelStreams(self, CudaStepper(self._kernels, count))
+        return ParallelStreams(self, CudaStepper(self, count))
 
 
-class LoadedKernels:
-    """The code and the weights on the device, which all streams share."""
-
-    def __init__(self, gpu: CudaContext, folder: Path, manifest: Manifest) -> None:
-        self.gpu, self.manifest, self.plan = gpu, manifest, read_launches(folder)
-        cubin = _cubin(folder / KERNELS, gpu.device)
-        gpu.enter()
-        self.module = CubinModule(gpu, cubin)
-        weights = np.fromfile(folder / WEIGHTS, np.uint8, offset=self.plan.weights_at)
-        self.weights, queue = DeviceMemory(gpu, weights.nbytes), CudaStream(gpu)
-        queue.send(self.weights.address, weights)
-        queue.wait()
-
-
-def _cubin(source: Path, device: Device) -> bytes:
-    facts = (device.architecture, nvrtc_version(), NVRTC_FLAGS)
+def _cubin(source: Path, architecture: int) -> bytes:
     files = [file for pattern in ("*.cu", "*.cuh", "*.h") for file in source.parent.glob(pattern)]
-    path = cache_folder("cuda", facts, files) / "kernels.cubin"
-    return cached(path, partial(compile_cubin, source, device.architecture))
+    folder = cache_folder("cuda", (architecture, nvrtc_version(), NVRTC_FLAGS), files)
+    return cached(folder / "kernels.cubin", partial(compile_cubin, source, architecture))
 
 
 class CudaStepper(Stepper):
@@ -69,17 +54,14 @@ class CudaStepper(Stepper):
 
     restarts_itself = True
 
-    def __init__(self, kernels: LoadedKernels, streams: int) -> None:
-        self._gpu, plan, signature = kernels.gpu, kernels.plan, kernels.manifest.signature
+    def __init__(self, engine: CudaEngine, streams: int) -> None:
+        self._gpu, entries = engine.gpu, engine.plan.entries
         self._gpu.enter()
-        self.states = np.zeros((streams, 4 * plan.state_words), np.uint8)
-        self.structs = {name: kernel_struct(signature, x) for name, x in plan.entries.items()}
-        self._queue = CudaStream(self._gpu)
-        self._current = DeviceMemory(self._gpu, self.states.nbytes)
-        self._entries = {
-            name: _EntryPoint(kernels, name, self._queue, self._current, streams)
-            for name in plan.entries
-        }
+        self.states = np.zeros((streams, 4 * engine.plan.state_words), np.uint8)
+        self.structs = {name: kernel_struct(engine.signature, x) for name, x in entries.items()}
+        self.queue = CudaStream(self._gpu)
+        self.current = DeviceMemory(self._gpu, self.states.nbytes)
+        self._entries = {name: _EntryPoint(engine, self, x) for name, x in entries.items()}
         self.max_events = self._entries["step"].max_events
 
     @cached_property
@@ -89,44 +71,38 @@ class CudaStepper(Stepper):
 
     def send(self) -> None:
         self._gpu.enter()
-        self._queue.send(self._current.address, self.states)
+        self.queue.send(self.current.address, self.states)
 
     def fetch(self) -> None:
         self._gpu.enter()
-        self._queue.fetch(self.states, self._current.address)
-        self._queue.wait()
+        self.queue.fetch(self.states, self.current.address)
+        self.queue.wait()
 
     def run(self, entry: str, events: np.ndarray, rows: np.ndarray) -> None:
         self._gpu.enter()
         if rows.shape[1] > 1:
-            self._queue.copy(self._earlier, self._current)
+            self.queue.copy(self._earlier, self.current)
         self._entries[entry].run(events, rows)
 
     def undo(self) -> None:
-        self._queue.copy(self._current, self._earlier)
+        self.queue.copy(self.current, self._earlier)
 
 
 class _EntryPoint:
     """One entry point's launches, and the buffers that events and outputs pass through."""
 
-    def __init__(
-        self,
-        kernels: LoadedKernels,
-        name: str,
-        queue: CudaStream,
-        states: DeviceMemory,
-        streams: int,
-    ) -> None:
-        gpu, layout = kernels.gpu, kernels.plan.entries[name]
-        self._kernels, self._queue, self._streams = kernels, queue, streams
-        self._launches = [(kernels.module.kernel(x.kernel), x.blocks) for x in layout.launches]
+    def __init__(self, engine: CudaEngine, stepper: CudaStepper, layout: EntryLaunches) -> None:
+        gpu, queue, streams = engine.gpu, stepper.queue, len(stepper.states)
+        self._queue, self._streams, self._threads = queue, streams, engine.plan.block_threads
+        self._launches = [(engine.kernel(x.kernel), x.blocks) for x in layout.launches]
         row_bytes = [4 * streams * words for words in (layout.event_words, layout.output_words)]
         fitting = min(max(MAX_EXCHANGE_BYTES // sum(row_bytes), 1), MAX_EVENTS)
         self.max_events = fitting if len(self._launches) == 1 else 1
 
         self._pinned = [PinnedMemory(gpu, size * self.max_events) for size in row_bytes]
         self._copies = [DeviceMemory(gpu, size * self.max_events) for size in row_bytes]
-        self._states, self._scratch = states, DeviceMemory(gpu, layout.scratch_bytes * streams)
+        self._memory = (engine.weights, stepper.current)
+        self._scratch = DeviceMemory(gpu, layout.scratch_bytes * streams)
         self._lone_event = self._arguments(self._pinned, count=1)
         self._graph = queue.capture(partial(self._enqueue, 1)) if len(self._launches) > 1 else None
 
@@ -150,16 +126,11 @@ class _EntryPoint:
         self._queue.fetch(outputs, self._copies[1].address)
 
     def _launch(self, arguments: KernelArguments) -> None:
-        threads = self._kernels.plan.block_threads
         for kernel, blocks in self._launches:
-            self._queue.launch(kernel, (self._streams, blocks), threads, arguments)
+            self._queue.launch(kernel, (self._streams, blocks), self._threads, arguments)
 
-    def _arguments(
-        self, exchange: list[PinnedMemory] | list[DeviceMemory], count: int
-    ) -> KernelArguments:
-        weights, states, scratch = self._kernels.weights, self._states, self._scratch
-        events, outputs = (memory.address for memory in exchange)
-        addresses = [weights.address, states.address, events, outputs, scratch.address]
+    def _arguments(self, exchange: Sequence[Any], count: int) -> KernelArguments:
+        addresses = [memory.address for memory in (*self._memory, *exchange, self._scratch)]
         return KernelArguments(addresses, [count, count])
 
     def _host_bytes(self, count: int) -> list[np.ndarray]:

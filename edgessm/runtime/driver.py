@@ -83,7 +83,7 @@ class HostDriver:
         failures = self._run("step", columns, restarts, rows)
         if ticks:
             healthy = np.delete(np.arange(len(rows)), list(failures)) if failures else np.s_[:]
-            self.clocks[healthy] = np.reshape(ticks.clock, (2, -1)).T[healthy]
+            self.clocks[healthy] = np.array(ticks.clock).T.reshape(-1, 2)[healthy]
         if self._restarts:
             rows[..., -1] = 0 if restarts is None else restarts
         return failures
@@ -120,11 +120,13 @@ class HostDriver:
             stop = start + 1 if start < singly_until else min(start + stepper.max_events, count)
             restarted = restarts is not None and restarts[:, start:stop].any()
             if restarted and not stepper.restarts_itself:
-                self._restart()
+                stepper.states[:, : self.engine.state_bytes] = self.engine.initial_state
+                self._send()
             outputs = rows[:, start:stop]
             stepper.run(entry, events[:, start:stop], outputs)
             self._unchecked = stepper.hidden_floats()
-            if not np.isfinite(outputs).all():  # a fault only if the state is not finite either
+            if np.count_nonzero(np.isfinite(outputs)) < outputs.size:
+                # That is a fault only if the state is not finite either.
                 failing = self._failing(is_finite.after, self._fetch())
                 if stop > start + 1 and (failing or restarted):  # a restart leaves no trace
                     stepper.undo()
@@ -143,12 +145,6 @@ class HostDriver:
         for stream in streams:
             self._failures[stream] = event
             self._failed_states[stream] = self.stepper.states[stream].copy()
-
-    def _restart(self) -> None:
-        clocks = self.clocks.copy()
-        self.stepper.states[:, : self.engine.state_bytes] = self.engine.initial_state
-        self.clocks[:] = clocks
-        self._send()
 
     def _send(self) -> None:
         self.stepper.send()

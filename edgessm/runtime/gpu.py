@@ -1,22 +1,13 @@
-"""What the GPU back ends share: the CUDA driver's objects, and a cache of what was built.
-
-Each object frees what it holds.
-"""
+"""The few objects of the CUDA driver that the GPU back ends need. Each frees what it holds."""
 
 import ctypes
-import hashlib
-import os
 import weakref
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from edgessm.files import replacing
-from edgessm.targets.gpu import GpuError, bindings, call, find_device
-
-DIGEST_BYTES = 32
+from edgessm.targets.gpu import bindings, call, find_device
 
 
 class CudaContext:
@@ -33,12 +24,21 @@ class CudaContext:
     def owned(self, owner: object, handle: Any, destroy: Callable[[Any], Any]) -> Any:
         """Have `handle` destroyed when `owner` is. At exit, the driver does that itself."""
 
+        driver, context = self.driver, self._context  # `owner` may be this very object
+
         def release() -> None:
-            self.driver.cuCtxSetCurrent(self._context)
+            driver.cuCtxSetCurrent(context)
             destroy(handle)
 
         weakref.finalize(owner, release).atexit = False
         return handle
+
+    def load_module(self, cubin: bytes) -> Callable[[str], Any]:
+        """Gives a function that finds a kernel by its name."""
+        self.enter()
+        module = call(self.driver.cuModuleLoadData, cubin)
+        self.owned(self, module, self.driver.cuModuleUnload)
+        return lambda name: call(self.driver.cuModuleGetFunction, module, name.encode())
 
 
 class DeviceMemory:
@@ -60,16 +60,6 @@ class PinnedMemory:
         gpu.owned(block, pointer, driver.cuMemFreeHost)  # every view of it keeps it alive
         self.bytes = np.frombuffer(memoryview(block), np.uint8)
         self.address = int(call(driver.cuMemHostGetDevicePointer, pointer, 0))
-
-
-class CubinModule:
-    def __init__(self, gpu: CudaContext, cubin: bytes) -> None:
-        self._driver = gpu.driver
-        handle = call(gpu.driver.cuModuleLoadData, cubin)
-        self._handle = gpu.owned(self, handle, gpu.driver.cuModuleUnload)
-
-    def kernel(self, name: str) -> Any:
-        return call(self._driver.cuModuleGetFunction, self._handle, name.encode())
 
 
 class KernelArguments:
@@ -127,29 +117,3 @@ class CudaStream:
 
     def replay(self, graph: Any) -> None:
         call(self._driver.cuGraphLaunch, graph, self.handle)
-
-
-def cache_folder(kind: str, facts: Iterable[object], files: Iterable[Path]) -> Path:
-    """A folder whose name changes with any of the facts, or the contents of any of the files."""
-    digest = hashlib.sha256(repr(list(facts)).encode())
-    for file in sorted(files):
-        digest.update(file.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = home / "edgessm" / f"{kind}-{digest.hexdigest()[:24]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise GpuError(f"{error}. Point XDG_CACHE_HOME at a folder that can be written.") from None
-    return folder
-
-
-def cached(path: Path, build: Callable[[], bytes]) -> bytes:
-    """The bytes kept at `path`. If they are missing or damaged, they are built and kept."""
-    if path.is_file():
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
-            return stored[DIGEST_BYTES:]
-    contents = build()
-    with replacing(path) as draft:
-        draft.write_bytes(hashlib.sha256(contents).digest() + contents)
-    return contents

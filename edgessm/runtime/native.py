@@ -1,7 +1,5 @@
 """The back end that calls a bundle's generated C."""
 
-import hashlib
-import os
 from functools import partial
 from operator import index
 from pathlib import Path
@@ -18,7 +16,7 @@ from edgessm.runtime.engine import Engine, Outputs, Refusals, Session, Streams
 from edgessm.runtime.inputs import MIN_REVIEWED_EVENTS, Checked, TimeLimits
 from edgessm.runtime.rows import aligned_bytes, as_records, event_fields, split, struct_of, width
 from edgessm.signature import Signature
-from edgessm.targets.compiler import build_library, library_name
+from edgessm.targets.compiler import build_library, cache_folder, library_name
 
 _DECLARATIONS = """
 typedef struct {{ const void *weights; int path; void *workspace; }} model;
@@ -256,11 +254,8 @@ def _library_path(folder: Path, manifest: Manifest) -> Path:
     name = library_name(manifest)
     if (folder / name).exists():
         return folder / name
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "edgessm")
-    project = [
-        digest for file, digest in manifest.sha256.items() if file.startswith(f"{C_PROJECT}/")
-    ]
-    built = cache / hashlib.sha256("".join(project).encode()).hexdigest()[:16] / name
+    project = [x for file, x in manifest.sha256.items() if file.startswith(f"{C_PROJECT}/")]
+    built = cache_folder("native", project) / name
     if not built.exists():
         build_library(folder / C_PROJECT, built)
     return built

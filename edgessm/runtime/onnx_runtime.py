@@ -10,10 +10,10 @@ import onnxruntime as ort
 
 from edgessm.bundle import Manifest
 from edgessm.runtime.driver import HostEngine, Stepper
-from edgessm.runtime.gpu import cache_folder
 from edgessm.runtime.rows import aligned_bytes, field_spans, graph_fields, split, struct_of, width
 from edgessm.runtime.vectors import verify
 from edgessm.targets.board import identify_board
+from edgessm.targets.compiler import cache_folder
 from edgessm.targets.gpu import GpuError
 from edgessm.targets.packages import UnavailableError, pip_command, pip_install
 
@@ -22,12 +22,7 @@ _PROVIDERS = {
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
 }
-_ELEMENT_TYPES = {
-    "tensor(float)": 1,
-    "tensor(uint8)": 2,
-    "tensor(int32)": 6,
-    "tensor(bfloat16)": 16,
-}
+_TYPES = {"tensor(float)": 1, "tensor(uint8)": 2, "tensor(int32)": 6, "tensor(bfloat16)": 16}
 
 
 class OnnxEngine(HostEngine):
@@ -71,7 +66,7 @@ class OnnxEngine(HostEngine):
         if provider == "cuda":
             return [cuda]
         # Its own names for engines tell GPU architectures apart, but not weights.
-        cache = cache_folder("onnxruntime", (ort.__version__, self.manifest.fingerprint), [])
+        cache = cache_folder("onnxruntime", (ort.__version__, self.manifest.fingerprint))
         settings = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(cache)}
         return [(_PROVIDERS["tensorrt"], settings), cuda]
 
@@ -137,6 +132,6 @@ class OnnxStepper(Stepper):
             (binding.bind_output, graph.get_outputs(), targets),
         ):
             for tensor in tensors:
-                address = arrays[tensor.name].ctypes.data
-                bind(tensor.name, "cpu", 0, _ELEMENT_TYPES[tensor.type], tensor.shape, address)
+                address, element_type = arrays[tensor.name].ctypes.data, _TYPES[tensor.type]
+                bind(tensor.name, "cpu", 0, element_type, tensor.shape, address)
         return binding

@@ -14,7 +14,7 @@ from edgessm.signature import Signature
 Rows = dict[str, np.ndarray]
 
 _C_TYPES = {"float64": "double", "float32": "float", "int32": "int32_t"}
-_EXPONENT = 0x7F80  # of a bfloat16, which is also the upper half of a float32
+_EXPONENT = np.uint16(0x7F80)  # of a bfloat16, which is also the upper half of a float32
 
 
 def length_of(rows: Mapping[str, np.ndarray]) -> int:
@@ -152,7 +152,7 @@ def _all_finite(state: np.ndarray, positions: np.ndarray) -> bool:
     if not positions.size:
         return True
     halves = state[..., : state.shape[-1] // 2 * 2].view(np.uint16).take(positions, axis=-1)
-    return bool((halves & _EXPONENT).max(initial=0) != _EXPONENT)
+    return not np.count_nonzero(halves & _EXPONENT == _EXPONENT)  # quicker than a reduction
 
 
 def field_spans(manifest: Manifest) -> dict[str, slice]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -13,28 +13,14 @@ from edgessm.bundle.launches import spread
 from edgessm.bundle.manifest import CUDA_PROJECT, Manifest
 from edgessm.errors import CheckError
 from edgessm.runtime.driver import HostEngine, Stepper
-from edgessm.runtime.gpu import (
-    CudaContext,
-    CudaStream,
-    DeviceMemory,
-    PinnedMemory,
-    cache_folder,
-    cached,
-)
+from edgessm.runtime.gpu import CudaContext, CudaStream, DeviceMemory, PinnedMemory
 from edgessm.runtime.rows import Rows
-from edgessm.runtime.tensorrt_build import (
-    ByteWeightsForm,
-    PlainForm,
-    PluginForm,
-    ScanForm,
-    find_tensorrt,
-    sized,
-)
+from edgessm.runtime.tensorrt_build import FORMS, PlainForm, find_tensorrt, sized
 from edgessm.runtime.vectors import stored_events, verify
+from edgessm.targets.compiler import cache_folder, cached
 from edgessm.targets.gpu import GpuError
 from edgessm.targets.packages import UnavailableError
 
-FORMS = {form.name: form for form in (PlainForm, ByteWeightsForm, PluginForm, ScanForm)}
 FAILURES = (CheckError, GpuError, UnavailableError)  # the gravest first
 
 
@@ -70,7 +56,7 @@ class TensorRtEngine(HostEngine):
         trials: dict[str, float | str] = {}
         failures = []
         for form in FORMS:
-            if form == ByteWeightsForm.name and isinstance(trials[PlainForm.name], float):
+            if form == "bytes" and isinstance(trials["plain"], float):
                 continue  # it only stands in for the plain graph
             try:
                 self._use(form)
@@ -128,7 +114,8 @@ class TensorRtStepper(Stepper):
         self._form.gpu.enter()
         count = rows.shape[1]
         if (key := (entry, self._side, count == 1)) not in self._calls:
-            self._calls[key] = self._bound(entry, 1 if count == 1 else self.max_events)
+            sizes = (entry, 1 if count == 1 else self.max_events)
+            self._calls[key] = _BoundContext(self._form, self._queue, self._addresses(), *sizes)
         self._calls[key].run(self._form.tensors(entry, events, rows), count)
         self._side ^= entry == "step"
 
@@ -142,14 +129,13 @@ class TensorRtStepper(Stepper):
     def undo(self) -> None:
         self._side ^= 1
 
-    def _bound(self, entry: str, max_events: int) -> "_BoundContext":
+    def _addresses(self) -> dict[str, int]:
         sides = {"state": self._sides[self._side], "next": self._sides[1 - self._side]}
-        states = {
+        return {
             f"{role}.{name}": memory.address + offset
             for role, memory in sides.items()
             for name, offset in self._offsets.items()
         }
-        return _BoundContext(self._form, entry, self._queue, states, max_events)
 
     def _fetch_parts(self, names: Iterable[str]) -> None:
         current = self._sides[self._side].address
@@ -162,12 +148,7 @@ class _BoundContext:
     """An execution context with fixed addresses. A CUDA graph freezes one, so each has its own."""
 
     def __init__(
-        self,
-        form: PlainForm,
-        entry: str,
-        queue: CudaStream,
-        states: Mapping[str, int],
-        max_events: int,
+        self, form: PlainForm, queue: CudaStream, states: dict[str, int], entry: str, events: int
     ) -> None:
         engine = form.engines[entry]
         self._context, self._queue = engine.create_execution_context(), queue
@@ -181,7 +162,7 @@ class _BoundContext:
         self._outputs = [name for name in names if name not in states and name not in inputs]
 
         moved = self._inputs + self._outputs  # side by side, so that each way takes one copy
-        sizes = {name: 4 * math.prod(sized(shapes[name], max_events)) for name in moved}
+        sizes = {name: 4 * math.prod(sized(shapes[name], events)) for name in moved}
         self._offsets, size = spread(sizes)
         self._pinned, self._device = PinnedMemory(form.gpu, size), DeviceMemory(form.gpu, size)
         self._outputs_at = self._offsets[self._outputs[0]]

@@ -15,15 +15,16 @@ import numpy as np
 from edgessm.bundle import launches
 from edgessm.bundle.manifest import CLOCK, CUDA_PROJECT, Manifest
 from edgessm.files import replacing
-from edgessm.runtime.gpu import CudaContext, cached
+from edgessm.runtime.gpu import CudaContext
 from edgessm.runtime.rows import Rows, field_spans, kernel_struct, split
 from edgessm.targets.board import find_gpu, identify_board
+from edgessm.targets.compiler import cached
 from edgessm.targets.gpu import GpuError
 from edgessm.targets.packages import UnavailableError, installed_version, pip_command, pip_install
 
 MAX_PLUGIN_EVENTS = 256  # in one call
 PLUGIN_LIBRARY = "libedgessm_plugin.so"
-BYTE_ZERO, BYTE_ZERO_NAME = 128, "byte_zero"  # the uint8 that stands for an int8 weight of 0
+BYTE_ZERO, ZERO_NAME = 128, "byte_zero"  # the uint8 that stands for an int8 weight of 0
 
 
 class PlainForm:
@@ -109,9 +110,7 @@ class ScanForm(PlainForm):
 
     def _prepare(self, cache: Path) -> None:
         if not (self.folder / launches.SCAN_GRAPH).is_file():
-            raise UnavailableError(
-                f"{self.folder} has no quantized scan. Use another form of tensorrt."
-            )
+            raise UnavailableError(f"{self.folder} has no quantized scan. Use another form.")
         self._scans = launches.read_launches(self.folder, launches.SCAN_PROJECT).entries
         self._load_plugin(launches.SCAN_PLUGIN, launches.SCAN_PROJECT, cache)
 
@@ -141,6 +140,9 @@ class PluginForm(PlainForm):
 
     def _build(self, entry: str) -> bytes:
         return build_engine(self.trt, self.folder / launches.plugin_graph(entry))
+
+
+FORMS = {form.name: form for form in (PlainForm, ByteWeightsForm, PluginForm, ScanForm)}
 
 
 def find_tensorrt() -> Any:
@@ -269,7 +271,7 @@ def write_with_byte_weights(source: Path, target: Path) -> None:
     model = onnx.load(source)
     graph = model.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}
-    zero = numpy_helper.from_array(np.array(BYTE_ZERO, np.float32), BYTE_ZERO_NAME)
+    zero = numpy_helper.from_array(np.array(BYTE_ZERO, np.float32), ZERO_NAME)
     nodes = _rewritten(graph, weights, used := set[str]())
     kept = [tensor for tensor in (*weights.values(), zero) if tensor.name in used]
     model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
@@ -297,9 +299,7 @@ def _rewritten(graph: Any, weights: dict[str, Any], used: set[str]) -> list[Any]
             codes = numpy_helper.to_array(weights[x]).astype(np.int16) + BYTE_ZERO
             weights[x].CopyFrom(numpy_helper.from_array(codes.astype(np.uint8), x))
             nodes.append(helper.make_node("Cast", [x], [f"{x}_float"], to=TensorProto.FLOAT))
-            nodes.append(
-                helper.make_node("Sub", [f"{x}_float", BYTE_ZERO_NAME], [x := f"{x}_signed"])
-            )
+            nodes.append(helper.make_node("Sub", [f"{x}_float", ZERO_NAME], [x := f"{x}_signed"]))
         nodes.append(helper.make_node("Mul", [x, scale], [y]))
     used.update(name for node in nodes for name in node.input)
     return nodes

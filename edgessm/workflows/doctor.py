@@ -18,7 +18,7 @@ from edgessm.targets.messages import in_own_process
 from edgessm.targets.meters import Processor, find_meter
 
 
-class Finding(Record):
+class Capability(Record):
     ability: str
     available: bool
     detail: str  # what was found, or else what is missing and how to get it
@@ -28,7 +28,7 @@ class Diagnosis(Record):
     board: Board
     gpu: Gpu | None
     python: str
-    findings: list[Finding]
+    findings: list[Capability]
 
 
 def doctor() -> Diagnosis:
@@ -47,16 +47,16 @@ def doctor() -> Diagnosis:
         "sweeps on --scheduler": partial(_installed, ("distributed",)),
         "deploy and --on": partial(_program, "ssh", "Install OpenSSH's client."),
     }
-    findings = [_finding(ability, probe) for ability, probe in probes.items()]
+    findings = [_probe(ability, probe) for ability, probe in probes.items()]
     return Diagnosis(board=board, gpu=gpu, python=platform.python_version(), findings=findings)
 
 
-def _finding(ability: str, probe: Callable[[], str]) -> Finding:
+def _probe(ability: str, probe: Callable[[], str]) -> Capability:
     """A probe says what it found, or raises the remedy."""
     try:
-        return Finding(ability=ability, available=True, detail=probe())
+        return Capability(ability=ability, available=True, detail=probe())
     except EdgessmError as error:
-        return Finding(ability=ability, available=False, detail=str(error))
+        return Capability(ability=ability, available=False, detail=str(error))
 
 
 def _runtime() -> str:
