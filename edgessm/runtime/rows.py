@@ -60,12 +60,12 @@ class EventField(NamedTuple):
 
     name: str
     dtype: str
-    count: int | None = None  # of an array
+    length: int | None = None  # of an array
     remark: str = ""  # what follows its declaration in a header
 
     @property
     def declaration(self) -> str:
-        extent = "" if self.count is None else f"[{self.count}]"
+        extent = "" if self.length is None else f"[{self.length}]"
         return f"{_C_TYPES[self.dtype]} {self.name}{extent};"
 
 
@@ -97,7 +97,7 @@ def _value_fields(signature: Signature) -> list[EventField]:
 
 def struct_of(fields: Iterable[EventField]) -> np.dtype:
     """With the padding that a C compiler adds."""
-    members = [(x.name, x.dtype, () if x.count is None else (x.count,)) for x in fields]
+    members = [(x.name, x.dtype, () if x.length is None else (x.length,)) for x in fields]
     return np.dtype(members, align=True)
 
 
