@@ -1,7 +1,9 @@
 """Estimates over seeds, with 95% intervals."""
 
 import math
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -59,3 +61,8 @@ def share_of(hits: int, count: int) -> Estimate:
     centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
     half = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
     return Estimate(value=hits / count, low=max(centre - half, 0), high=min(centre + half, 1))
+
+
+def measured(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Figures that are read back from JSON, where those that were not measured are null."""
+    return {name: value for name, value in figures.items() if value is not None}

@@ -140,7 +140,9 @@ def test_kept_work_is_reused(folder, result):
 def test_bundles_group_by_their_origin_and_need_no_torch(folder, result, bundles):
     options = ["--data", folder / "log.csv", "--split", "all", "--seconds", "0.01", "--json"]
     command = [sys.executable, "-c", WITHOUT_TORCH, "compare", bundles[0], bundles[1], *options]
-    (row,) = Comparison.model_validate_json(subprocess.check_output(command)).rows
+    printed = subprocess.check_output(command)
+    assert json.loads(printed)["rows"][0]["figures"]["drift"] is None
+    (row,) = Comparison.model_validate_json(printed).rows
     assert (row.name, row.by_gap) == ("run", result.rows[0].by_gap)
 
 
@@ -196,7 +198,7 @@ def test_only_an_import_that_was_trained_for_the_likelihood_gets_one():
     ("task", "spec", "target", "figures", "gap_slices"),
     [
         ("classifier", {"classes": ("0", "1")}, "label", {"accuracy", "cross_entropy", "ece"}, 0),
-        ("forecaster", {"targets": 2}, "y", {"rmse"}, 5),
+        ("forecaster", {"targets": 2}, "y", {"rmse", "standardized_rmse"}, 5),
     ],
 )
 def test_other_tasks_get_the_figures_that_apply(tmp_path, task, spec, target, figures, gap_slices):

@@ -1,11 +1,12 @@
 """The seeds of one model at one precision, and their means."""
 
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
-from pydantic import field_serializer
+from pydantic import BeforeValidator, field_serializer
 
 from edgessm.harness.assessment import Slice
-from edgessm.harness.intervals import Mean
+from edgessm.harness.intervals import Mean, measured
 from edgessm.signature import Record
 from edgessm.workflows.comparing.trials import Costs, Scores
 
@@ -32,7 +33,7 @@ class MeanSlice(Record):
 class Row(Record):
     name: str
     precision: str
-    figures: dict[str, Mean]  # only those that every seed has
+    figures: Annotated[dict[str, Mean], BeforeValidator(measured)]  # those that every seed has
     not_measured: dict[str, str]  # why, by the name of a figure
     by_history: tuple[MeanSlice, ...]
     by_gap: tuple[MeanSlice, ...]

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import field_serializer
+from pydantic import BeforeValidator, field_serializer
 
 from edgessm.errors import EdgessmError
+from edgessm.harness.intervals import measured
 from edgessm.harness.quality import Quality
 from edgessm.signature import Record
 from edgessm.units import BYTES, JOULES, MICROSECONDS, Units
@@ -47,7 +48,7 @@ class Candidate(Record):
     widened: tuple[str, ...]  # the parts that export gave more bits
     quality: Quality  # on dev
     score: float
-    costs: dict[str, float]  # those that were measured
+    costs: Annotated[dict[str, float], BeforeValidator(measured)]
     over: tuple[str, ...] = ()  # the limits that it breaks, or whose cost is not measured
     on_frontier: bool = False
 
