@@ -22,12 +22,12 @@ from edgessm.graph import Graph, Node
 from edgessm.graph.graph import STORAGE_BYTES
 from edgessm.graph.node import leaf
 from edgessm.health.finite import FloatRun, float_runs
-from edgessm.kernels.c.printer import C_TYPES
 from edgessm.kernels.cuda.phases import Grid, Phase, Span, grids_of, stages_of, without_folds
 from edgessm.kernels.cuda.printer import CudaPrinter, Places
 from edgessm.kernels.loops import Kernel, is_product, padded, size_bytes
 from edgessm.kernels.memory import CACHE_LINE_BYTES
 from edgessm.kernels.program import Function, Program
+from edgessm.runtime.rows import EventField
 
 BLOCK_THREADS = 256
 SHARED_BYTES = 48 * 1024  # what a block may declare on every GPU
@@ -98,8 +98,7 @@ def write_cuda_sources(
         "plan": plan,
         "functions": functions,
         "definitions": printer.definitions(),
-        "inputs": {name: entry.inputs for name, entry in entries.items()},
-        "c_types": C_TYPES,
+        "events": {name: _event_fields(entry) for name, entry in entries.items()},
         "weights_words": weights.stop // 4,
         "scans": plugin == launches.SCAN_PLUGIN,
         "plugin": plugin,
@@ -110,6 +109,11 @@ def write_cuda_sources(
         (folder / file).write_text(templates.get_template(f"{file}.jinja").render(context))
     (folder / launches.PLAN).write_text(plan.model_dump_json(indent=1) + "\n")
     return plan
+
+
+def _event_fields(entry: CudaEntry) -> list[EventField]:
+    inputs = entry.inputs.items()
+    return [EventField(name, x.dtype, x.size if x.shape else None) for name, x in inputs]
 
 
 def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:

@@ -1,7 +1,8 @@
 """How events, outputs and states lie in memory, with one row for each event or stream."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,33 +70,33 @@ class EventField(NamedTuple):
         return f"{_C_TYPES[self.dtype]} {self.name}{extent};"
 
 
-def event_fields(signature: Signature) -> list[EventField]:
+_UNIT = "         /* in the unit of the training data; never before the last event's */"
+_IS_GAP = " /* if set, `time` is the time since the last event */"
+_TIME_FIELDS = (
+    EventField("time", "float64", remark=_UNIT),
+    EventField("time_is_gap", "int32", remark=_IS_GAP),
+)
+_TICK_FIELDS = tuple(EventField(name, "float32") for name in ("gap", "elapsed", RESTART))
+
+
+def event_fields(signature: Signature) -> tuple[EventField, ...]:
     """An event as the C API takes it: with a time, since the C engine keeps the clock."""
-    unit = "         /* in the unit of the training data; never before the last event's */"
-    is_gap = " /* if set, `time` is the time since the last event */"
-    timed = [
-        EventField("time", "float64", remark=unit),
-        EventField("time_is_gap", "int32", remark=is_gap),
-    ]
-    return (timed if signature.timing else []) + _value_fields(signature)
+    return (_TIME_FIELDS if signature.timing else ()) + _value_fields(signature)
 
 
-def graph_fields(signature: Signature) -> list[EventField]:
+def graph_fields(signature: Signature) -> tuple[EventField, ...]:
     """All that a graph may read of an event, once the host's clock has seen it."""
-    timed = [EventField(name, "float32") for name in ("gap", "elapsed", RESTART)]
-    return _value_fields(signature) + timed
+    return _value_fields(signature) + _TICK_FIELDS
 
 
-def _value_fields(signature: Signature) -> list[EventField]:
-    fields = []
-    if ids := signature.ids:
-        fields.append(EventField(ids.name, "int32", None, f" /* 0 to {ids.count - 1} */"))
-    if signature.features:
-        fields.append(EventField("x", "float32", signature.features.count))
-    return fields
+def _value_fields(signature: Signature) -> tuple[EventField, ...]:
+    ids, features = signature.ids, signature.features
+    fields = (EventField(ids.name, "int32", None, f" /* 0 to {ids.count - 1} */"),) if ids else ()
+    return (*fields, EventField("x", "float32", features.count)) if features else fields
 
 
-def struct_of(fields: Iterable[EventField]) -> np.dtype:
+@cache
+def struct_of(fields: tuple[EventField, ...]) -> np.dtype:
     """With the padding that a C compiler adds."""
     members = [(x.name, x.dtype, () if x.length is None else (x.length,)) for x in fields]
     return np.dtype(members, align=True)
@@ -104,7 +105,8 @@ def struct_of(fields: Iterable[EventField]) -> np.dtype:
 def kernel_struct(signature: Signature, entry: EntryLaunches) -> np.dtype:
     """An event as a bundle's CUDA kernels read it."""
     fields = {field.name: field for field in graph_fields(signature)}
-    return struct_of(fields[name] for name in sorted(entry.inputs, key=entry.inputs.__getitem__))
+    in_order = sorted(entry.inputs, key=entry.inputs.__getitem__)
+    return struct_of(tuple(fields[name] for name in in_order))
 
 
 def as_records(struct: np.dtype, columns: Rows, shape: int | Shape) -> np.ndarray:

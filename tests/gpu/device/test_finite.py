@@ -13,6 +13,7 @@ from edgessm.runtime.rows import run_through
 from tests.engines import assert_same_bits, graph_of, no_feature_bound
 from tests.gpu.device.conftest import bundle_of
 from tests.gpu.device.test_sessions import load
+from tests.runtime.test_driver import overflowing_at, products
 
 CALM = np.ones((6, 4), np.float32)
 OVERFLOWING = CALM * np.float32([1, 1, 1e30, 1, 1, 1])[:, None]
@@ -67,6 +68,21 @@ def test_an_overflow_on_the_device_is_reported_where_the_cpu_reports_it(engine, 
             session.step(x=CALM[0])
     assert [error.index for error in errors] == [3, 3]
     np.testing.assert_allclose(errors[1].served["y"], errors[0].served["y"], rtol=0.02)
+
+
+@pytest.mark.parametrize("hidden", [True, False], ids=["a clamp hides it", "it shows"])
+def test_a_run_fails_at_the_same_event_as_steps(hidden, tmp_path):
+    bundle, x = bundle_of(products(hidden), tmp_path), overflowing_at(5)
+    for backend in ("cuda", "tensorrt:plugin"):
+        engine = load(bundle, backend)
+        single = engine.session()
+        served = [single.step(x=row)["y"] for row in x[:6]]
+        with pytest.raises(StateError):
+            single.step(x=x[6])
+        with pytest.raises(StateError) as raised:
+            engine.session().run(x=x)
+        assert raised.value.index == 6
+        np.testing.assert_array_equal(raised.value.served["y"], served)
 
 
 def test_the_dead_one_of_many_streams_is_named(bundle):
