@@ -29,9 +29,12 @@ class Ids(Record):
 
 
 class Features(Record):
-    """The vector input `x`."""
+    """The float input `x`, which may be passed flat."""
 
     count: int
+    shape: tuple[PositiveInt, ...] | None = None  # of one event, if it has several axes
+    # Where the model has several float inputs: the shape of each. They lie end to end in `x`.
+    parts: dict[str, tuple[PositiveInt, ...]] | None = None
     labels: tuple[str, ...] | None = None
     max_magnitude: FiniteFloat | None = None  # an engine refuses more, which could overflow it
 
@@ -48,6 +51,17 @@ class Timing(Record):
     max_time: float | None = None
     restarts: bool = False
     unit_confirmed: bool = False  # the user gave an imported model's `time_scale`
+
+
+FLUSHED = "(flushed)"  # the slot that counts the events of a flush. The host starts it at 1.
+
+
+class Cadence(Record):
+    """How the steps of a model's sequence map to events, where that is not one to one."""
+
+    frame: PositiveInt = 1  # steps in one event
+    delay: NonNegativeInt = 0  # row t + delay of the outputs is the model's answer for event t
+    flush_events: NonNegativeInt = 0  # rows that are still to come when a stream ends
 
 
 class FileOptions(Record):
@@ -110,6 +124,7 @@ class Signature(Record):
     ids: Ids | None = None
     features: Features | None = None
     timing: Timing | None = None
+    cadence: Cadence | None = None
     classes: tuple[str, ...] | None = None  # a classifier's, in the order of its logits
     file_options: FileOptions = FileOptions()
     # Of the events that the model was trained or exported on. No part of an engine's identity.

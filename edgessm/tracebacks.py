@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-LIBRARIES = ("edgessm", "torch", "numpy", "contextlib", "copy", "importlib", "runpy")
+LIBRARIES = ("edgessm", "torch", "numpy", "einops", "contextlib", "copy", "importlib", "runpy")
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:

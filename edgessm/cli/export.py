@@ -1,13 +1,16 @@
 """`edgessm export`."""
 
+import ast
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from edgessm.cli import options
 from edgessm.cli.columns import with_column_options
+from edgessm.errors import ExportError
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -53,6 +56,20 @@ def export(
         ),
     ] = "never",
     weights: options.Weights = None,
+    carry: Annotated[
+        list[str] | None,
+        Option(metavar="IN:OUT", help="An output that is the next event's value of an input."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="NAME:1,576", help="The shape of an input that the model leaves open."),
+    ] = None,
+    constant: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="An input that never changes.")
+    ] = None,
+    time_axis: Annotated[
+        int | None, Option(help="The input's axis of time, where it cannot be worked out.")
+    ] = None,
     settings: options.Settings = None,
     prefix: options.Prefix = None,
     as_json: options.Json = False,
@@ -81,6 +98,10 @@ def export(
             settings=options.parse_settings(settings),
             prefix=prefix,
             weights=weights,
+            time_axis=time_axis,
+            shapes=_pairs("--shape NAME:1,576", shape, ":", _sizes),
+            constants=_pairs("--constant NAME=VALUE", constant, "=", _literal),
+            carry="none" if carry == ["none"] else _pairs("--carry IN:OUT", carry, ":", str),
             window=window,
             hop=hop,
             reset=reset,
@@ -101,3 +122,28 @@ def export(
         return
     print_export(manifest)
     say(f"Wrote {result.path}.")
+
+
+def _pairs(
+    usage: str, entries: list[str] | None, separator: str, parse: Callable[[str], Any]
+) -> dict[str, Any] | None:
+    pairs = {}
+    for entry in entries or ():
+        try:
+            name, value = entry.split(separator, 1)
+            pairs[name] = parse(value)
+        except ValueError:
+            raise ExportError(f"Cannot read {entry!r}. Write it as {usage}.") from None
+    return pairs or None
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in text.split(","))
+
+
+def _literal(text: str) -> Any:
+    """A number, a list or a truth value as Python writes it. Anything else stays text."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

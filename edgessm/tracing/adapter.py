@@ -1,89 +1,87 @@
-"""A user's own module as a stream model."""
+"""A user's own module as a stream model, with the step that was traced from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from edgessm.errors import ExportError
+from edgessm.graph import Graph
+from edgessm.graph.interpreter import Interpreter
+from edgessm.graph.node import Node, const
 from edgessm.models.base import StreamModel
-from edgessm.nn.state import State, carried, carry
-from edgessm.signature import Signature
-from edgessm.tracing.arguments import (
-    TRIAL_EVENTS,
-    Arguments,
-    Example,
-    Options,
-    find_arguments,
-    signature_of,
-)
-from edgessm.tracing.carrying import Means, carry_recurrent_layers, means_over_time
-from edgessm.tracing.layers import Whereabouts
-
-MAX_PASS_VALUES = 2**26  # in one tensor
-
-
-@dataclass(frozen=True)
-class Output:
-    """One of the tensors that a module returns."""
-
-    name: str
-    shape: tuple[int, ...]  # for one event
-    time_axis: int | None  # None if it is pooled over time
-
-    def rows(self, value: Tensor) -> Tensor:
-        """As [1, length, ...], with a length of 1 if it is pooled."""
-        if self.time_axis is not None and value.numel() != torch.Size(self.shape).numel():
-            value = value.movedim(self.time_axis, 0)
-        return value.reshape(1, -1, *self.shape).float()
+from edgessm.signature import Cadence, Signature
+from edgessm.tracing.arguments import Example, Interface, Options, signature_of, unexplained
+from edgessm.tracing.layout import Output, Recording, find_time_axis, tensors_of, trace_along
+from edgessm.tracing.modules import unchanged
+from edgessm.tracing.stepping import Step, Stepped, find_step
 
 
 class Named(nn.Module):
-    """A module under a stream model's names, for one sequence at a time."""
+    """A module under a stream model's names, for one whole sequence at a time."""
 
-    def __init__(self, module: nn.Module, arguments: Arguments, outputs: list[Output]) -> None:
+    def __init__(self, module: nn.Module, recording: Recording, outputs: dict[str, Output]) -> None:
         super().__init__()
-        self.module, self.arguments, self.outputs = module, arguments, outputs
+        self.module, self.recording, self.outputs = module, recording, outputs
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return self.run(self.module, inputs)
-
-    def run(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The same for a `module` that takes and returns what this one does."""
-        values = _tensors(self.arguments.call(module, inputs)).values()
-        return {out.name: out.rows(x) for out, x in zip(self.outputs, values, strict=True)}
+        arguments = self.recording.arguments
+        with unchanged(self.module):
+            values = tensors_of(arguments.call(self.module, arguments.shaped(inputs)))
+            return {name: output.rows(values[output.key]) for name, output in self.outputs.items()}
 
 
 class UserModel(StreamModel):
-    """What `adapt` makes. At each event, a pooled output is that of the sequence so far."""
+    """What `adapt` makes. It takes a stream from its start, and gives the rows that an engine does.
 
-    def __init__(
-        self, signature: Signature, module: nn.Module, original: Named, means: nn.ModuleDict
-    ) -> None:
+    It carries no state from call to call: run it through `fidelity.reference_session`.
+    """
+
+    def __init__(self, signature: Signature, swapped: Named, original: Named) -> None:
         super().__init__(signature)
-        self.module, self.mean_over_time = module, means
-        self.pools = bool(means) or any(out.time_axis is None for out in original.outputs)
-        self.original: Named
-        vars(self)["original"] = original  # not as a submodule: its layers never run in a step
+        self.swapped, self.original = swapped, original
+        self.recording, self.outputs = swapped.recording, swapped.outputs
+        self.has_batch = False  # whether the rows of one must be independent
 
     @property
-    def max_pass_events(self) -> int:
-        """The longest sequence that one pass can hold in memory."""
-        values = sum(torch.Size(output.shape).numel() for output in self.original.outputs)
-        return max(MAX_PASS_VALUES // values, TRIAL_EVENTS[-1])
+    def pools(self) -> bool:
+        return any(output.pooled for output in self.outputs.values())
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a pooled output is a mean, a sum or an extreme of all the events so far."""
+        return self.pools and self.recording.accumulates
+
+    @property
+    def graph(self) -> Graph:
+        entry, keys = self.recording.entry, {name: x.key for name, x in self.outputs.items()}
+        outputs = {name: entry.outputs[key] for name, key in keys.items()}
+        shapes = {name: entry.output_shapes[key] for name, key in keys.items()}
+        step = replace(entry, outputs=outputs, output_shapes=shapes).rewrite()
+        return without_idle_slots(Graph(self.signature, self.recording.slots, {"step": step}))
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        if not self.pools:
-            return self.original.run(self.module, inputs)
-        state, rows = carried() or State(), []
-        for event in zip(*(x.split(1, dim=1) for x in inputs.values()), strict=True):
-            with carry(state), Means(self.mean_over_time):
-                rows.append(self.original.run(self.module, dict(zip(inputs, event, strict=True))))
-        return {name: torch.cat([row[name] for row in rows], dim=1) for name in rows[0]}
+        count, delay = next(iter(inputs.values())).shape[1], self.recording.cadence.delay
+        rows = {}
+        if not all(output.pooled for output in self.outputs.values()):
+            # Later events cannot change these rows, so some are added for the module to be content.
+            quantum = self.recording.arguments.quantum // self.recording.cadence.frame
+            positions = torch.arange(count + self.recording.events + -count % quantum) % count
+            whole = self.swapped(**{name: x[:, positions] for name, x in inputs.items()})
+            for name, x in whole.items():
+                rows[name] = torch.cat([x.new_zeros(1, delay, *x.shape[2:]), x], dim=1)[:, :count]
+        return rows | self._pooled(inputs) if self.pools else rows
+
+    def _pooled(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A module pools once for a sequence. The graph, checked against that, gives every row."""
+        if any(x.dtype == torch.float64 for x in inputs.values()):
+            raise ExportError("A pooled output has no float64 form for each event.")
+        rows = step_through(Interpreter(self.graph), inputs)
+        return {
+            name: torch.tensor(rows[name][None]) for name, x in self.outputs.items() if x.pooled
+        }
 
 
 def as_written(model: StreamModel) -> nn.Module:
@@ -99,57 +97,113 @@ def as_batch(columns: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     }
 
 
+def step_through(interpreter: Interpreter, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    events = zip(*(x[0].numpy() for x in inputs.values()), strict=True)
+    rows = [interpreter.call("step", dict(zip(inputs, event, strict=True))) for event in events]
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def without_idle_slots(graph: Graph) -> Graph:
+    """A slot is state only if some entry reads it and `step` writes it."""
+    step = graph.entries["step"]
+    writes = {name: node for name, node in step.writes.items() if name in graph.slots}
+
+    def fixed(node: Node) -> Node:
+        idle = node.op == "slot" and node.arg not in writes
+        return const(graph.slots[node.arg].initial) if idle else node
+
+    entries = graph.entries | {"step": replace(step, writes=writes)}
+    slots = {name: slot for name, slot in graph.slots.items() if name in writes}
+    return Graph(graph.signature, slots, {name: e.rewrite(fixed) for name, e in entries.items()})
+
+
 @torch.no_grad()
 def adapt(
     module: nn.Module, original: nn.Module, options: Options, example: Example | None = None
 ) -> UserModel:
-    """Change `module` to carry its state. `original` is a copy that stays as it was written."""
-    arguments = find_arguments(module, options, example)
-    signature = signature_of(module, arguments, options)
-    means, results = [Means({}) for _ in TRIAL_EVENTS], []
-    for length, mode in zip(TRIAL_EVENTS, means, strict=True):
-        remedy = "It must take sequences of any length."
-        with Whereabouts(module).explaining(f"On {length} events", remedy), mode:
-            results.append(_tensors(arguments.call(module, arguments.trial(length))))
-    outputs = _describe_outputs(results[0], results[1], signature, options.outputs)
-    carry_recurrent_layers(module)
-    named = Named(original, arguments, outputs)
-    return UserModel(signature, module, named, means_over_time(*means)).eval()
+    """Trace `module`. `original` is the same without our mixers, to compare the engine with."""
+    recording, step = _record(Interface(module, options, example))
+    if step:  # the original goes through every call as its author would, with no slots
+        module, original = Stepped(module, step), Stepped(original, replace(step, initial=None))
+    signature = signature_of(module, recording.arguments, options)
+    if recording.cadence != Cadence():
+        signature = signature.model_copy(update={"cadence": recording.cadence})
+    outputs = _named(recording.outputs, signature, options.outputs, step)
+    model = UserModel(
+        signature, Named(module, recording, outputs), Named(original, recording, outputs)
+    )
+    model.has_batch = (
+        not step
+        and options.time_axis is None
+        and len(next(iter(recording.arguments.shapes.values()))) > 2 - (not signature.features)
+    )
+    return model.eval()
 
 
-def _tensors(result: Any) -> dict[str, Tensor]:
-    """The tensors in a result: by their keys or, if they have none, by their positions."""
-    if hasattr(result, "_asdict"):
-        result = result._asdict()
-    if isinstance(result, Mapping):
-        return {str(name): x for name, x in result.items() if torch.is_tensor(x)}
-    return {str(at): x for at, x in enumerate(filter(torch.is_tensor, tree_leaves(result)))}
+def _record(interface: Interface) -> tuple[Recording, Step | None]:
+    """A module over sequences is traced as it is. If that shows no memory, it may be one step."""
+    options = interface.options
+    step = find_step(interface) if options.carry or interface.required else None
+    if step and (options.carry or interface.stated_shapes):
+        return _record_step(interface, step)
+    further = [] if step else interface.required
+    if unknown := [name for name in further if name not in interface.shapes]:
+        raise unexplained(unknown[0], "what it is")
+    try:
+        recording = _record_sequence(interface, step, further)
+    except ExportError:
+        if step := step or find_step(interface):
+            return _record_step(interface, step)
+        raise
+    if recording.spans_time and not (step and recording.outputs[0].pooled):
+        return recording, None
+    if step := step or find_step(interface):
+        return _record_step(interface, step)
+    if interface.optional and not (options.inputs or interface.examples or options.carry == {}):
+        name = interface.optional[0]
+        raise ExportError(
+            f"The model keeps no state, and forward also takes {', '.join(interface.optional)}. "
+            f"If the caller feeds an output back, say which with --carry {name}:OUTPUT, such as "
+            f"{name}:y0. If not, pass --carry none."
+        )
+    return recording, None
 
 
-def _describe_outputs(
-    short: dict[str, Tensor], long: dict[str, Tensor], signature: Signature, stated: str | None
-) -> list[Output]:
-    if not short or short.keys() != long.keys():
-        raise ExportError("forward must return a tensor, or a fixed tuple or dict of tensors.")
-    layouts = [_layout(key, short[key].shape, long[key].shape) for key in short]
-    names = [f"y{key}" if key.isdigit() else key for key in short]
-    if list(short) == ["0"]:
+def _record_sequence(interface: Interface, step: Step | None, further: list[str]) -> Recording:
+    layouts = interface.layouts(step.start if step else {}, further)
+    recording = find_time_axis(interface.module, layouts, step.hidden if step else ())
+    arguments = recording.arguments
+    only_a_batch = not (arguments.time_axis or recording.spans_time)
+    if (
+        only_a_batch
+        and interface.options.time_axis is None
+        and len(next(iter(arguments.shapes.values()))) > 2
+    ):
+        raise ExportError(
+            "The module takes any number of rows along axis 0, and no other length. If each row "
+            "is a whole event, pass --time-axis 0. Otherwise it must take sequences of any length."
+        )
+    return recording
+
+
+def _record_step(interface: Interface, step: Step) -> tuple[Recording, Step]:
+    return trace_along(Stepped(interface.module, step), step.arguments), step
+
+
+def _named(
+    outputs: list[Output], signature: Signature, stated: str | None, step: Step | None
+) -> dict[str, Output]:
+    names = [output.key for output in outputs]
+    if names == ["y0"]:
         tokens = signature.ids and signature.ids.name == "token"
-        names = ["logits" if tokens or layouts[0][1] is None else "y"]
+        names = ["logits" if tokens or outputs[0].pooled else "y"]
     if stated is not None:
         names = [name.strip() for name in stated.split(",")]
-        if not len(names) == len(set(names)) == len(short):
-            raise ExportError(f"--set outputs={stated}: give {len(short)} different names.")
-    return [Output(name, *layout) for name, layout in zip(names, layouts, strict=True)]
-
-
-def _layout(key: str, short: torch.Size, long: torch.Size) -> tuple[tuple[int, ...], int | None]:
-    """An output's shape for one event, and the axis that grows with the sequence."""
-    grown = [axis for axis, (a, b) in enumerate(zip(short, long, strict=False)) if a != b]
-    if len(grown) > 1 or not short.numel():
-        raise ExportError(
-            f"Output {key} has the shape {list(short)} for {TRIAL_EVENTS[0]} events. "
-            "Return a fixed number of values for each event, or for the sequence."
+        names = (
+            names[: len(outputs)]
+            if step and len(names) == len(outputs) + len(step.hidden)
+            else names
         )
-    shape = [extent for axis, extent in enumerate(short) if axis not in grown]
-    return tuple(shape[1:] if shape[:1] == [1] else shape), next(iter(grown), None)
+        if not len(names) == len(set(names)) == len(outputs):
+            raise ExportError(f"--set outputs={stated}: give {len(outputs)} different names.")
+    return dict(zip(names, outputs, strict=True))

@@ -1,20 +1,25 @@
 """Works out what a module's `forward` takes: by names, by an example, and by trying it."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgessm.errors import ExportError
+from edgessm.graph.semantics import Shape
 from edgessm.signature import Features, Ids, Record, Signature, Timing
-from edgessm.tracing.layers import Whereabouts
+from edgessm.tracing.modules import ModuleStack, unchanged
+from edgessm.tracing.timeline import TRACE_EVENTS
 
-Example = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
+Example = Tensor | Sequence[Any] | Mapping[str, Any]
 
 NAMES = {
     "x": "features feats inputs_embeds",
@@ -26,13 +31,17 @@ NAMES = {
 _ROLES = {name: role for role, names in NAMES.items() for name in names.split()}
 _WIDTHS = ("in_features", "input_size", "in_channels", "num_features", "num_channels")
 _IDS, _TIMES = ("type", "token"), ("gap", "time")
-TRIAL_EVENTS = (19, 23)  # primes, so that time is not taken for another axis
+OTHER_EVENTS = 37  # a second length, to show that a module is not bound to the first
+# A module may take only long sequences, or multiples of its strides.
+LENGTH_FACTORS = (1, 2, 4, 8, 16, 60, 64, 256, 480, 1024, 2048)
+MAX_FAILURE_S = 2.0  # once a pass takes this long to fail, longer ones are not tried
+MAX_WIDTHS = 12
 LATEST_TIME = 1e6
-_HOW = "--set inputs=ARGUMENT:ROLE,... with the roles x, type, token, gap and time"
+HOW = "--set inputs=ARGUMENT:ROLE,... with the roles x, type, token, gap and time"
 
 
 class Options(Record):
-    """What `--set` can say about a user's module."""
+    """What the user can say about a module."""
 
     inputs: str | None = None
     outputs: str | None = None
@@ -40,69 +49,265 @@ class Options(Record):
     ids: PositiveInt | None = None
     max_time: PositiveFloat | None = None
     first_gap: float = 0.0
+    time_axis: int | None = None
+    shapes: dict[str, tuple[PositiveInt, ...]] = {}
+    constants: dict[str, Any] = {}
+    carry: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """How to pass a stream model's inputs to a module."""
+    """How to pass a stream model's inputs to a module. All tables go by the argument's name."""
 
-    roles: dict[str, str]  # by the name of the argument
-    features: int | None = None
-    time_column: bool = False  # whether times are [batch, length, 1]
-    unused: tuple[str, ...] = ()  # the optional tensors that the user said nothing about
+    roles: dict[str, str]
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of a sequence of one step
+    time_axes: dict[str, int] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    quantum: int = 1  # the module is given multiples of this many steps
+    frame: int = 1
 
-    def call(self, module: nn.Module, inputs: Mapping[str, Tensor], **given: Any) -> Any:
+    @property
+    def time_axis(self) -> int:
+        return next(iter(self.time_axes.values()))
+
+    @property
+    def features(self) -> dict[str, int]:
+        """The values in one step of each float input."""
+        return {n: math.prod(self.shapes[n]) for n, role in self.roles.items() if role == "x"}
+
+    def call(self, module: nn.Module, given: Mapping[str, Any]) -> Any:
+        constants = tree_map_only(Tensor, torch.clone, self.constants)
+        return call_by_name(module, {**given, **constants})
+
+    def shaped(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A stream model's inputs, [1, events, ...], in the module's layout."""
+        sizes, given = [self.frame * size for size in self.features.values()], {}
+        parts = dict(zip(self.features, inputs["x"].split(sizes, -1), strict=True)) if sizes else {}
         for name, role in self.roles.items():
-            value = inputs["elapsed" if role == "time" else role].clone()  # it may be overwritten
-            given[name] = value[..., None] if role in _TIMES and self.time_column else value
-        first = next(iter(given))
-        leading = [given.pop(first)] if first == _parameters(module)[0].name else []
-        return module(*leading, **given)
+            value = parts[name] if role == "x" else inputs["elapsed" if role == "time" else role]
+            shape, axis = self.shapes[name], self.time_axes[name]
+            steps = value.reshape(-1, *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
+            given[name] = steps.clone(memory_format=torch.contiguous_format)
+        return given
 
     def trial(self, length: int) -> dict[str, Tensor]:
-        """Inputs that any module of this shape takes."""
+        """Arguments that any module of this layout takes."""
         ids, gap = torch.zeros(1, length, dtype=torch.int64), torch.ones(1, length)
-        x = torch.ones(1, length, self.features or 0)
-        return {"type": ids, "token": ids, "x": x, "gap": gap, "elapsed": gap.cumsum(1)}
+        x = torch.rand(1, length, sum(self.features.values()), generator=torch.Generator())
+        inputs = {"type": ids, "token": ids, "x": x, "gap": gap, "elapsed": gap.cumsum(1)}
+        return replace(self, frame=1).shaped(inputs)
 
 
-def find_arguments(module: nn.Module, options: Options, example: Example | None) -> Arguments:
-    """The one way of calling `module` that works. If several do, the user must choose."""
-    examples = _by_argument(module, example)
-    if options.inputs is not None:
-        choices = [_stated_roles(module, options.inputs)]
-    elif examples:
-        choices = [{name: _role_of_example(name, x) for name, x in examples.items()}]
-    else:
-        choices = _roles_by_name(module)
-    candidates = [
-        candidate for roles in choices for candidate in _shapes(module, roles, options, examples)
-    ]
-    failures = [_failure(module, candidate) for candidate in candidates]
-    working = [c for c, failure in zip(candidates, failures, strict=True) if failure is None]
-    if not working:
-        raise next(filter(None, failures), None) or _open_features()
-    found = working[0]
-    if any(other.roles != found.roles for other in working):
-        raise ExportError(f"The model takes both ids and features. Say which with {_HOW}.")
-    if found.features and not (options.features or examples):
-        wider = replace(found, features=found.features + 1)
-        if any(c.features != found.features for c in working) or not _failure(module, wider):
-            raise _open_features()
-    if options.inputs is None and not examples:
-        optional = [p.name for p in _parameters(module) if p.default is None]
-        found = replace(found, unused=tuple(name for name in optional if name not in found.roles))
-    return found
+class Interface:
+    """What the code of `forward`, the options and an example say about a module's arguments."""
+
+    def __init__(self, module: nn.Module, options: Options, example: Example | None) -> None:
+        self.module, self.options, self.parameters = module, options, parameters(module)
+        names = [parameter.name for parameter in self.parameters]
+        self.examples = _by_argument(names, example)
+        self.shapes = {n: tuple(x.shape) for n, x in self.examples.items() if torch.is_tensor(x)}
+        stated = {names[0] if n == "x" not in names else n: s for n, s in options.shapes.items()}
+        self.shapes |= stated
+        self.stated_shapes = set(stated)
+        plain = {
+            n: x for n, x in self.examples.items() if not any(map(torch.is_tensor, tree_leaves(x)))
+        }
+        self.constants = {n: x for n, x in plain.items() if x is not None} | options.constants
+        for name in (*stated, *options.constants, *(options.carry or ())):
+            if name not in names:
+                raise ExportError(f"forward has no argument {name}. It takes {', '.join(names)}.")
+        self.role_choices = self._roles()
+        passed = {*self.role_choices[0], *self.constants}
+        others = [p for p in self.parameters if p.name not in passed]
+        # Neither of these has a role yet. Each may be state that the caller feeds back.
+        self.required = [
+            p.name
+            for p in others
+            if p.default is p.empty
+            or p.name in self.shapes
+            or tree_leaves(self.examples.get(p.name) or [])
+        ]
+        self.optional = [
+            p.name for p in others if p.default is None and p.name not in self.required
+        ]
+
+    def _roles(self) -> list[dict[str, str]]:
+        """The ways to give the arguments roles. The first, unless its name tells, is x or ids."""
+        if self.options.inputs is not None:
+            return [_stated_roles(self.parameters, self.options.inputs)]
+        (first, *others), roles = self.parameters, {}
+        for p in (
+            p for p in others if p.name not in {*self.constants, *(self.options.carry or ())}
+        ):
+            role, given = _ROLES.get(p.name, p.name), p.name in self.shapes
+            if role in NAMES and (p.default is p.empty or given):
+                roles[p.name] = role
+            elif role in _TIMES and not self.examples:
+                raise unexplained(p.name, "whether the model was trained with it")
+        if first.name in _ROLES:
+            return [{first.name: _ROLES[first.name]} | roles]
+        if torch.is_tensor(example := self.examples.get(first.name)):
+            return [{first.name: "x" if example.is_floating_point() else "token"} | roles]
+        embeds = any(isinstance(layer, nn.Embedding) for layer in self.module.modules())
+        may_be_ids = embeds and not set(roles.values()).intersection(_IDS)
+        kinds = ["token"] * may_be_ids + ["x"] * ("x" not in roles.values() or not may_be_ids)
+        return [{first.name: kind} | roles for kind in kinds]
+
+    def widths(self, timed: bool = False) -> list[int]:
+        """The layers' input widths; less one, too, where the gap may join the features."""
+        if self.options.features:
+            return [self.options.features]
+        widths = [getattr(layer, name, None) for layer in self.module.modules() for name in _WIDTHS]
+        widths += [n for weight in self.module.parameters() for n in weight.shape[1::-1]]
+        both = [n - less for n in widths if isinstance(n, int) for less in range(1 + timed)]
+        return [width for width in dict.fromkeys(both) if width > 0][:MAX_WIDTHS]
+
+    def layouts(self, constants: Mapping[str, Any], inputs: Sequence[str]) -> list[Arguments]:
+        """Each axis that the module takes at any length. `inputs` are further float inputs."""
+        failures: list[ExportError] = []
+        for rank, factor in product((3, 2), LENGTH_FACTORS):
+            groups = [
+                group
+                for roles in self.role_choices
+                for group in self._groups(roles | dict.fromkeys(inputs, "x"), rank, constants)
+            ]
+            started = time.thread_time()
+            working = [g for g in groups if any(self._takes(x, factor, failures) for x in g)]
+            if working:
+                return self._only(working, factor)
+            if time.thread_time() - started > MAX_FAILURE_S * len(groups):
+                break
+        raise next(iter(failures), open_features())
+
+    def _only(self, working: list[list[Arguments]], factor: int) -> list[Arguments]:
+        if any(group[0].roles != working[0][0].roles for group in working):
+            raise ExportError(f"The model takes both ids and features. Say which with {HOW}.")
+        found = [x for layout in working[0] if (x := self._with_quantum(layout, factor))]
+        guessed = [name for name in found[0].features if name not in self.shapes]
+        if guessed and not self.options.features:
+            name, layout = guessed[0], found[0]
+            shape, axis = layout.shapes[name], 1 if layout.time_axis == 2 else 2
+            wider = (*shape[:axis], (*shape, 1)[axis] + 1, *shape[axis + 1 :])
+            if any(group[0].features != layout.features for group in working) or self._takes(
+                replace(layout, shapes=layout.shapes | {name: wider}), layout.quantum, []
+            ):
+                raise open_features()
+        return found
+
+    def _with_quantum(self, layout: Arguments, first: int) -> Arguments | None:
+        for factor in (n for n in LENGTH_FACTORS if n >= first):
+            started = time.thread_time()
+            if self._takes(layout, factor, []):
+                return replace(layout, quantum=factor)
+            if time.thread_time() - started > MAX_FAILURE_S:
+                break
+        return None
+
+    def _groups(
+        self, roles: dict[str, str], rank: int, constants: Mapping[str, Any]
+    ) -> Iterator[list[Arguments]]:
+        """Layouts that differ only in their time axis, for each guess at the other sizes."""
+        kinds = ["ids" if role in _IDS else role for role in roles.values() if role != "x"]
+        if len(set(kinds)) < len(kinds):
+            raise ExportError(f"An event has one id, one gap and one time, but {roles} has more.")
+        timed = any(role in _TIMES for role in kinds)
+        guessed = [name for name, role in roles.items() if role == "x" and name not in self.shapes]
+        if rank == 2 and not guessed:
+            return
+        widths = self.widths(timed) if rank == 3 else list(dict.fromkeys([1, *self.widths()]))
+        for column, *sizes in product([False, True][: 1 + timed], *[widths] * len(guessed)):
+            guesses = dict(zip(guessed, sizes, strict=True))
+            group = [
+                self._layout(roles, axis, rank, guesses, bool(column))
+                for axis in self._axes(roles, rank)
+            ]
+            yield [replace(x, constants=self.constants | dict(constants)) for x in group if x]
+
+    def _axes(self, roles: dict[str, str], rank: int) -> list[int]:
+        name, role = next(iter(roles.items()))
+        rank = len(self.shapes[name]) if name in self.shapes else rank if role == "x" else 2
+        if (stated := self.options.time_axis) is None:
+            return sorted(range(rank), key=lambda axis: axis != 1)
+        return [stated % rank] if -rank <= stated < rank else []
+
+    def _layout(
+        self, roles: dict[str, str], axis: int, rank: int, widths: dict[str, int], column: bool
+    ) -> Arguments | None:
+        shapes, axes = {}, {}
+        for name, role in roles.items():
+            width = widths.get(name, 1)
+            if name in self.shapes:
+                shape = list(self.shapes[name])
+            elif role == "x" and rank == 2:
+                shape = [1, width]  # samples [batch, length], or [length, features] with no batch
+            elif role == "x" or (role in _TIMES and column):
+                shape = [1, width, 1] if axis == 2 else [1, 1, width]
+            else:
+                shape = [1, 1]
+            if len(shape) == 2 and axis == 1 and width > 1:
+                return None
+            axes[name] = min(axis, len(shape) - 1)
+            shape[axes[name]] = 1
+            if axes[name] or len(shape) > 2 or role != "x":
+                shape[int(not axes[name]) % len(shape)] = 1  # the batch
+            shapes[name] = tuple(shape)
+        return Arguments(roles, shapes, axes)
+
+    def _takes(self, layout: Arguments, factor: int, failures: list[ExportError]) -> bool:
+        remedy = (
+            "It must take sequences of any length. If these inputs are wrong, pass --set "
+            "features=N, --shape NAME:1,… or example= inputs; if it is one step, --carry IN:OUT."
+        )
+        for events in (TRACE_EVENTS, OTHER_EVENTS):
+            given = layout.trial(events * factor)
+            taken = [f"{name} as {layout.roles[name]} {list(x.shape)}" for name, x in given.items()]
+            try:
+                with (
+                    unchanged(self.module),
+                    ModuleStack(self.module).explaining(f"Given {', '.join(taken)}", remedy),
+                ):
+                    result = layout.call(self.module, given)
+            except ExportError as error:
+                failures += [] if failures else [error]
+                return False
+            if any(torch.is_tensor(x) and not x.numel() for x in tree_leaves(result)):
+                return False
+        return True
+
+
+def parameters(module: nn.Module) -> list[inspect.Parameter]:
+    """Those of `forward`. A Sequential's, and a bare `*args`, count as one."""
+    found = list(inspect.signature(module.forward).parameters.values())
+    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return named or [inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)]
+
+
+def call_by_name(module: nn.Module, given: Mapping[str, Any]) -> Any:
+    named, first = dict(given), parameters(module)[0].name
+    return module(*([named.pop(first)] if first in named else []), **named)
+
+
+def unexplained(name: str, doubt: str) -> ExportError:
+    return ExportError(
+        f"forward takes {name}, and nothing says {doubt}. Name the arguments to pass with {HOW}, "
+        f"or give example= inputs. For state, pass --carry {name}:OUTPUT and --shape {name}:1,…; "
+        f"for a fixed value, --constant {name}=VALUE."
+    )
+
+
+def open_features() -> ExportError:
+    return ExportError(
+        "The model's layers do not show how many features an event has. "
+        "Pass --set features=N, --shape x:1,… or example= inputs."
+    )
 
 
 def signature_of(module: nn.Module, arguments: Arguments, options: Options) -> Signature:
     roles = set(arguments.roles.values())
-    ids = features = timing = None
+    ids = timing = None
     for name in roles.intersection(_IDS):
         count = options.ids or _count_ids(module, arguments)
         ids = Ids(name="type" if name == "type" else "token", count=count)
-    if arguments.features:
-        features = Features(count=arguments.features)
     if "time" in roles:
         span = options.max_time
         timing = Timing(origin=0.0, max_time=span or LATEST_TIME, restarts=span is not None)
@@ -110,141 +315,65 @@ def signature_of(module: nn.Module, arguments: Arguments, options: Options) -> S
         timing = Timing(first_gap=options.first_gap)
     for setting, applies in (
         ("ids", ids),
-        ("features", features),
+        ("features", arguments.features),
         ("max_time", "time" in roles),
         ("first_gap", timing and "time" not in roles),
     ):
         if setting in options.model_fields_set and not applies:
             raise ExportError(f"--set {setting} does not apply: the model takes {sorted(roles)}.")
-    return Signature(ids=ids, features=features, timing=timing)
+    return Signature(ids=ids, features=_features(arguments), timing=timing)
 
 
-def _parameters(module: nn.Module) -> list[inspect.Parameter]:
-    """Those of `forward`. A Sequential's, and a bare `*args`, count as one."""
-    parameters = list(inspect.signature(module.forward).parameters.values())
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return named or [inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)]
+def event_shape(shape: Sequence[int], time_axis: int | None, steps: int = 1) -> Shape:
+    """Without the time axis and the batch. Several steps to an event come first."""
+    rest = [extent for axis, extent in enumerate(shape) if axis != time_axis]
+    rest = rest[1:] if rest[:1] == [1] else rest
+    return tuple(rest) if steps == 1 else (steps, *(rest or [1]))
 
 
-def _by_argument(module: nn.Module, example: Example | None) -> dict[str, Tensor]:
-    names = [parameter.name for parameter in _parameters(module)]
+def _features(arguments: Arguments) -> Features | None:
+    shapes = {
+        name: event_shape(arguments.shapes[name], arguments.time_axes[name], arguments.frame)
+        for name in arguments.features
+    }
+    count = sum(map(math.prod, shapes.values()))
+    if len(shapes) != 1:
+        return Features(count=count, parts=shapes) if shapes else None
+    (shape,) = shapes.values()
+    return Features(count=count, shape=shape if len(shape) > 1 else None)
+
+
+def _by_argument(names: list[str], example: Example | None) -> dict[str, Any]:
     if not isinstance(example, Mapping):
         values = example if isinstance(example, Sequence) else [] if example is None else [example]
         example = dict(zip([*names, "one too many"], values, strict=False))
-    if not all(name in names and torch.is_tensor(x) for name, x in example.items()):
+    if not set(example) <= set(names) or not torch.is_tensor(example.get(names[0], torch.ones(1))):
         raise ExportError(f"example= must hold tensors for forward({', '.join(names)}).")
     return dict(example)
 
 
-def _stated_roles(module: nn.Module, text: str) -> dict[str, str]:
-    names, roles = [parameter.name for parameter in _parameters(module)], {}
+def _stated_roles(found: list[inspect.Parameter], text: str) -> dict[str, str]:
+    names, roles = [parameter.name for parameter in found], {}
     for entry in text.split(","):
         name, _, role = entry.strip().partition(":")
         if name not in names or role not in NAMES:
-            raise ExportError(f"--set inputs={text}: forward takes {', '.join(names)}. Use {_HOW}.")
+            raise ExportError(f"--set inputs={text}: forward takes {', '.join(names)}. Use {HOW}.")
         roles[name] = role
     return roles
 
 
-def _role_of_example(name: str, value: Tensor) -> str:
-    named = _ROLES.get(name)
-    if value.ndim == 2 and not value.is_floating_point() and named not in _TIMES:
-        return "type" if named == "type" else "token"
-    if named in _TIMES:
-        return str(named)
-    if value.ndim == 3:
-        return "x"
-    raise ExportError(
-        f"The example of {name} is {list(value.shape)}. Features are [batch, length, features] "
-        f"and ids [batch, length]. If it is a gap or a time, say which with {_HOW}."
-    )
-
-
-def _roles_by_name(module: nn.Module) -> list[dict[str, str]]:
-    """The first argument, unless its name tells, is features or ids."""
-    first, *others = _parameters(module)
-    roles = {}
-    for parameter in others:
-        role, required = _ROLES.get(parameter.name), parameter.default is parameter.empty
-        if required and (role or parameter.name == "x"):
-            roles[parameter.name] = role or "x"
-        elif required or role in _TIMES:
-            doubt = "what it is" if required else "whether the model was trained with it"
-            raise ExportError(
-                f"forward takes {parameter.name}, and nothing says {doubt}. Name the arguments "
-                f"to pass with {_HOW}, or give example= inputs."
-            )
-    if first.name in _ROLES:
-        return [{first.name: _ROLES[first.name]} | roles]
-    embeds = any(isinstance(layer, nn.Embedding) for layer in module.modules())
-    may_be_ids = embeds and not set(roles.values()).intersection(_IDS)
-    kinds = ["token"] * may_be_ids + ["x"] * ("x" not in roles.values() or not may_be_ids)
-    return [{first.name: kind} | roles for kind in kinds]
-
-
-def _shapes(
-    module: nn.Module, roles: dict[str, str], options: Options, examples: dict[str, Tensor]
-) -> list[Arguments]:
-    """Every shape that these inputs may have, the likeliest first."""
-    kinds = ["ids" if role in _IDS else role for role in roles.values()]
-    if len(set(kinds)) < len(kinds):
-        raise ExportError(
-            f"An event has one x, one id, one gap and one time, but {roles} has more."
-        )
-    shown = {role: examples[name] for name, role in roles.items() if name in examples}
-    timed = any(role in _TIMES for role in kinds)
-    widths: Sequence[int | None] = [None]
-    if "x" in kinds:
-        stated = options.features or ("x" in shown and shown["x"].shape[-1])
-        widths = [stated] if stated else _layer_widths(module, timed)
-    columns = [x.ndim == 3 for role, x in shown.items() if role in _TIMES][:1]
-    columns = columns or ([False, True] if timed else [False])
-    return [Arguments(roles, *shape) for shape in product(widths, columns)]
-
-
-def _layer_widths(module: nn.Module, timed: bool) -> list[int]:
-    """The layers' input widths; less one, too, where the gap may be appended to the features."""
-    widths = [getattr(layer, name, None) for layer in module.modules() for name in _WIDTHS]
-    both = [n - less for n in widths if isinstance(n, int) for less in range(1 + timed)]
-    return [width for width in dict.fromkeys(both) if width > 0]
-
-
-def _failure(module: nn.Module, arguments: Arguments) -> ExportError | None:
-    length = TRIAL_EVENTS[0]
-    taken = ", ".join(
-        f"{name} as {role} {[1, length, arguments.features] if role == 'x' else [1, length]}"
-        for name, role in arguments.roles.items()
-    )
-    remedy = (
-        "It must take sequences of any length, batch first. If these inputs are wrong, pass "
-        "--set features=N, --set inputs=ARGUMENT:ROLE or example= inputs."
-    )
-    try:
-        with Whereabouts(module).explaining(f"Given {taken}", remedy):
-            arguments.call(module, arguments.trial(length))
-    except ExportError as error:
-        return error
-    return None
-
-
-def _open_features() -> ExportError:
-    return ExportError(
-        "The model's layers do not show how many features an event has. "
-        "Pass --set features=N, or example= inputs."
-    )
-
-
 def _count_ids(module: nn.Module, arguments: Arguments) -> int:
     """The size of the smallest embedding that reads the ids as they are."""
-    inputs, sizes = arguments.trial(TRIAL_EVENTS[0]), []
+    sizes = []
 
     def note(layer: nn.Embedding, args: tuple[Tensor, ...]) -> None:
-        if args and torch.equal(args[0].flatten(), inputs["token"].flatten()):
+        if args and not args[0].any():
             sizes.append(layer.num_embeddings)
 
     embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
     hooks = [layer.register_forward_pre_hook(note) for layer in embeddings]
-    arguments.call(module, inputs)
+    with unchanged(module):
+        arguments.call(module, arguments.trial(TRACE_EVENTS * arguments.quantum))
     for hook in hooks:
         hook.remove()
     if not sizes:

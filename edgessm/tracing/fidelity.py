@@ -1,16 +1,11 @@
-"""A trace at length 1 drops whatever works across time. This is the check that nothing did."""
+"""Compares a graph with the module as it was written: the tracer's second line of defence."""
 
+import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from edgessm.clock import Clock, advance
 from edgessm.data import Events, simulate
@@ -18,16 +13,17 @@ from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.graph.interpreter import Interpreter
 from edgessm.models.base import StreamModel
-from edgessm.nn import CausalConv1d, State, carry
-from edgessm.signature import Signature
-from edgessm.tracing.adapter import UserModel, as_batch, as_written
-from edgessm.tracing.arguments import TRIAL_EVENTS
-from edgessm.tracing.blame import blame
-from edgessm.tracing.layers import Whereabouts
+from edgessm.models.streaming import ModelSession
+from edgessm.signature import FLUSHED, Signature
+from edgessm.tracing.adapter import UserModel, as_batch, as_written, step_through
+from edgessm.tracing.arguments import OTHER_EVENTS
+from edgessm.tracing.blocks import find_blocks
+from edgessm.tracing.layout import tensors_of
+from edgessm.tracing.modules import ModuleStack, layer_names, unchanged
 from edgessm.tracing.trace import REMEDY
 
-FEWEST_EVENTS, MOST_EVENTS = 16, 128
-MOST_WORK = 2e9  # weights times events
+MIN_EVENTS, MAX_EVENTS = 16, 128
+MAX_WORK = 2e9  # weights times steps
 PREFIX_EVENTS = 3  # a mean over the whole sequence would dilute an error at its edges
 SHARE_OF_SPREAD, SHARE_OF_SIZE = 1e-3, 1e-5  # what float32's rounding may account for
 
@@ -35,129 +31,97 @@ SHARE_OF_SPREAD, SHARE_OF_SIZE = 1e-3, 1e-5  # what float32's rounding may accou
 @torch.no_grad()
 def check_fidelity(graph: Graph, model: StreamModel, events: Events | None = None) -> None:
     """Refuse a graph whose steps do not give what the module gives for the whole sequence."""
-    inputs = _finite_sample(model, _telling_length(model), events)
-    if isinstance(model, UserModel):
+    length, quantum = _telling_length(model)
+    inputs = _finite_sample(model, length, events)
+    if isinstance(model, UserModel) and model.has_batch:
         _check_rows_are_independent(model, inputs)
-    stepped = _step_through(graph, inputs)
-    length = len(next(iter(stepped.values())))
-    for count in sorted({min(PREFIX_EVENTS, length), length}):
-        prefix = {name: x[:, :count].clone() for name, x in inputs.items()}
-        for name, expected in _whole_outputs(model, prefix).items():
-            if not _agrees(stepped[name], count, expected):
-                raise ExportError(
-                    f"Event by event, the model does not give the {name} that it gives for a "
-                    f"whole sequence. {blame(as_written(model), model, prefix)}"
-                )
-    if isinstance(model, UserModel):
-        _question_unused_arguments(graph, model, inputs)
+    stepped = _flushed_rows(graph, inputs)
+    _compare(model, stepped, _whole_outputs(model, inputs), stepped)
+    prefix = {name: x[:, : PREFIX_EVENTS * quantum] for name, x in inputs.items()}
+    try:
+        expected = _whole_outputs(model, prefix)
+    except ExportError:  # it takes nothing so short
+        return
+    pooled = {name: x for name, x in expected.items() if len(x) == 1 and _is_pooled(model, name)}
+    if pooled:
+        _compare(model, _flushed_rows(graph, prefix), pooled, stepped)
+
+
+def _is_pooled(model: StreamModel, name: str) -> bool:
+    return isinstance(model, UserModel) and model.outputs[name].pooled
+
+
+def _compare(
+    model: StreamModel,
+    stepped: Mapping[str, np.ndarray],
+    expected: Mapping[str, np.ndarray],
+    scales: Mapping[str, np.ndarray],
+) -> None:
+    frame = model.signature.cadence.frame if model.signature.cadence else 1
+    for name, rows in expected.items():
+        actual = stepped[name][-1:] if _is_pooled(model, name) else stepped[name][: len(rows)]
+        if frame > 1 and len(rows) > 1:  # the module may fill only part of its last event
+            actual, rows = actual[:-1], rows[:-1]
+        if not _agrees(actual, rows, scales[name]):
+            raise ExportError(
+                f"Event by event, the model does not give the {name} that it gives for a whole "
+                f"sequence. {_likely_cause(model)}"
+            )
+
+
+def _likely_cause(model: StreamModel) -> str:
+    if not isinstance(model, UserModel):
+        return REMEDY
+    module = model.swapped.module
+    names, blocks = layer_names(module), find_blocks(module)
+    own = sorted(
+        names[x] or "the model" for x in blocks if not type(x).__module__.startswith("edgessm.")
+    )
+    within = f" Look also within {', '.join(own)}. {REMEDY}" if own else ""
+    return f"Look for code that depends on the length, such as a division by it.{within}"
 
 
 def _check_rows_are_independent(model: UserModel, inputs: Mapping[str, Tensor]) -> None:
-    """A module that reads time along its first axis takes one sequence for a batch of events."""
-    call = partial(model.original.arguments.call, model.original.module)
+    """A module that reads time along another axis would take one sequence for a batch."""
+    module, arguments = model.original.module, model.recording.arguments
+    alone, axes = arguments.shaped(inputs), arguments.time_axes
+
+    def call(given: Mapping[str, Tensor]) -> list[Tensor]:
+        with unchanged(module):
+            copies = {name: x.clone() for name, x in given.items()}
+            return list(tensors_of(arguments.call(module, copies)).values())
+
     try:
-        pair = call({name: torch.cat([x.flip(1), x]) for name, x in inputs.items()})
+        pair = call(
+            {n: torch.cat([x.flip(axes[n]), x], int(not axes[n])) for n, x in alone.items()}
+        )
     except Exception:  # it takes no batch
         return
-    for alone, again, both in zip(
-        *map(tree_leaves, (call(inputs), call(inputs), pair)), strict=False
-    ):
-        if not torch.is_tensor(alone) or alone.ndim != both.ndim or not torch.equal(alone, again):
-            continue
-        for axis in np.flatnonzero(np.not_equal(alone.shape, both.shape))[:1]:
+    for one, both in zip(call(alone), pair, strict=False):
+        for axis in np.flatnonzero(
+            np.not_equal(one.shape, both.shape) if one.ndim == both.ndim else []
+        )[:1]:
             second = both.chunk(2, int(axis))[1].double().numpy()
-            if second.shape == alone.shape and not _agrees(second, len(second), alone.numpy()):
+            if (
+                second.shape == one.shape
+                and one.shape[axis] == 1
+                and not _agrees(second, one.numpy(), second.ravel())
+            ):
                 raise ExportError(
-                    "The rows of a batch affect each other, so the module seems to take "
-                    "[length, batch, features]. It must take the batch first: build recurrent "
-                    "layers with batch_first=True, or transpose the input and the outputs."
+                    "The rows of a batch affect each other. If the module is meant for one "
+                    "sequence at a time, say which axis is time with --time-axis."
                 )
 
 
-def _question_unused_arguments(
-    graph: Graph, model: UserModel, inputs: Mapping[str, Tensor]
-) -> None:
-    """One step of a recurrence runs without its state too, and then forgets every event."""
-    arguments = model.original.arguments
-    if graph.slots:
-        unused = [name for name in arguments.unused if _is_fed_back(model, name, inputs)]
-        doubt = "The model returns a state that its engine would not keep"
-    else:
-        unused, doubt = list(arguments.unused), "The model keeps no state"
-    if unused:
-        passed = ",".join(f"{name}:{role}" for name, role in arguments.roles.items())
-        raise ExportError(
-            f"{doubt}, and forward also takes {', '.join(unused)}. If the caller "
-            "feeds that back, keep it in an edgessm.nn.Slot. If it is not needed, pass "
-            f"--set inputs={passed}."
-        )
-
-
-def _is_fed_back(model: UserModel, argument: str, inputs: Mapping[str, Tensor]) -> bool:
-    """Whether it takes a part of the result, and two such steps then differ from a sequence."""
-    call, state = partial(model.original.arguments.call, model.original.module), State()
-    first, second, both = (
-        {name: x[:, rows] for name, x in inputs.items()}
-        for rows in (slice(0, 1), slice(1, 2), slice(0, 2))
-    )
-    with carry(state):
-        result = call(first)
-    parts = list(result.values()) if isinstance(result, Mapping) else result
-    if not isinstance(parts, list | tuple):
-        return False
-    output, agreed = model.original.outputs[0], []
-    expected = output.rows(tree_leaves(call(both))[0])[0, -1].double().numpy()
-    for part in (*parts[1:], tuple(parts[1:])):
-        with suppress(Exception), carry(state.copy()):  # most parts do not fit the argument
-            actual = output.rows(tree_leaves(call(second, **{argument: part}))[0])[0, -1]
-            agreed.append(_rms(actual.numpy() - expected) <= SHARE_OF_SPREAD * _rms(expected))
-    return bool(agreed) and not any(agreed) and output.time_axis is not None
-
-
-class _Extensions(TorchFunctionMode):
-    """The shapes that padding and concatenation give, in the user's own layers."""
-
-    def __init__(self, where: Whereabouts) -> None:
-        super().__init__()
-        self.where = where
-        self.shapes: list[torch.Size] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        is_block = type(self.where.running[-1]).__module__.startswith("edgessm.")
-        if func in (F.pad, torch.cat, torch.concat, torch.concatenate) and not is_block:
-            self.shapes.append(result.shape)
-        return result
-
-
-def _longest_padding(model: UserModel) -> int:
-    """How many events the module puts before or after a sequence. A shift by as many may follow."""
-    module, arguments = model.original.module, model.original.arguments
-    where = Whereabouts(module)
-    short, long = _Extensions(where), _Extensions(where)
-    for length, mode in zip(TRIAL_EVENTS, (short, long), strict=True):
-        with where.following(), mode:
-            arguments.call(module, arguments.trial(length))
-    paddings = (
-        before - TRIAL_EVENTS[0]
-        for shapes in zip(short.shapes, long.shapes, strict=False)
-        for before, after in zip(*shapes, strict=False)
-        if after - before == TRIAL_EVENTS[1] - TRIAL_EVENTS[0]
-    )
-    return max(paddings, default=0)
-
-
-def _telling_length(model: StreamModel) -> int:
-    """As many events as are cheap, and more than any padding or torch's convolutions span."""
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    spans = [
-        layer.dilation[0] * (layer.kernel_size[0] - 1) + FEWEST_EVENTS
-        for layer in model.modules()
-        if isinstance(layer, torch.nn.Conv1d) and not isinstance(layer, CausalConv1d)
-    ]
-    if isinstance(model, UserModel):
-        spans.append(_longest_padding(model) + FEWEST_EVENTS)
-    return max([int(np.clip(MOST_WORK / max(weights, 1), FEWEST_EVENTS, MOST_EVENTS)), *spans])
+def _telling_length(model: StreamModel) -> tuple[int, int]:
+    """As many events as are cheap, and not those of the trace; and what to take multiples of."""
+    weights = sum(parameter.numel() for parameter in as_written(model).parameters())
+    cheap = int(np.clip(MAX_WORK / max(weights, 1), MIN_EVENTS, MAX_EVENTS))
+    if not isinstance(model, UserModel):
+        return cheap, 1
+    frame = model.recording.cadence.frame
+    quantum = model.recording.arguments.quantum // frame
+    return max(OTHER_EVENTS, cheap // frame // quantum | 1) * quantum, quantum
 
 
 def _finite_sample(model: StreamModel, length: int, events: Events | None) -> dict[str, Tensor]:
@@ -187,26 +151,72 @@ def _first_inputs(events: Events, signature: Signature, length: int) -> dict[str
 
 def _whole_outputs(model: StreamModel, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     whole = as_written(model)
-    with Whereabouts(whole).explaining("On a whole sequence", REMEDY):
+    with ModuleStack(whole).explaining("On a whole sequence", "It must take any length."):
         outputs = whole(**{name: x.clone() for name, x in inputs.items()})
     return {name: x[0].float().numpy() for name, x in outputs.items()}
 
 
-def _step_through(graph: Graph, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    interpreter = Interpreter(graph)
-    events = zip(*(x[0].numpy() for x in inputs.values()), strict=True)
-    rows = [interpreter.call("step", dict(zip(inputs, event, strict=True))) for event in events]
-    return {name: np.stack([row[name] for row in rows]).astype(np.float64) for name in rows[0]}
+def _flushed_rows(graph: Graph, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """What the graph answers for each event, once the stream has ended."""
+    interpreter, cadence = Interpreter(graph), graph.signature.cadence
+    rows = step_through(interpreter, inputs)
+    if cadence and cadence.flush_events:
+        interpreter.state[FLUSHED] = np.ones((), np.float32)
+        last = step_through(
+            interpreter, {n: x[:, [-1] * cadence.flush_events] for n, x in inputs.items()}
+        )
+        rows = {name: np.concatenate([x, last[name]]) for name, x in rows.items()}
+    return {name: x[cadence.delay if cadence else 0 :] for name, x in rows.items()}
 
 
-def _agrees(stepped: np.ndarray, count: int, expected: np.ndarray) -> bool:
-    """`expected` is for the first `count` events: a row for each, or one row if it pools them."""
-    actual = stepped[count - 1 : count] if len(expected) == 1 else stepped[:count]
+def _agrees(actual: np.ndarray, expected: np.ndarray, usual: np.ndarray) -> bool:
     if actual.shape != expected.shape:
         return False
-    allowed = SHARE_OF_SPREAD * _rms(stepped - stepped.mean(axis=0)) + SHARE_OF_SIZE * _rms(stepped)
-    return _rms(actual - expected) <= allowed
+    usual = usual.astype(np.float64)
+    allowed = SHARE_OF_SPREAD * _rms(usual - usual.mean(axis=0)) + SHARE_OF_SIZE * _rms(usual)
+    return _rms(actual.astype(np.float64) - expected) <= allowed
 
 
 def _rms(x: np.ndarray) -> float:
     return float(np.sqrt(np.square(x).mean()))
+
+
+def reference_session(model: StreamModel, dtype: torch.dtype = torch.float32) -> ModelSession:
+    """One stream through `model`. A user's module sees all of it at once, as it was written to."""
+    return (WholeSequenceSession if isinstance(model, UserModel) else ModelSession)(model, dtype)
+
+
+class WholeSequenceSession(ModelSession):
+    """Answers each call with a pass over the stream so far, so no state has to be carried.
+
+    The longest pass is kept. Run the whole stream once and reset, and its chunks cost nothing.
+    """
+
+    chunk_events = sys.maxsize
+
+    def __init__(self, model: StreamModel, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(model, dtype)
+        self._columns: dict[str, np.ndarray] = {}
+        self._outputs: dict[str, np.ndarray] = {}
+
+    def reset(self) -> None:
+        self._position = 0
+
+    def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
+        rows = slice(self._position, self._position + len(next(iter(columns.values()))))
+        if not self._has_passed(columns, rows):
+            earlier = {
+                name: self._columns.get(name, x)[: rows.start] for name, x in columns.items()
+            }
+            self._columns = {
+                name: np.concatenate([earlier[name], columns[name]]) for name in columns
+            }
+            super().reset()
+            self._outputs = super().run(**self._columns)
+        self._position = rows.stop
+        return {name: x[rows].copy() for name, x in self._outputs.items()}
+
+    def _has_passed(self, columns: Mapping[str, np.ndarray], rows: slice) -> bool:
+        return self._columns.keys() == columns.keys() and all(
+            np.array_equal(self._columns[name][rows], x) for name, x in columns.items()
+        )

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from edgessm.errors import ExportError
+from edgessm.graph import Entry
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node, apply, as_float
 
@@ -39,6 +41,9 @@ class Traced(NamedTuple):
 
 Value = Traced | float
 RULES: dict[str, Callable[..., Node | Sequence[Node]]] = {}
+# Operators written in simpler torch operators, ahead of torch's own decompositions. A result that
+# is None has no rule.
+DEFINITIONS: dict[str, Callable[..., Any]] = {}
 
 
 def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -47,6 +52,17 @@ def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return function
 
     return register
+
+
+def permuted(x: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
+    """`x`, seen in `shape`, with its axes in `order`. Two transposes in a row become one."""
+    axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    moved = [axes.index(axis) for axis in order if axis in axes]
+    inner, dense = x.inputs[0] if x.op == "reshape" else x, tuple(shape[axis] for axis in axes)
+    if inner.op == "transpose" and inner.shape == dense:
+        x, moved, dense = inner.inputs[0], [inner.arg[at] for at in moved], inner.inputs[0].shape
+    result = ops.transpose(ops.reshape(x, dense), [at - len(dense) for at in moved])
+    return ops.reshape(result, [shape[axis] for axis in order])
 
 
 def real(x: Value) -> Node:
@@ -199,3 +215,48 @@ def gelu(value: Traced, approximate: str = "none") -> Node:
     else:
         gate = apply("erf", x * math.sqrt(0.5))
     return x * (gate * 0.5 + 0.5)
+
+
+ELEMENTWISE = frozenset(RULES)
+
+Range = tuple[int, int]
+
+
+def check_integers(entry: Entry, id_count: int) -> None:
+    """Refuse arithmetic on ids that an engine, with its 32 bits, would not do as torch does."""
+    ranges: dict[Node, Range] = {}
+    for node in entry.nodes():
+        where = node.origin or "the model"
+        if node.dtype == "int32" and node.size and node.op != "index":
+            low, high = ranges[node] = _range(
+                node, [ranges[x] for x in node.inputs if x in ranges], id_count
+            )
+            if max(-low, high) > EXACT_INTEGERS:
+                raise ExportError(
+                    f"An integer in {where} can reach {max(-low, high):,}, and an engine is exact "
+                    f"up to {EXACT_INTEGERS:,}. Compute it ahead, as a table that the id indexes."
+                )
+        if node.op == "lookup":
+            low, high = ranges[node.inputs[0]]
+            if low < 0 or high >= node.arg:
+                raise ExportError(
+                    f"A table in {where} has rows 0 to {node.arg - 1}, and its index can be {low} "
+                    f"to {high}. Keep the index within it, or pass --set ids=N for fewer ids."
+                )
+
+
+def _range(node: Node, inputs: list[Range], id_count: int) -> Range:
+    match node.op:
+        case "input":
+            return 0, id_count - 1
+        case "const":
+            ends = [int(node.arg.min()), int(node.arg.max())]
+        case "add":
+            ends = [a + b for a in inputs[0] for b in inputs[1]]
+        case "sub":
+            ends = [a - b for a in inputs[0] for b in inputs[1]]
+        case "mul":
+            ends = [a * b for a in inputs[0] for b in inputs[1]]
+        case _:  # the rest only move values
+            ends = [end for both in inputs for end in both]
+    return min(ends), max(ends)

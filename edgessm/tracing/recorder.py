@@ -1,11 +1,14 @@
 """Records a forward pass as graph nodes, one ATen operator at a time.
 
 The pass runs on real tensors. Whatever does not depend on the event or on the state is simply
-computed, and enters the graph as a constant.
+computed, and enters the graph as a constant. An operator that cannot be exported leaves a `refused`
+node and the pass goes on, so that one message can name all those that an output depends on.
 """
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +20,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgessm.errors import ExportError
-from edgessm.graph.node import Node, as_float, const, origin, reshape
-from edgessm.tracing import aliasing
-from edgessm.tracing import reductions as reductions  # these two register their rules
+from edgessm.graph.graph import in_order
+from edgessm.graph.node import Node, as_float, concat, const, origin, reshape, take, trimmed
+from edgessm.tracing import reductions as reductions  # these register their rules
+from edgessm.tracing import sliding as sliding
 from edgessm.tracing import views as views
-from edgessm.tracing.layers import Whereabouts, current_line
-from edgessm.tracing.operators import EXACT_INTEGERS, RULES, Traced, UnsupportedError
+from edgessm.tracing.modules import ModuleStack, current_line
+from edgessm.tracing.operators import DEFINITIONS, EXACT_INTEGERS, RULES, Traced, UnsupportedError
+from edgessm.tracing.recurrent import CELLS
+from edgessm.tracing.timeline import AcrossTimeError
 
 _SHAPE_ONLY = {f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")} | {
     f"{kind}_like" for kind in ("zeros", "ones", "full", "empty")
@@ -31,151 +37,298 @@ _ON_BOOLEANS = {
     "add": "logical_or",
     **{f"bitwise_{kind}": f"logical_{kind}" for kind in ("and", "or", "xor", "not")},
 }
+_BOOLEAN = (torch.bool, bool)
 _READS_A_VALUE = "Python code reads a value of the event; use torch operators such as torch.where"
+_IS_RANDOM = "it is random; draw noise only when self.training is set"
+
+
+class Fault(NamedTuple):
+    """Why an operator cannot be exported. It is the argument of a `refused` node."""
+
+    operator: str
+    layer: str
+    line: str
+    reason: str
+    across_time: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"The operator {self.operator} in {self.layer} cannot be exported: "
+            f"{self.reason}.{self.line}"
+        )
+
+
+class RefusedError(ExportError):
+    """Lists the operators that cannot be exported, each line of the user's code once."""
+
+    def __init__(self, faults: list[Fault]) -> None:
+        first = {(fault.line or fault.layer, fault.reason): fault for fault in reversed(faults)}
+        super().__init__(
+            "\n".join(str(fault) for fault in dict.fromkeys(faults) if fault in first.values())
+        )
+        self.faults = faults
+
+
+class Write(NamedTuple):
+    """A write in place, which the other views of the same memory will see."""
+
+    target: Tensor  # kept, so that no other tensor is given its memory
+    places: np.ndarray
+    value: Any
 
 
 class Recorder(TorchDispatchMode):
     """Follows the tensors that `bind` names through every operator that uses them."""
 
-    def __init__(self, where: Whereabouts) -> None:
+    def __init__(self, where: ModuleStack) -> None:
         super().__init__()
         self.where = where
-        self._nodes: dict[int, tuple[Tensor, Node, int]] = {}  # by id: tensor, node, writes seen
-        self._writes: dict[int, list[aliasing.Write]] = {}  # by storage
-        self._decomposing = False
+        self.paused = False
+        self._values: dict[int, tuple[Tensor, Any, int]] = {}  # by id: tensor, value, writes seen
+        self._writes: dict[int, list[Write]] = {}  # by storage
+        self._operator = ""  # as the user called it, while it is being decomposed
+        self.escapes: list[Fault] = []
 
-    def bind(self, tensor: Tensor, node: Node) -> Tensor:
-        if tensor.is_floating_point():
-            node = as_float(node)
-        self._nodes[id(tensor)] = (tensor, reshape(node, tensor.shape), len(self._written(tensor)))
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        enabled = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(False)  # oneDNN would run a whole LSTM as one operator
+        try:
+            with torch.no_grad(), _Functions(self), self:
+                yield
+        finally:
+            torch._C._set_mkldnn_enabled(enabled)
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        was, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = was
+
+    def bind(self, tensor: Tensor, value: Any) -> Tensor:
+        self._values[id(tensor)] = (tensor, self._fitted(value, tensor), len(self.writes(tensor)))
         return tensor
 
-    def node(self, tensor: Tensor) -> Node:
+    def value(self, tensor: Tensor) -> Any:
         """The node of any tensor: a constant, unless it depends on a bound one."""
-        _, node, seen = self._nodes.get(id(tensor)) or (tensor, _constant(tensor), 0)
-        for write in self._written(tensor)[seen:]:
-            node = aliasing.after(write, aliasing.places(tensor), node)
+        _, node, seen = self._values.get(id(tensor)) or (tensor, constant(tensor), 0)
+        for write in self.writes(tensor)[seen:]:
+            node = overwritten(node, places(tensor), write.value, write.places)
         return node
 
     def follows(self, value: object) -> bool:
-        return isinstance(value, Tensor) and bool(id(value) in self._nodes or self._written(value))
+        return isinstance(value, Tensor) and bool(id(value) in self._values or self.writes(value))
 
-    def refusal(self, operator: str, reason: object) -> ExportError:
-        return ExportError(
-            f"The operator {operator} in {self.where} cannot be exported: {reason}.{current_line()}"
-        )
-
-    def _written(self, tensor: Tensor) -> list[aliasing.Write]:
+    def writes(self, tensor: Tensor) -> list[Write]:
         return self._writes.get(tensor.untyped_storage().data_ptr(), [])
 
+    def fault(self, reason: object, operator: str = "") -> Fault:
+        site = self._operator or operator, str(self.where), current_line()
+        return Fault(*site, str(reason), isinstance(reason, AcrossTimeError))
+
+    def escape(self, operator: str, reason: str = _READS_A_VALUE) -> None:
+        """Note that a value has left torch. Nothing shows which outputs it affects."""
+        self.escapes.append(self.fault(reason, operator))
+
+    def check(self, roots: Iterable[Node]) -> None:
+        """Refuse the pass if one of these nodes depends on an operator that has no rule."""
+        faults = [node.arg for node in in_order(list(roots)) if node.op == "refused" and node.arg]
+        if faults or self.escapes:
+            raise RefusedError([*faults, *self.escapes])
+
+    def takes_whole(self, name: str, args: Any) -> bool:
+        """Whether a torch function is recorded as one operator, and not as those that it runs."""
+        return name in CELLS and args[0].ndim == 3 and args[0].shape[int(args[-1] is True)] > 1
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = func.overloadpacket.__name__
-        if name in _SHAPE_ONLY or not any(map(self.follows, tree_leaves((args, kwargs)))):
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if self.paused:
             return func(*args, **kwargs)
+        if name in _SHAPE_ONLY or not any(map(self.follows, tree_leaves((args, kwargs)))):
+            return self._compute(name, func, args, kwargs)
+        return self.record(name, func, args, kwargs)
+
+    def record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run `func`, and bind its results by the rule for `name`."""
+        outer, self._operator = self._operator, self._operator or name
         try:
             with origin(self.where.layer):
-                return self._record(func, name.removesuffix("_"), args, kwargs)
-        except UnsupportedError as reason:
-            if self._decomposing:
-                raise
-            raise self.refusal(name, reason) from None
+                return self._record(name.removesuffix("_"), func, args, kwargs)
+        finally:
+            self._operator = outer
 
-    def _record(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _compute(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if "empty" in name and name != "empty_strided":  # so that a graph never holds stale memory
+            result.zero_()
+        if name.startswith(("rand", "normal", "uniform", "bernoulli")):
+            self.bind(result, refused(self.fault(_IS_RANDOM, name), [], result.shape))
+        return result
+
+    def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
-            raise UnsupportedError(_READS_A_VALUE)
+            self.escape(name)
+            return func(*args, **kwargs)
         if name in _ON_BOOLEANS and all(getattr(x, "dtype", type(x)) in _BOOLEAN for x in args):
             name = _ON_BOOLEANS[name]
-        if name == "as_strided":
-            return self._restride(func, args, kwargs)
-        if name not in RULES:
-            return self._decompose(func, args, kwargs)
-        nodes = self._apply_rule(name, args, {k: v for k, v in kwargs.items() if k != "out"})
-        result = func(*args, **kwargs)
-        if not isinstance(nodes, Node):
-            for tensor, node in zip(result, nodes, strict=True):
-                self.bind(tensor, node)
-            return result
-        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags and result.numel():
-            write = aliasing.Write(result, aliasing.places(result), nodes)
-            self._writes.setdefault(result.untyped_storage().data_ptr(), []).append(write)
-        return self.bind(result, nodes)
+        if name not in RULES and (definition := _definition(name, func)):
+            return self._decompose(definition, args, kwargs)
+        with self.pausing():
+            given = args, {key: x for key, x in kwargs.items() if key != "out"}
+            operands = tree_map_only(Tensor, self.operand, given)
+            self._before(func, args)
+            result = func(*args, **kwargs)
+            tensors = list(filter(torch.is_tensor, tree_leaves(result)))
+            try:
+                values = self._apply(name, func, args, operands, tensors)
+            except UnsupportedError as reason:
+                values = self._refuse(reason, tree_leaves(operands, _is_operand), tensors)
+            for tensor, value in zip(tensors, values, strict=True):
+                if _writes_in_place(func) and tensor.numel():
+                    write = Write(tensor, places(tensor), self._fitted(value, tensor))
+                    self._writes.setdefault(tensor.untyped_storage().data_ptr(), []).append(write)
+                self.bind(tensor, value)
+        return result
 
-    def _apply_rule(self, name: str, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(
-            Tensor, lambda x: Traced(self.node(x), tuple(x.shape), x.dtype), (args, kwargs)
-        )
-        try:
-            inspect.signature(RULES[name]).bind(*args, **kwargs)
-        except TypeError:
-            raise UnsupportedError("there is no rule for it with these options") from None
-        return RULES[name](*args, **kwargs)
+    def operand(self, tensor: Tensor) -> Any:
+        value = self.value(tensor)
+        return Traced(value, tuple(tensor.shape), tensor.dtype) if type(value) is Node else value
 
-    def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Fall back on torch's own definition of an operator in terms of simpler ones."""
-        pure = _out_of_place(func)
-        definition = decomposition_table.get(pure)
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            pure, definition = func, func.decompose
-        if definition is None:
-            raise UnsupportedError("there is no rule for it")
-        outer, self._decomposing = self._decomposing, True
-        try:
-            with self:
-                result = definition(*args, **kwargs)
-                return result if pure is func else args[0].copy_(result)
-        finally:
-            self._decomposing = outer
+    def _before(self, func: Any, args: Any) -> None:
+        """Called when the operands are known, before the operator runs."""
 
-    def _restride(self, func: Any, args: Any, kwargs: Any) -> Tensor:
-        """`as_strided` names places in memory, which only the recorder knows."""
-        source = aliasing.Write(args[0], aliasing.places(args[0]), self.node(args[0]))
-        result = func(*args, **kwargs)
-        view = aliasing.places(result)
-        if not np.isin(view, source.places).all():
-            raise UnsupportedError("it reaches outside its input")
-        return self.bind(result, aliasing.after(source, view, const(np.zeros(result.shape))))
+    def _apply(self, name: str, func: Any, args: Any, operands: Any, results: list[Tensor]) -> Any:
+        if name == "as_strided":  # it names places in memory, which only the recorder knows
+            return [_restrided(operands[0][0].node, places(args[0]), results[0])]
+        nodes = apply_rule(name, *operands[0], **operands[1])
+        return [nodes] if isinstance(nodes, Node) else nodes
+
+    def _refuse(self, reason: UnsupportedError, operands: list[Any], results: list[Tensor]) -> Any:
+        inputs = [x.node for x in operands if _is_operand(x)]
+        return [refused(self.fault(reason), inputs, x.shape, x.dtype) for x in results]
+
+    def _fitted(self, value: Any, tensor: Tensor) -> Any:
+        return reshape(as_float(value) if tensor.is_floating_point() else value, tensor.shape)
+
+    def _decompose(self, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self:
+            result = definition(*args, **kwargs)
+        if isinstance(result, tuple) and result[-1] is None:
+            absent = torch.zeros(result[0].shape, dtype=torch.long)
+            fault = self.fault("there is no rule for the positions that it gives")
+            return (*result[:-1], self.bind(absent, refused(fault, [], absent.shape)))
+        return result
 
 
-class Escapes(TorchFunctionMode):
-    """Watches the calls that reach a tensor's values without passing the recorder."""
+class _Functions(TorchFunctionMode):
+    """Watches the calls that the recorder would miss, or would see only in pieces."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("numpy", "tolist", "__array__", "__dlpack__") and self.recorder.follows(
-            args[0]
-        ):
-            raise self.recorder.refusal(name, _READS_A_VALUE)
-        return (self._one_hot if func is F.one_hot else func)(*args, **kwargs or {})
+        name, kwargs, recorder = getattr(func, "__name__", ""), kwargs or {}, self.recorder
+        if recorder.paused or not any(map(recorder.follows, tree_leaves(args[:2]))):
+            return func(*args, **kwargs)
+        if name in ("numpy", "tolist", "__array__", "__dlpack__"):
+            recorder.escape(name)
+        if recorder.takes_whole(name, args):
+            return recorder.record(name, func, args, kwargs)
+        return (self._one_hot if func is F.one_hot else func)(*args, **kwargs)
 
     def _one_hot(self, ids: Tensor, num_classes: int = -1) -> Tensor:
-        if not self.recorder.follows(ids):
-            return F.one_hot(ids, num_classes)
-        if num_classes < 0:
-            raise self.recorder.refusal("one_hot", "its size depends on the ids; pass num_classes")
-        return (ids[..., None] == torch.arange(num_classes)).long()
+        if num_classes >= 0:
+            return (ids[..., None] == torch.arange(num_classes)).long()
+        self.recorder.escape("one_hot", "its size depends on the ids; pass num_classes")
+        with self.recorder.pausing():
+            return F.one_hot(ids)
 
 
-_BOOLEAN = (torch.bool, bool)
+def apply_rule(name: str, *args: Any, **kwargs: Any) -> Any:
+    if name not in RULES:
+        raise UnsupportedError("there is no rule for it")
+    try:
+        inspect.signature(RULES[name]).bind(*args, **kwargs)
+    except TypeError:
+        raise UnsupportedError("there is no rule for it with these options") from None
+    return RULES[name](*args, **kwargs)
 
 
-def _out_of_place(func: Any) -> Any:
-    name = func.overloadpacket.__name__
-    if not name.endswith("_") or name.endswith("__"):
-        return func
-    return getattr(getattr(torch.ops.aten, name[:-1], None), func._overloadname, None)
+def refused(
+    fault: Fault | None, inputs: Iterable[Node], shape: Sequence[int], dtype: object = None
+) -> Node:
+    """Stands for a value that cannot be exported. With no `fault`, its inputs have the cause."""
+    whole = dtype in (torch.int32, torch.int64)
+    return Node("refused", tuple(inputs), trimmed(shape), "int32" if whole else "float32", fault)
 
 
-def _constant(tensor: Tensor) -> Node:
+def constant(tensor: Tensor) -> Node:
     if tensor.is_complex():
-        raise UnsupportedError("it is complex; write it with real pairs")
+        fault = Fault("complex", "the model", current_line(), "write it with real pairs")
+        return refused(fault, [], tensor.shape)
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        values = (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+    values = as_array(tensor)
     whole = values.dtype.kind in "iu" and abs(values).max(initial=0) <= EXACT_INTEGERS
     # The pass may yet overwrite any other tensor.
     return const(values if is_weight else values.copy(), "int32" if whole else "float32")
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+
+
+def places(tensor: Tensor) -> np.ndarray:
+    """Where each element lies in the tensor's storage, in row-major order."""
+    offsets = np.array(tensor.storage_offset())
+    for extent, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = offsets[..., None] + np.arange(extent) * stride
+    return offsets.ravel()
+
+
+def overwritten(old: Node, old_places: np.ndarray, new: Node, new_places: np.ndarray) -> Node:
+    """`old` after `new` is written over it. The places may be those of one row of each."""
+    if np.array_equal(old_places, new_places):
+        return reshape(new, old.shape)
+    hit, size = np.isin(old_places, new_places), len(old_places)
+    if not hit.any():
+        return old
+    order, sources = np.argsort(new_places), np.arange(size)
+    sources[hit] = size + order[np.searchsorted(new_places, old_places[hit], sorter=order)]
+    rows = old.size // size
+    both = concat([reshape(as_float(x), [rows, x.size // rows]) for x in (old, new)], -1)
+    runs = np.split(sources, np.flatnonzero(np.diff(sources) != 1) + 1)
+    parts = [take(both, -1, int(run[0]), int(run[-1]) + 1) for run in runs]
+    return reshape(concat(parts, -1), old.shape)
+
+
+def _restrided(source: Node, source_places: np.ndarray, view: Tensor) -> Node:
+    if not np.isin(places(view), source_places).all():
+        raise UnsupportedError("it reaches outside its input")
+    return overwritten(const(np.zeros(view.shape)), places(view), source, source_places)
+
+
+def _is_operand(value: object) -> bool:
+    return hasattr(value, "node")
+
+
+def _writes_in_place(func: Any) -> bool:
+    schema = getattr(func, "_schema", None)
+    return bool(schema and schema.is_mutable and torch.Tag.inplace_view not in func.tags)
+
+
+def _definition(name: str, func: Any) -> Callable[..., Any] | None:
+    """An operator in terms of simpler ones: by our definition, or else by torch's."""
+    if name in DEFINITIONS or name == "as_strided" or not hasattr(func, "overloadpacket"):
+        return DEFINITIONS.get(name)
+    if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return func.decompose
+    if func.overloadpacket.__name__ == name:
+        return decomposition_table.get(func)
+    pure = decomposition_table.get(
+        getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
+    )
+    return pure and (lambda x, *args, **kwargs: x.copy_(pure(x, *args, **kwargs)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from functools import reduce as fold
 from itertools import accumulate
 from typing import Any, Literal
@@ -10,7 +11,8 @@ import numpy as np
 
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node, apply, reshape
-from edgessm.tracing.operators import RULES, Traced, UnsupportedError, real, rule
+from edgessm.graph.products import MIN_MATRIX_WEIGHTS, batched_linear
+from edgessm.tracing.operators import RULES, Traced, UnsupportedError, permuted, real, rule
 
 
 def _axes(x: Traced, dim: int | Sequence[int] | None) -> list[int]:
@@ -23,7 +25,8 @@ def _reduced(op: Literal["sum", "amax"], x: Node, axes: Sequence[int]) -> Node:
 
 
 def _average(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
-    return _reduced("sum", x, axes) * (1 / (math.prod(map(x.extent, axes)) - correction))
+    count = math.prod(map(x.extent, axes)) - correction
+    return _reduced("sum", x, axes) * (1 / count if count else math.nan)
 
 
 RULES.update(
@@ -65,11 +68,25 @@ def _position(sign: int) -> Callable[..., Node]:
 RULES.update(max=_extreme(1), min=_extreme(-1), argmax=_position(1), argmin=_position(-1))
 
 
-@rule("cumsum")
-def cumulative_sum(x: Traced, dim: int, dtype: Any = None) -> Node:
+def _log_of_sum(a: Node, b: Node) -> Node:
+    return apply("max", a, b) + apply("log1p", apply("exp", -abs(a - b)))
+
+
+# How each cumulative operator joins its total and the next term.
+CUMULATIVE: dict[str, Callable[[Node, Node], Node]] = {
+    "cumsum": Node.__add__,
+    "cumprod": Node.__mul__,
+    "logcumsumexp": _log_of_sum,
+}
+
+
+def _cumulative(join: Callable[[Node, Node], Node], x: Traced, dim: int, dtype: Any = None) -> Node:
     axis = x.axis(dim)
     terms = [ops.take(real(x), axis, at, at + 1) for at in range(x.node.extent(axis))]
-    return ops.concat(list(accumulate(terms)), axis)
+    return ops.concat(list(accumulate(terms, join)), axis)
+
+
+RULES.update({name: partial(_cumulative, join) for name, join in CUMULATIVE.items()})
 
 
 @rule("var")
@@ -121,31 +138,35 @@ def product(a: Traced, b: Traced) -> Node:
         return ops.linear(real(a), real(b).arg.reshape(inner, columns).T)
     if math.prod(batch) == columns == 1 and a.node.op == "const":
         return ops.linear(reshape(real(b), [inner]), real(a).arg.reshape(-1, inner))
+    if _is_weight(b):
+        return _times_weights(a, b)
+    if _is_weight(a):
+        left, right = _transposed(b), _transposed(a)
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), columns, a.shape[-2])
+        return _transposed(Traced(reshape(_times_weights(left, right), shape), shape)).node
     if columns == 1:
         return ops.reduce("sum", real(a) * reshape(real(b), [*batch, 1, inner]), -1)
     left = reshape(real(a), [*a.shape, 1])
     return ops.reduce("sum", left * reshape(real(b), [*batch, 1, inner, columns]), -2)
 
 
-@rule("convolution")
-def convolution(x: Traced, weight: Traced, bias: Traced | None, *options: Any) -> Node:
-    stride, padding, dilation, transposed, _, groups = options
-    if transposed or len(x.shape) != 3:
-        raise UnsupportedError("only plain one-dimensional convolutions are supported")
-    kernel = weight.constant("kernel")
-    outputs, inputs, taps = kernel.shape
-    margin = ops.const(np.zeros((x.shape[0], padding[0], x.shape[1])))
-    padded = ops.concat([margin, ops.transpose(real(x), [-3, -1, -2]), margin], -2)
-    starts = padded.extent(-2) - dilation[0] * (taps - 1)
-    total = real(bias or 0)
-    for tap in range(taps):
-        rows = ops.take(padded, -2, tap * dilation[0], tap * dilation[0] + starts, stride[0])
-        if inputs == 1 and outputs == groups:
-            total += rows * kernel[:, 0, tap]
-            continue
-        parts = [
-            ops.linear(ops.take(rows, -1, group * inputs, (group + 1) * inputs), block)
-            for group, block in enumerate(np.split(kernel[:, :, tap], groups))
-        ]
-        total += ops.concat(parts, -1)
-    return ops.transpose(total, [-3, -1, -2])
+def _is_weight(x: Traced) -> bool:
+    """Whether `x` holds constant matrices, large enough for the quantizer and `linear`."""
+    return (
+        x.node.op == "const" and len(x.shape) > 1 and math.prod(x.shape[-2:]) >= MIN_MATRIX_WEIGHTS
+    )
+
+
+def _transposed(x: Traced) -> Traced:
+    order = [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2]
+    return Traced(permuted(real(x), x.shape, order), tuple(x.shape[axis] for axis in order))
+
+
+def _times_weights(x: Traced, weights: Traced) -> Node:
+    """[..., groups, rows, inputs] times constant [groups, inputs, outputs]."""
+    matrices = real(weights).arg.reshape(-1, *weights.shape[-2:]).transpose(0, 2, 1)
+    if len(matrices) == 1:
+        return ops.linear(real(x), matrices[0])
+    shape = (math.prod(x.shape[:-3]), *x.shape[-3:])
+    y = batched_linear(permuted(real(x), shape, (0, 2, 1, 3)), matrices)
+    return permuted(y, (shape[0], shape[2], *matrices.shape[:2]), (0, 2, 1, 3))

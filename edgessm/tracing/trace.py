@@ -1,7 +1,6 @@
-"""A model's step graph is its forward pass at batch 1 and length 1, with slots as state."""
+"""A stream model's step graph is its forward pass on one event, with slots as state."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,46 +8,37 @@ from torch import Tensor
 
 from edgessm import nn
 from edgessm.errors import ExportError
-from edgessm.graph import Entry, Graph, Node, Slot
-from edgessm.graph.node import as_float, const, expand, leaf, mark
+from edgessm.graph import Entry, Graph, Slot
+from edgessm.graph.node import as_float, leaf
 from edgessm.models.base import StreamModel
-from edgessm.nn.state import Mark
 from edgessm.signature import Signature
-from edgessm.tracing.integers import check_integers
-from edgessm.tracing.layers import Whereabouts
-from edgessm.tracing.recorder import Escapes, Recorder
+from edgessm.tracing.adapter import UserModel, without_idle_slots
+from edgessm.tracing.blocks import SlotState
+from edgessm.tracing.modules import ModuleStack
+from edgessm.tracing.operators import check_integers
+from edgessm.tracing.recorder import Recorder
 
 REMEDY = (
-    "An engine sees one event at a time: build whatever spans several from edgessm.nn blocks, "
-    "such as CausalConv1d, Delay, RunningSum or Slot."
+    "A StreamModel, like any module that owns a Slot, sees one event at a time. Within it, build "
+    "whatever spans several from edgessm.nn blocks, such as CausalConv1d, Delay or RunningSum."
 )
 
 
 def trace(model: StreamModel) -> Graph:
     """The graph of `forward` as the entry `step`, and of `peek` if the model has one."""
+    graph = model.graph if isinstance(model, UserModel) else _trace_entries(model)
+    if ids := model.signature.ids:
+        check_integers(graph.entries["step"], ids.count)
+    return replace(graph, meaning=model.meaning)
+
+
+def _trace_entries(model: StreamModel) -> Graph:
     slots: dict[str, Slot] = {}
     entries = {"step": _trace_entry(model, model, _example_event(model.signature), slots)}
     if peek := getattr(model, "peek", None):
         entry = _trace_entry(model, peek, {"gap": torch.ones(1, 1)}, slots)
         entries["peek"] = replace(entry, writes={})
-    if ids := model.signature.ids:
-        check_integers(entries["step"], ids.count)
-    graph = _without_idle_slots(Graph(model.signature, slots, entries))
-    return replace(graph, meaning=model.meaning)
-
-
-def _without_idle_slots(graph: Graph) -> Graph:
-    """A slot is state only if some entry reads it and `step` writes it."""
-    step = graph.entries["step"]
-    writes = {name: node for name, node in step.writes.items() if name in graph.slots}
-
-    def fixed(node: Node) -> Node:
-        idle = node.op == "slot" and node.arg not in writes
-        return const(graph.slots[node.arg].initial) if idle else node
-
-    entries = graph.entries | {"step": replace(step, writes=writes)}
-    slots = {name: slot for name, slot in graph.slots.items() if name in writes}
-    return Graph(graph.signature, slots, {name: e.rewrite(fixed) for name, e in entries.items()})
+    return without_idle_slots(Graph(model.signature, slots, entries))
 
 
 def _example_event(signature: Signature) -> dict[str, Tensor]:
@@ -64,63 +54,25 @@ def _example_event(signature: Signature) -> dict[str, Tensor]:
     return event
 
 
-class _TracedState(nn.State):
-    """Turns each slot that the model touches into a slot of the graph."""
-
-    def __init__(self, recorder: Recorder, slots: dict[str, Slot]) -> None:
-        super().__init__()
-        self.names = recorder.where.names
-        self.recorder = recorder
-        self.slots = slots
-        self.writes: dict[str, Node] = {}
-
-    def _name(self, slot: nn.Slot) -> str:
-        if slot not in self.names:
-            raise ExportError("A Slot is not an attribute of any module; create it in __init__.")
-        return self.names[slot] + (f".{self.uses[slot]}" if self.uses[slot] else "")
-
-    def read(self, slot: nn.Slot, initial: Tensor) -> Tensor:
-        name, start = self._name(slot), self.recorder.node(initial)
-        if start.op != "const":
-            raise ExportError(f"The initial value of {name} must not depend on the event.")
-        frame = self.names.get(slot.frame) if slot.frame else None
-        self.slots.setdefault(name, Slot(name, slot.role, start.arg.copy(), frame=frame))
-        return self.recorder.bind(initial.clone(), self.slots[name].read())
-
-    def mark(self, slot: nn.Slot, kind: Mark, value: Tensor, *facts: Tensor) -> Tensor:
-        nodes = map(self.recorder.node, (value, *facts))
-        return self.recorder.bind(value.clone(), mark(kind, self._name(slot), *nodes))
-
-    def write(self, slot: nn.Slot, value: Tensor) -> None:
-        name = self._name(slot)
-        self.writes[name] = expand(as_float(self.recorder.node(value)), value.shape)
-        self.uses[slot] += 1
-
-
 def _trace_entry(
     model: StreamModel,
     function: Callable[..., dict[str, Tensor]],
     event: dict[str, Tensor],
     slots: dict[str, Slot],
 ) -> Entry:
-    where = Whereabouts(model)
+    where = ModuleStack(model)
     recorder = Recorder(where)
-    state = _TracedState(recorder, slots)
+    state = SlotState(recorder, slots)
     inputs = {}
     for name, tensor in event.items():
         floating = tensor.is_floating_point()
         inputs[name] = leaf("input", name, tensor.shape, "float32" if floating else "int32")
         recorder.bind(tensor, inputs[name])
-    with (
-        where.explaining("On a single event", REMEDY),
-        torch.no_grad(),
-        _without_fused_kernels(),
-        nn.carry(state),
-    ):
-        with Escapes(recorder), recorder:
-            results = function(**event)
-        _check_outputs(results)
-        outputs = {name: as_float(recorder.node(tensor)) for name, tensor in results.items()}
+    with where.explaining("On a single event", REMEDY), nn.carry(state), recorder.recording():
+        results = function(**event)
+    _check_outputs(results)
+    outputs = {name: as_float(recorder.value(tensor)) for name, tensor in results.items()}
+    recorder.check([*state.writes.values(), *outputs.values()])
     shapes = {name: tuple(tensor.shape[2:]) for name, tensor in results.items()}
     return Entry(inputs, outputs, shapes, state.writes).rewrite()
 
@@ -133,14 +85,3 @@ def _check_outputs(results: object) -> None:
             raise ExportError(
                 f"One event gives {name} the shape {list(tensor.shape)}, not [1, 1, ...]. {REMEDY}"
             )
-
-
-@contextmanager
-def _without_fused_kernels() -> Iterator[None]:
-    """oneDNN would run a whole LSTM as one operator."""
-    enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(enabled)

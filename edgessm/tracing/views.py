@@ -9,7 +9,7 @@ import torch
 
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node
-from edgessm.tracing.operators import Traced, UnsupportedError, real, rule, truth
+from edgessm.tracing.operators import Traced, UnsupportedError, permuted, real, rule, truth
 
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 
@@ -123,6 +123,14 @@ def pad(x: Traced, widths: Sequence[int], value: float = 0) -> Node:
         padded = ops.concat([margins[0], kept, margins[1]], axis)
         shape[axis] = padded.extent(axis)
     return padded
+
+
+@rule("unfold")
+def unfold(x: Traced, dim: int, size: int, step: int) -> Node:
+    axis = dim % len(x.shape)
+    windows = ops.unfold(x.node, x.axis(dim), size, step)
+    shape = (*x.shape[:axis], (x.shape[axis] - size) // step + 1, size, *x.shape[axis + 1 :])
+    return permuted(windows, shape, [*range(axis + 1), *range(axis + 2, len(shape)), axis + 1])
 
 
 @rule("embedding")

@@ -20,15 +20,15 @@ from edgessm.models.base import StreamModel
 from edgessm.runtime import Engine, start_all
 from edgessm.targets.host import processor_name
 from edgessm.tracing.adapter import UserModel
-from edgessm.tracing.layers import copy_module
-from edgessm.tracing.reference import WholeSequenceSession, reference_session
+from edgessm.tracing.fidelity import WholeSequenceSession, reference_session
+from edgessm.tracing.modules import copy_module
 from edgessm.workflows.replay import simulate_for
 from edgessm.workflows.windowing import WindowSession
 
 FULL_CHECK_EVENTS = 100_000
 FEWEST_CHECK_EVENTS = 256
 MOST_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
-POOLED_CHECK_EVENTS = 10_000  # a user's module that pools runs one event at a time, in torch too
+POOLED_CHECK_EVENTS = 10_000  # a user's module that pools is compared one event at a time
 FEWEST_WINDOWS, MOST_WINDOWS = 50, 2_000
 
 
@@ -51,7 +51,8 @@ def plan_check(
 
 def pools(model: StreamModel, windows: Windows | None) -> bool:
     """Whether the outputs are means over all events so far, which no long stream can test."""
-    return not windows and any(isinstance(layer, nn.RunningMean) for layer in model.modules())
+    means = any(isinstance(layer, nn.RunningMean) for layer in model.modules())
+    return not windows and (means or (isinstance(model, UserModel) and model.accumulates))
 
 
 def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -> int:
@@ -61,7 +62,9 @@ def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -
         return windows.length + (count - 1) * windows.hop
     if not isinstance(model, UserModel):
         return length
-    return min(length, POOLED_CHECK_EVENTS if model.pools else model.max_pass_events)
+    return min(
+        length, POOLED_CHECK_EVENTS if model.pools else length, model.recording.max_pass_events
+    )
 
 
 def check_length(graph: Graph) -> int:

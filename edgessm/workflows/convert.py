@@ -1,7 +1,7 @@
 """`edgessm export`: from a model to a checked bundle."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -64,6 +64,10 @@ def convert(
     prefix: str | None = None,
     weights: str | PathLike[str] | None = None,
     example: Example | None = None,
+    time_axis: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, object] | None = None,
+    carry: Mapping[str, str] | Literal["none"] | None = None,
     window: int | None = None,
     hop: int | None = None,
     reset: str = "never",
@@ -77,7 +81,8 @@ def convert(
     `horizon` events.
 
     A module, or `my_file.py:build`, takes its `weights` from a file if one is named; `example`
-    inputs settle what its code leaves open. With `window`, the engine runs the model afresh on
+    inputs settle what its code leaves open, as do its `time_axis`, the `shapes` of its arguments
+    and `constants` for them. `carry` names the output that each argument is fed. With `window`, the engine runs the model afresh on
     that many events, every `hop` events. `reset` names the policy to run inside the engine.
     """
     state_bits, angle_bits, weight_bits, round_every, budget = map(
@@ -91,6 +96,9 @@ def convert(
     _check_numbers(limit, check_events, horizon)
     device, windows = find_target(target), Windows.from_options(window, hop)
     policy = parse_policy(reset)
+    layout = {"time_axis": time_axis, "shapes": shapes, "constants": constants}
+    layout["carry"] = {} if carry == "none" else carry
+    settings = {**(settings or {}), **{key: x for key, x in layout.items() if x is not None}}
     on_progress("reading the model")
     loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
     pools = checking.pools(loaded.model, windows)

@@ -65,11 +65,11 @@ def evaluate(
 
 
 def _load_model(source: "Model", **options: Any) -> _Subject:
-    from edgessm.models.streaming import ModelSession  # torch, which a bundle does not need
+    from edgessm.tracing.fidelity import reference_session  # torch, which a bundle does not need
     from edgessm.workflows.sources import load_source
 
     model = load_source(source, data=None, columns=None, **options)[0].model
-    return _Subject(lambda: ModelSession(model), model.signature, model.meaning)
+    return _Subject(lambda: reference_session(model), model.signature, model.meaning)
 
 
 def _read(path: str | PathLike[str], columns: Columns, split: str | None) -> Events:

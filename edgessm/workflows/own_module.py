@@ -14,7 +14,7 @@ from edgessm.importers.user_file import load_weights
 from edgessm.models.base import StreamModel
 from edgessm.tracing.adapter import UserModel, adapt
 from edgessm.tracing.arguments import LATEST_TIME, Example, Options
-from edgessm.tracing.layers import copy_module
+from edgessm.tracing.modules import copy_module
 
 LAYOUT = "module"
 
@@ -79,10 +79,10 @@ def _options(settings: Mapping[str, object]) -> Options:
 
 
 def _in_effect(model: UserModel) -> dict[str, object]:
-    roles, outputs = model.original.arguments.roles, model.original.outputs
+    roles, outputs = model.recording.arguments.roles, model.outputs
     return {
         "inputs": ",".join(f"{name}:{role}" for name, role in roles.items()),
-        "outputs": ",".join(output.name for output in outputs),
+        "outputs": ",".join(outputs),
     }
 
 

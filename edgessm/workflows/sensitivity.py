@@ -18,6 +18,7 @@ from edgessm.meaning import Meaning
 from edgessm.models.base import StreamModel
 from edgessm.quant.state import scale_axis
 from edgessm.quant.statistics import EFFECT_EVENTS
+from edgessm.tracing.adapter import UserModel
 
 MOST_STRETCHES = 32  # of the stream, side by side in a batch
 WINDOWS = 8  # in each stretch; the first only warms the state up
@@ -28,6 +29,8 @@ def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
     """For each value of each recurrent slot: the squared error of the outputs, summed over the
     next `EFFECT_EVENTS` events, from an error as large as the peak of the value's channel.
     """
+    if isinstance(model, UserModel):  # it carries no state from one call to the next
+        return {}
     names = {module: name for name, module in model.named_modules()}
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(()))
     state, random = nn.State(), torch.Generator().manual_seed(0)

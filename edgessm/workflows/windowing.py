@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.graph.windows import READY, Windows, has_fixed_origin
 from edgessm.harness.tracking import Runner
@@ -21,6 +22,11 @@ class WindowSession:
 
     def __init__(self, model: StreamModel, graph: Graph, windows: Windows) -> None:
         self.model, self.timing, self.windows = as_written(model), model.signature.timing, windows
+        if (cadence := model.signature.cadence) and (cadence.delay or cadence.flush_events):
+            raise ExportError(
+                "This model looks ahead, so a window's answer is not ready when the window ends. "
+                "Export it without --window, and call session.flush() at the end of each."
+            )
         self.shapes = graph.entries["step"].output_shapes
         self.reset()
 
@@ -54,7 +60,8 @@ def clip_length(loaded: LoadedModel, graph: Graph) -> int | None:
     """For a model that pools: how often it may start afresh, if it answers for whole sequences."""
     model, summary = loaded.model, graph.signature.summary
     if isinstance(model, UserModel):
-        answers_for_clips = all(output.time_axis is None for output in model.original.outputs)
+        answers_for_clips = all(x.pooled for x in model.outputs.values())
+        answers_for_clips &= not model.recording.cadence.delay
     else:  # a user's StreamModel does not say what its means are for
         answers_for_clips = isinstance(model, TaskModel) or loaded.layout != LAYOUT
     if summary and answers_for_clips and not has_fixed_origin(graph):

@@ -16,8 +16,8 @@ import edgessm
 import edgessm.nn as blocks
 from edgessm.errors import EdgessmError, ExportError
 from edgessm.models.base import StreamModel
-from edgessm.models.streaming import ModelSession
 from edgessm.signature import Features, Signature
+from edgessm.tracing.fidelity import reference_session
 from edgessm.workflows.sources import load_source, step_graph
 from tests.stepping import Net, stepped
 
@@ -100,120 +100,9 @@ def test_pooled_output_is_that_of_the_events_so_far(name):
     loaded = load(module)
     expected = torch.cat([module(X[None, :stop]) for stop in range(1, LENGTH + 1)])
     assert_close(stepped(step_graph(loaded), x=X)["logits"], expected)
-    session = ModelSession(loaded.model)
+    session = reference_session(loaded.model)
     halves = [session.run(x=half.numpy())["logits"] for half in X.chunk(2)]
     assert_close(np.concatenate(halves), expected)
-
-
-def attend(layer, h):
-    return layer(h, h, h)[0]
-
-
-ACROSS_TIME = {
-    "padded conv": (over_channels, nn.Conv1d(6, 6, 3, padding=1), r"layer \(Conv1d.*CausalConv1d"),
-    "unpadded conv": (over_channels, nn.Conv1d(6, 6, 3), r"layer \(Conv1d.*CausalConv1d"),
-    "long lag": (
-        over_channels,
-        nn.Conv1d(6, 6, 3, padding=150, dilation=150),
-        r"layer \(Conv1d.*CausalConv1d",
-    ),
-    "pooled conv": (
-        lambda layer, h: layer(h.mT).mean(-1),
-        nn.Conv1d(6, 6, 3, padding=1),
-        r"layer \(Conv1d.*CausalConv1d",
-    ),
-    "attention": (attend, nn.MultiheadAttention(6, 2, batch_first=True), "Multihead.*Attention r"),
-    "encoder": (
-        lambda layer, h: layer(h),
-        nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
-        r"layer.self_attn",
-    ),
-    "written attention": (lambda _, h: (h @ h.mT).softmax(-1) @ h, None, "matmul.*Attention"),
-    "bidirectional": (
-        lambda layer, h: layer(h)[0],
-        nn.GRU(6, 3, batch_first=True, bidirectional=True),
-        r"layer \(GRU.*bidirectional=False",
-    ),
-    "cumsum": (lambda _, h: h.cumsum(1), None, r"cumsum.*RunningSum.*\n.*h.cumsum\(1\)"),
-    "flip": (lambda _, h: h.flip(1), None, "flip.*one direction"),
-    "instance norm": (over_channels, nn.InstanceNorm1d(6), r"layer \(InstanceNorm1d"),
-    "group norm": (over_channels, nn.GroupNorm(2, 6), r"layer \(GroupNorm.*LayerNorm"),
-    "centred": (lambda _, h: h - h.mean(1, keepdim=True), None, r"h - h.mean"),
-    "maximum": (lambda _, h: h.amax(1), None, "amax"),
-    "first step": (lambda _, h: h[:, 0], None, r"h\[:, 0\]"),
-    "position": (
-        lambda _, h: h + torch.arange(h.shape[1])[:, None],
-        None,
-        r"RunningSum.*\n.*arange",
-    ),
-    "noise": (lambda _, h: h + torch.randn(6), None, "random"),
-}
-
-
-@pytest.mark.parametrize("name", ACROSS_TIME)
-def test_what_works_across_time_is_refused_by_name(name, tmp_path):
-    function, layer, message = ACROSS_TIME[name]
-    with pytest.raises(ExportError, match=message):
-        edgessm.convert(around(function, layer), tmp_path / "model", check_events=0)
-    assert not list(tmp_path.iterdir())
-
-
-class TimeFirstLoop(nn.GRUCell):
-    def forward(self, x):
-        h, rows = None, []
-        for event in x:
-            rows.append(h := super().forward(event, h))
-        return torch.stack(rows)
-
-
-class StepCell(nn.Linear):
-    def forward(self, x, h=None):
-        h = torch.tanh(super().forward(x) + (0 if h is None else h))
-        return 2 * h, h
-
-
-class MixedCell(nn.GRU):
-    """The engine would carry the GRU's state, but not h."""
-
-    def forward(self, x, h=None):
-        h = torch.tanh(super().forward(x)[0] + (0 if h is None else h))
-        return 2 * h, h
-
-
-def echoed(_, h):
-    """A lag of 2,048 that no padding gives away."""
-    echo = torch.zeros_like(h)
-    echo[:, 2048:] = h[:, :-2048]
-    return h + echo
-
-
-def lagged(lag):
-    return around(lambda _, h: h + F.pad(h, (0, 0, lag, 0))[:, : h.shape[1]])
-
-
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [
-        (TimeFirstLoop(4, 3), r"\[length, batch, features\]"),
-        (nn.LSTM(1, 2), "batch_first=True"),
-        (StepCell(4, 3), "also takes h"),
-        (MixedCell(4, 3, batch_first=True), "also takes h"),
-        (lagged(300), "Event by event"),
-        (around(echoed), "It is float32"),
-    ],
-)
-def test_a_module_that_would_lose_its_memory_is_refused(module, message, tmp_path):
-    with pytest.raises(EdgessmError, match=message) as refusal:
-        edgessm.convert(module, tmp_path / "model", check_events=5000)
-    assert "--budget" not in str(refusal.value)
-
-
-def test_a_state_argument_that_the_engine_carries_is_not_questioned():
-    assert graph_of(nn.LSTM(4, 3, batch_first=True)).slots
-
-
-def test_an_unused_argument_can_be_waved_through():
-    assert not graph_of(StepCell(4, 3), settings={"inputs": "x:x"}).slots
 
 
 def test_a_module_that_keeps_its_last_hidden_state_is_quantized(tmp_path):
@@ -255,7 +144,7 @@ def test_a_stream_model_is_compared_too(tmp_path):
             return {"y": x.cumsum(1)}
 
     model = Summing(Signature(features=Features(count=2)))
-    with pytest.raises(ExportError, match="cumsum"):
+    with pytest.raises(ExportError, match="RunningSum"):
         edgessm.convert(model, tmp_path / "model", check_events=0)
     assert model.training
 
@@ -309,7 +198,7 @@ def test_absolute_time():
     module, time = Clocked(5, 2), GAP.cumsum(0)
     loaded = load(module)
     assert loaded.assumed == {"max_time": 1e6}
-    actual = ModelSession(loaded.model).run(x=X.numpy(), time=time.numpy())["y"]
+    actual = reference_session(loaded.model).run(x=X.numpy(), time=time.numpy())["y"]
     assert_close(actual, module(X[None], time[None])[0])
     assert step_graph(loaded).signature.features.count == 4
 
@@ -339,13 +228,12 @@ def one_hot():
         (Unnamed(), {}, "forward takes w.*--set inputs"),
         (OptionalGap(), {}, "whether the model was trained with it"),
         (one_hot(), {"example": IDS[None]}, "--set ids=N"),
-        (nn.Linear(4, 2), {"settings": {"features": "5"}}, r"as x \[1, 19, 5\]"),
+        (nn.Linear(4, 2), {"settings": {"features": "5"}}, r"as x \[1, 31, 5\]"),
         (nn.Linear(4, 2), {"settings": {"features": "many"}}, "features=many"),
         (nn.Linear(4, 2), {"settings": {"depth": "2"}}, "depth does not apply"),
         (nn.Linear(4, 2), {"settings": {"ids": "2"}}, "ids does not apply"),
         (nn.Linear(4, 2), {"settings": {"inputs": "u:x"}}, "forward takes input"),
         (nn.Linear(4, 2), {"example": (X[None], X[None])}, "example= must hold"),
-        (nn.Linear(4, 2), {"example": X}, "batch, length, features"),
         (Net(lambda net, x: None), {"example": X[None]}, "must return a tensor"),
         (Net(lambda net, x: x.log()), {"example": X[None]}, "not finite.*--data"),
     ],

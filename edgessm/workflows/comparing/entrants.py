@@ -103,7 +103,7 @@ def _bundle(path: str) -> tuple[Source, Session]:
 
 def _model(path: str) -> tuple[Source, Session]:
     from edgessm.models.saved import origin_of  # these load torch, which a bundle does not need
-    from edgessm.models.streaming import ModelSession
+    from edgessm.tracing.fidelity import reference_session
     from edgessm.workflows.sources import load_source
     from edgessm.workflows.tuning.variants import model_digest, model_files
 
@@ -111,7 +111,7 @@ def _model(path: str) -> tuple[Source, Session]:
     model, files = loaded.model, model_files(path, {"settings": None, "weights": None})
     digest = f"{loaded.family} {loaded.settings} {model_digest(model, files['model'])}"
     facts = loaded.family, model.signature, model.meaning, origin_of(model), digest
-    return Source(path, *facts, None, files), ModelSession(model)
+    return Source(path, *facts, None, files), reference_session(model)
 
 
 def _task(outputs: Rows, scoring: Scoring, events: Events) -> str:

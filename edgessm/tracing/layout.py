@@ -1,0 +1,254 @@
+"""Traces a module along one of its axes, and finds the axis that is time."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from edgessm.errors import ExportError
+from edgessm.graph import Entry, Node, Slot
+from edgessm.graph import node as ops
+from edgessm.graph.graph import in_order
+from edgessm.graph.semantics import Shape
+from edgessm.signature import FLUSHED, Cadence
+from edgessm.tracing.arguments import Arguments, event_shape
+from edgessm.tracing.blocks import find_blocks
+from edgessm.tracing.modules import ModuleStack, unchanged
+from edgessm.tracing.recorder import RefusedError
+from edgessm.tracing.sequence import SequenceRecorder, Slice
+from edgessm.tracing.timeline import TRACE_EVENTS, RetraceError, Timed, Timeline
+
+MAX_TRACE_STEPS = 1 << 21
+MAX_ATTEMPTS = 40
+MIN_POSITIONS = 8  # of any tensor; with fewer, a sequence could be taken for a few single steps
+MAX_PASS_VALUES = 1 << 25  # in one tensor of a pass over a long sequence
+MAX_PASS_OPERATORS = 2_000_000  # which a Python loop over time adds at every step
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the tensors that a module returns."""
+
+    key: str  # among `tensors_of` its result
+    shape: Shape  # for one event
+    pooled: bool  # over time, so that a sequence gives one row
+    outer: int  # its values lie as [outer, positions, stride]
+    stride: int
+
+    def rows(self, value: Tensor) -> Tensor:
+        """As [1, events, ...]. Zeros fill up the last event."""
+        if not self.pooled:
+            value = value.reshape(self.outer, -1, self.stride).transpose(0, 1)
+        spare = -value.numel() % math.prod(self.shape)
+        return nn.functional.pad(value.flatten().float(), (0, spare)).reshape(1, -1, *self.shape)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A module's step, with its outputs under their keys."""
+
+    arguments: Arguments
+    entry: Entry
+    slots: dict[str, Slot]
+    outputs: list[Output]
+    cadence: Cadence
+    events: int  # in the sequence that it was traced on
+    max_pass_events: int  # the longest sequence that one pass of the module can afford
+    accumulates: bool  # whether it keeps a mean, a sum or an extreme of all the events so far
+
+    @property
+    def spans_time(self) -> bool:
+        return bool(
+            self.slots
+            or self.cadence != Cadence()
+            or any(x.pooled and self.entry.outputs[x.key].op != "const" for x in self.outputs)
+        )
+
+    def __deepcopy__(self, memo: object) -> "Recording":
+        return self
+
+
+def tensors_of(result: Any) -> dict[str, Tensor]:
+    """The tensors in a result: by their keys or, if they have none, as y0, y1 and so on."""
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Mapping):
+        return {str(name): x for name, x in result.items() if torch.is_tensor(x)}
+    return {f"y{at}": x for at, x in enumerate(filter(torch.is_tensor, tree_leaves(result)))}
+
+
+def find_time_axis(
+    module: nn.Module, layouts: Sequence[Arguments], hidden: Collection[str] = ()
+) -> Recording:
+    """Trace along each axis that takes any length. Along the batch, a module keeps no state."""
+    traces: dict[int, Recording | RefusedError] = {}
+    for layout in layouts:
+        try:
+            traces[layout.time_axis] = trace_along(module, layout, hidden)
+        except RefusedError as refusal:
+            traces[layout.time_axis] = refusal
+    others = sorted(axis for axis in traces if axis)
+    if 0 in traces and _spans_time(traces[0]):
+        if spanned := [axis for axis in others if _spans_time(traces[axis])]:
+            raise _across_the_batch(traces[0], traces[spanned[0]], spanned[0])
+        others = [0]
+    axis, *later = others or [0]
+    streams = [x for x in later if isinstance(traces[x], Recording) and _spans_time(traces[x])]
+    if streams:
+        raise ExportError(
+            f"Time could be axis {axis} or axis {streams[0]} of the input, and the engines would "
+            "differ. Say which with --time-axis."
+        )
+    if isinstance(found := traces[axis], RefusedError):
+        raise found
+    return found
+
+
+def _spans_time(trace: Recording | RefusedError) -> bool:
+    if isinstance(trace, Recording):
+        return trace.spans_time
+    return any(fault.across_time for fault in trace.faults)
+
+
+def _across_the_batch(
+    first: Recording | RefusedError, other: Recording | RefusedError, axis: int
+) -> ExportError:
+    faults = [f for x in (first, other) if isinstance(x, RefusedError) for f in x.faults]
+    return ExportError(
+        f"The module works across both axis 0 and axis {axis} of its input, so it mixes the rows "
+        "of a batch. If it is meant for one sequence at a time, say which axis is time with "
+        f"--time-axis.\n{RefusedError(faults)}".strip()
+    )
+
+
+def trace_along(module: nn.Module, arguments: Arguments, hidden: Collection[str] = ()) -> Recording:
+    """Record passes until the frame holds every layer's steps and the sequence is long enough."""
+    length, blocks = TRACE_EVENTS * arguments.quantum, find_blocks(module)
+    slices: dict[int, set[Slice]] = {}  # by the length of the pass
+    for _ in range(MAX_ATTEMPTS):
+        where = ModuleStack(module)
+        elsewhere = {x for other, found in slices.items() if other != length for x in found}
+        recorder = SequenceRecorder(
+            where, Timeline(where, arguments.frame, length), blocks, elsewhere
+        )
+        slices[length] = recorder.slices
+        try:
+            return _record(module, arguments, recorder, hidden)
+        except RetraceError as needs:
+            arguments = replace(arguments, frame=max(arguments.frame, needs.frame))
+            length = math.lcm(length * needs.growth, TRACE_EVENTS * arguments.frame)
+        if length > MAX_TRACE_STEPS:
+            break
+    fault = recorder.fault(f"it reaches back more than {MAX_TRACE_STEPS:,} steps", "slice")
+    raise RefusedError([fault._replace(across_time=True)])
+
+
+def _record(
+    module: nn.Module, arguments: Arguments, recorder: SequenceRecorder, hidden: Collection[str]
+) -> Recording:
+    line = recorder.line
+    given = arguments.trial(line.events * line.frame)
+    inputs = _bind(recorder, arguments, given)
+    remedy = "It must take sequences of any length."
+    with unchanged(module), recorder.where.explaining(f"On {line.events} events", remedy):
+        with recorder.recording():
+            result = arguments.call(module, given)
+        tensors = {key: x for key, x in tensors_of(result).items() if key not in hidden}
+        if not tensors:
+            raise ExportError("forward must return a tensor, or a fixed tuple or dict of tensors.")
+        if recorder.is_in_doubt(MIN_POSITIONS):
+            raise RetraceError(growth=2)
+        results = {key: recorder.output(x) for key, x in tensors.items()}
+    cadence, nodes = _in_step(line, {key: x for key, (x, _) in results.items()})
+    outputs = [_describe(key, tensors[key].shape, *results[key]) for key in tensors]
+    entry, slots = _live(
+        line, Entry(inputs, nodes, {x.key: x.shape for x in outputs}, {}), cadence, recorder
+    )
+    accumulates = not line.pools.isdisjoint(slots)
+    largest, count = recorder.extent()
+    affordable = min(MAX_PASS_VALUES // largest, MAX_PASS_OPERATORS // count) * line.events
+    arguments = replace(arguments, quantum=line.events * line.frame // TRACE_EVENTS)
+    return Recording(
+        arguments,
+        entry,
+        slots,
+        outputs,
+        cadence,
+        line.events,
+        max(affordable, 2 * line.events),
+        accumulates,
+    )
+
+
+def _bind(
+    recorder: SequenceRecorder, arguments: Arguments, given: dict[str, Tensor]
+) -> dict[str, Node]:
+    """The graph's inputs, in the order of a signature. All float inputs are parts of `x`."""
+    sizes = {name: arguments.frame * size for name, size in arguments.features.items()}
+    stops = dict(zip(sizes, accumulate(sizes.values()), strict=True))
+    roles, inputs = set(arguments.roles.values()), {}
+    for role in ("type", "token"):
+        inputs |= {role: ops.leaf("input", role, (), "int32")} if role in roles else {}
+    inputs |= {"x": ops.leaf("input", "x", [sum(sizes.values())], "float32")} if sizes else {}
+    for name in ["gap"] * bool(roles & {"gap", "time"}) + ["elapsed"] * ("time" in roles):
+        inputs[name] = ops.leaf("input", name, (), "float32")
+    if arguments.frame > 1 and roles != {"x"}:
+        reason = "a model that takes ids or times must run all its layers at the rate of its events"
+        raise RefusedError([recorder.fault(reason, "stride")._replace(across_time=True)])
+    for name, role in arguments.roles.items():
+        node = inputs["elapsed" if role == "time" else role]
+        node = ops.take(node, -1, stops[name] - sizes[name], stops[name]) if role == "x" else node
+        recorder.bind_input(node, given[name], arguments.time_axes[name])
+    return inputs
+
+
+def _in_step(line: Timeline, results: dict[str, Timed]) -> tuple[Cadence, dict[str, Node]]:
+    """Delay all outputs by the same whole number of events. Outside the sequence they are zero."""
+    delay = max(0, *(-(-x.lag // x.steps) for x in results.values()))
+    late = {key: line.delayed(x, delay * x.steps) for key, x in results.items()}
+    flush_events = max(0, *(-(-line.overhang(x) // x.steps) for x in late.values()))
+    nodes = {}
+    for key, x in late.items():
+        nodes[key] = ops.as_float(line.before(x, 0, 0, x.node))
+        if 0 <= line.overhang(x) < flush_events * x.steps:
+            nodes[key] = line.after_end(x, 0, nodes[key])
+    return Cadence(frame=line.frame, delay=delay, flush_events=flush_events), nodes
+
+
+def _describe(key: str, shape: Sequence[int], x: Timed, pooled: bool) -> Output:
+    if pooled:
+        return Output(key, event_shape(shape, None), True, 1, 1)
+    own = x.dim if x.step_shape[x.dim] == 1 else None
+    outer = math.prod(x.step_shape) // x.stride
+    return Output(key, event_shape(x.step_shape, own, x.steps), False, outer, x.stride)
+
+
+def _live(
+    line: Timeline, entry: Entry, cadence: Cadence, recorder: SequenceRecorder
+) -> tuple[Entry, dict[str, Slot]]:
+    """With the state that the outputs depend on, and no other."""
+    roots, seen = list(entry.outputs.values()), set[Node]()
+    pending, names = roots, set[str]()
+    while pending:
+        found = in_order(pending, lambda node: node not in seen)
+        seen.update(found)
+        read = {node.arg for node in found if node.op == "slot"} - names
+        names |= read
+        pending = [line.writes[name] for name in read if name in line.writes]
+    writes = {name: node for name, node in line.writes.items() if name in names}
+    recorder.check([*writes.values(), *roots])
+    entry = replace(entry, writes=writes)
+    if FLUSHED in names and not cadence.flush_events:  # all padding on the right is cut off again
+        del writes[FLUSHED]
+        entry = entry.rewrite(_never_flushed)
+    return entry, {name: slot for name, slot in line.slots.items() if name in names}
+
+
+def _never_flushed(node: Node) -> Node:
+    is_edge = node.op == "if_less" and node.inputs[1].op == "slot" and node.inputs[1].arg == FLUSHED
+    return ops.expand(node.inputs[3], node.shape) if is_edge else node

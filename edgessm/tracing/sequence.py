@@ -1,0 +1,283 @@
+"""Records a pass over a whole sequence, and follows its time axis through every operator."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from edgessm.graph import Node
+from edgessm.graph import node as ops
+from edgessm.graph.node import as_float, reshape
+from edgessm.tracing.blocks import Blocks
+from edgessm.tracing.forms import Operation, apply_form
+from edgessm.tracing.loops import Loops, moment, moments_in, with_sources
+from edgessm.tracing.modules import ModuleStack, current_line
+from edgessm.tracing.operators import Traced, UnsupportedError
+from edgessm.tracing.recorder import (
+    Recorder,
+    Write,
+    as_array,
+    constant,
+    overwritten,
+    places,
+    refused,
+)
+from edgessm.tracing.recurrent import CELLS
+from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+
+# Modes that rewrite operators into those that have forms, before the recorder sees them.
+REWRITES: list[Callable[["SequenceRecorder"], AbstractContextManager[Any]]] = []
+
+Slice = tuple[str, str, int]  # a layer, a line, and the number of steps that it keeps
+
+
+class SequenceRecorder(Recorder):
+    """The value of a tensor is `Timed` if it has a time axis, and otherwise a node.
+
+    A slice may keep a fixed number of steps, or all but a few. `fixed_slices` tells which: it has
+    the slices of a pass at another length.
+    """
+
+    def __init__(
+        self,
+        where: ModuleStack,
+        line: Timeline,
+        blocks: set[torch.nn.Module],
+        fixed_slices: set[Slice],
+    ) -> None:
+        super().__init__(where)
+        self.line, self.loops, self.blocks = line, Loops(line), Blocks(self, line, blocks)
+        self.fixed_slices, self.slices = fixed_slices, set[Slice]()
+        self._unwritten: dict[int, Tensor] = {}  # constant storages, as they were before any write
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with super().recording(), self.blocks.intercepting(), ExitStack() as modes:
+            for rewrite in REWRITES:
+                modes.enter_context(rewrite(self))
+            yield
+
+    def bind_input(self, node: Node, tensor: Tensor, dim: int) -> None:
+        """`node` holds one event's steps of the sequence `tensor`."""
+        x = Timed(node, tuple(tensor.shape), dim, tensor.shape[dim], self.line.frame)
+        self.blocks.input = x.like(node)
+        self.bind(tensor, self.blocks.input)
+
+    def is_in_doubt(self, min_positions: int) -> bool:
+        """Whether only a pass over a longer sequence can tell what this one did."""
+        counts = (x.count for _, x, _ in self._values.values() if isinstance(x, Timed))
+        unseen = {key[:2] for key in self.slices} - {key[:2] for key in self.fixed_slices}
+        return bool(unseen) or min(counts) < min_positions
+
+    def extent(self) -> tuple[int, int]:
+        """The values in the largest tensor of the pass, and the number of its tensors."""
+        return max(tensor.numel() for tensor, _, _ in self._values.values()), len(self._values)
+
+    def output(self, tensor: Tensor) -> tuple[Timed, bool]:
+        """A result of the pass, and whether it is pooled over time."""
+        value, axis = self.value(tensor), self.blocks.input
+        try:
+            if isinstance(value, Timed):
+                return self.line.refined(value), False
+            if value.op == "const" and axis.count in tensor.shape:
+                like = replace(axis, shape=tuple(tensor.shape), dim=tensor.shape.index(axis.count))
+                return self._spread(tensor, value, like), False
+            return self.loops.at_end(value), True
+        except UnsupportedError as reason:
+            site = next((found.site for found in reversed(moments_in([value]))), self.fault(reason))
+            node = refused(site._replace(reason=str(reason)), with_sources([value]), value.shape)
+            return self.loops.at_end(node), True
+
+    def takes_whole(self, name: str, args: Any) -> bool:
+        return name in CELLS and args[0].ndim == 3
+
+    def value(self, tensor: Tensor) -> Timed | Node:
+        _, value, seen = self._values.get(id(tensor)) or (tensor, self._constant(tensor), 0)
+        if not (pending := self.writes(tensor)[seen:]):
+            return value
+        with self.pausing():
+            try:
+                value = self._filled(tensor, value, pending) or self._after(tensor, value, pending)
+            except UnsupportedError as reason:
+                fault, nodes = self.fault(reason, "copy_"), [w.value for w in pending]
+                nodes = [x.node if isinstance(x, Timed) else x for x in (value, *nodes)]
+                value = refused(fault, with_sources(nodes), tensor.shape)
+            return self._values[id(self.bind(tensor, value))][1]
+
+    def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        writes = self.writes(args[0]) if name in ("select", "slice") else []
+        seen = self._values[id(args[0])][2] if writes and id(args[0]) in self._values else 0
+        if not writes[seen:] or any(isinstance(write.value, Timed) for write in writes[seen:]):
+            return super()._record(name, func, args, kwargs)
+        # A loop is filling this tensor step by step. Only the part that is picked is looked at.
+        pending, writes[seen:] = writes[seen:], []
+        try:
+            return super()._record(name, func, args, kwargs)
+        finally:
+            writes += pending
+
+    def _before(self, func: Any, args: Any) -> None:
+        schema = getattr(func, "_schema", None)
+        if (
+            schema
+            and schema.is_mutable
+            and isinstance(args[0], Tensor)
+            and not self.follows(args[0])
+        ):
+            storage = args[0].untyped_storage()
+            self._unwritten[storage.data_ptr()] = args[0].new_empty(0).set_(storage.clone())
+
+    def _constant(self, tensor: Tensor) -> Node:
+        kept = self._unwritten.get(tensor.untyped_storage().data_ptr())
+        if kept is None:
+            return constant(tensor)
+        with self.pausing():
+            return constant(kept.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+    def _apply(self, name: str, func: Any, args: Any, operands: Any, results: list[Tensor]) -> Any:
+        given = [x for x in tree_leaves(operands, _is_tensor) if _is_tensor(x)]
+        if all(isinstance(x, Traced) and x.node.op == "const" for x in given):
+            return list(map(constant, results))
+        if not any(isinstance(x, Timed) for x in given):
+            stacked = self._stacked(operands[0], results[0]) if name in ("stack", "cat") else None
+            return [stacked] if stacked else super()._apply(name, func, args, operands, results)
+        if still := [x.node for x in given if isinstance(x, Traced) and x.node.op != "const"]:
+            faults = [refused(found.site, [], ()) for found in moments_in(still)]
+            return self._refused(None, [*faults, *(x.node for x in given)], given, results)
+        shapes = [tuple(result.shape) for result in results]
+        schema = getattr(func, "_schema", None)
+        op = Operation(name, schema, shapes, self.line, self.blocks, self._is_fixed)
+        values = apply_form(op, *operands[0], **operands[1])
+        absent = self.fault(AcrossTimeError("it gives a position in the sequence"))
+        pairs = zip(values if isinstance(values, list) else [values], shapes, strict=True)
+        return [value or refused(absent, [], shape) for value, shape in pairs]
+
+    def _stacked(self, args: Any, result: Tensor) -> Timed | None:
+        parts, dim = args[0], (args[1:] or [0])[0] % result.ndim
+        if len({part.shape for part in parts}) > 1:
+            return None
+        return self.loops.stacked([part.node for part in parts], result.shape, dim)
+
+    def _is_fixed(self, steps: int) -> bool:
+        key = (self.where.layer, current_line(), steps)
+        self.slices.add(key)
+        return key in self.fixed_slices
+
+    def _refuse(self, reason: UnsupportedError, operands: list[Any], results: list[Tensor]) -> Any:
+        given = list(filter(_is_tensor, operands))
+        return self._refused(self.fault(reason), [x.node for x in given], given, results)
+
+    def _refused(
+        self, fault: Any, nodes: list[Node], given: list[Any], results: list[Tensor]
+    ) -> Any:
+        """Each result gets the likeliest time axis, so that later operators can be judged too."""
+        nodes, values = with_sources(nodes), list[Timed | Node]()
+        x = next((x for x in given if isinstance(x, Timed)), self.blocks.input)
+        for result in results:
+            shape = tuple(result.shape)
+            dims = [at for at, extent in enumerate(shape) if extent == x.shape[x.dim]]
+            if not dims:
+                values.append(refused(fault, nodes, shape, result.dtype))
+                continue
+            node = refused(fault, nodes, [result.numel() // x.count * x.steps], result.dtype)
+            values.append(
+                x.like(node, shape, dim=x.dim if x.dim in dims else dims[0], lag=max(x.lag, 0))
+            )
+        return values
+
+    def _fitted(self, value: Any, tensor: Tensor) -> Any:
+        if not tensor.numel():
+            return ops.const(np.zeros(tensor.shape))
+        if not isinstance(value, Timed):
+            return super()._fitted(value, tensor)
+        node = as_float(value.node) if tensor.is_floating_point() else value.node
+        x = replace(value, node=node, dtype=tensor.dtype)
+        if x.lag >= 0 or (x.head is not None and len(x.head) == -x.lag):
+            return x
+        self.line.require_steps(x, -x.lag)
+        return replace(x, head=x.by_step(as_array(tensor))[: -x.lag].copy())
+
+    def _filled(self, tensor: Tensor, value: Timed | Node, pending: list[Write]) -> Timed | None:
+        """The sequence that a loop has written into `tensor`, one step at each pass."""
+        steps = {w.places.tobytes(): w.value for w in pending if isinstance(w.value, Node)}
+        for dim in (at for at, extent in enumerate(tensor.shape) if 2 < len(steps) <= extent):
+            keys = [places(row).tobytes() for row in tensor.unbind(dim)]
+            if not steps.keys() <= set(keys):
+                continue
+            fault, axis = (
+                self.fault(AcrossTimeError("it is a step that no pass wrote")),
+                dim - tensor.ndim,
+            )
+            if isinstance(value, Timed):
+                old = [moment(value, at, fault) for at in range(value.count)]
+            else:
+                old = [ops.take(value, axis, at, at + 1) for at in range(len(keys))]
+            parts = [steps.get(key, part) for key, part in zip(keys, old, strict=False)]
+            return self.loops.stacked(parts, tensor.shape, dim)
+        return None
+
+    def _after(self, tensor: Tensor, value: Timed | Node, pending: list[Write]) -> Timed | Node:
+        own = places(tensor)
+        for write in pending:
+            if (
+                isinstance(write.value, Timed)
+                and np.array_equal(own, write.places)
+                and write.value.shape == tensor.shape
+            ):
+                value = write.value
+            elif isinstance(value, Node) and isinstance(write.value, Node):
+                value = overwritten(value, own, write.value, write.places)
+            elif np.isin(own, write.places).any():
+                value = self._overwritten(tensor, own, value, write)
+        return value
+
+    def _overwritten(
+        self, tensor: Tensor, own: np.ndarray, old: Timed | Node, write: Write
+    ) -> Timed:
+        """A write that reaches part of each step, or only some steps, or both."""
+        line, new = self.line, write.value
+        if not isinstance(new, Timed) or not (isinstance(old, Timed) or old.op == "const"):
+            raise AcrossTimeError("it writes in place to a fixed step of a sequence")
+        written = new.by_step(write.places).reshape(new.count, -1)
+        if isinstance(old, Node):
+            step = written[1, 0] - written[0, 0]
+            dim = max(
+                range(tensor.ndim), key=lambda at: (tensor.stride(at) == step, tensor.shape[at])
+            )
+            like = replace(
+                new, shape=tuple(tensor.shape), dim=dim, count=tensor.shape[dim], inner=1
+            )
+            old = self._spread(tensor, old, like)
+        rows, middle = old.by_step(own).reshape(old.count, -1), old.count // 2
+        hits = np.flatnonzero(np.isin(written, rows[middle]).any(axis=1))
+        if len(hits) != 1 or old.steps != new.steps:
+            raise AcrossTimeError("it writes in place to some steps of a sequence")
+        start = middle - int(hits[0])  # the position in `old` of the first step that is written
+        new = line.cut(
+            new, max(-start, 0), min(new.count + min(start, 0), old.count - max(start, 0))
+        )
+        before, after = max(start, 0), old.count - max(start, 0) - new.count
+        inside = new.like(ops.const(np.ones(new.steps)), [new.count], dim=0, inner=1, lag=0)
+        old, new, inside = line.aligned(
+            [old, *(line.padded(x, before, after) for x in (new, inside))], 0
+        )
+        node = overwritten(old.node, rows[middle], new.node, written[hits[0]])
+        if before or after:
+            flags = reshape(inside.node, (old.steps, *[1] * len(old.shape)))
+            node = ops.apply("if_equal", flags, 0, as_float(old.node), as_float(node))
+        return old.like(node)
+
+    def _spread(self, tensor: Tensor, value: Node, like: Timed) -> Timed:
+        x = self.line.spread(value.arg.reshape(tensor.shape), like)
+        if isinstance(x, Timed):
+            return x
+        return like.like(ops.expand(x.node, like.rows.shape), lag=0)
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Traced | Timed)

@@ -1,0 +1,188 @@
+"""Operators that slide a window: convolutions, pooling and resampling, along any axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from edgessm.graph import node as ops
+from edgessm.graph import products
+from edgessm.graph.node import Node
+from edgessm.tracing.operators import DEFINITIONS, Traced, permuted, real, rule
+from edgessm.tracing.timeline import Timed, Timeline
+
+
+class Convolution(NamedTuple):
+    """The options of ATen's `convolution`, with an entry for each axis that it slides along."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+    @staticmethod
+    def of(rank: int, options: Sequence[Any]) -> "Convolution":
+        return Convolution(*(_each(x, rank) if isinstance(x, Sequence) else x for x in options))
+
+
+@rule("convolution")
+def convolution(x: Traced, weight: Traced, bias: Traced | None, *options: Any) -> Node:
+    rank = len(x.shape) - 2
+    last = permuted(real(x), x.shape, [0, *range(2, rank + 2), 1])
+    y, space = _channels_last(last, x.shape[2:], weight, Convolution.of(rank, options))
+    shape = (x.shape[0], *space, y.extent(-1))
+    return permuted(real(bias or 0) + y, shape, [0, rank + 1, *range(1, rank + 1)])
+
+
+def convolution_over_time(
+    line: Timeline,
+    x: Timed,
+    shape: Sequence[int],
+    weight: Traced,
+    bias: Traced | None,
+    *options: Any,
+) -> Timed:
+    """`shape` is that of the result. The steps before this event's come from a window slot."""
+    rank, at = len(x.shape) - 2, x.dim - 2
+    conv, taps = Convolution.of(rank, options), weight.shape[x.dim]
+    stride, padding, dilation = conv.stride[at], conv.padding[at], conv.dilation[at]
+    order = [0, *range(2, rank + 2), 1]  # channels go last before the window, which is then a view
+    moved = permuted(x.node, x.rows.shape, [0, *(axis + 1 for axis in order)])
+    head = None if x.head is None else x.head.transpose(0, *(axis + 1 for axis in order))
+    x = x.like(moved, [x.shape[axis] for axis in order], dim=x.dim - 1, head=head)
+    if conv.transposed:
+        reach = products.reach(taps, stride, dilation)
+        spare = -(-max(conv.output_padding[at] - padding, 0) // stride)
+        rows, axis = line.windows(line.padded(x, reach, reach + spare), reach + 1, 1)
+        steps, lag = axis.steps * stride, axis.lag * stride + padding
+    else:
+        rows, axis = line.windows(
+            line.padded(x, padding, padding), (taps - 1) * dilation + 1, stride
+        )
+        steps, lag = axis.steps, axis.lag
+    swap = list(range(rank + 3))
+    swap[0], swap[x.dim + 1] = x.dim + 1, 0
+    space = [rows.shape[axis] for axis in swap][2:-1]
+    y, space = _channels_last(permuted(real(rows), rows.shape, swap), space, weight, conv, at)
+    y = permuted(real(bias or 0) + y, (1, shape[0], *space, shape[1]), swap)
+    step_shape = (steps, shape[0], *space[:at], 1, *space[at + 1 :], shape[1])
+    y = permuted(y, step_shape, [0, 1, rank + 2, *range(2, rank + 2)])
+    return x.like(y, shape, dim=at + 2, count=shape[at + 2], steps=steps, lag=lag)
+
+
+def _channels_last(
+    x: Node, space: Sequence[int], weight: Traced, conv: Convolution, time: int | None = None
+) -> tuple[Node, list[int]]:
+    """Along the axis `time`, `x` already has its padding."""
+    kernel, rank = weight.constant("kernel").astype("float32", copy=False), len(space)
+    if not conv.transposed:
+        padding = [(0, 0) if at == time else (n, n) for at, n in enumerate(conv.padding)]
+        y = products.convolution(x, kernel, conv.stride, conv.dilation, padding, conv.groups)
+        return y, [y.extent(at - rank - 1) for at in range(rank)]
+    sizes = list(zip(kernel.shape[2:], conv.stride, conv.dilation, strict=True))
+    reaches = [products.reach(*size) for size in sizes]
+    padding = [(n, n + bool(extra)) for n, extra in zip(reaches, conv.output_padding, strict=True)]
+    if time is not None:
+        padding[time] = (0, 0)
+    y = products.transposed_convolution(x, kernel, conv.stride, conv.dilation, padding, conv.groups)
+    for at, (taps, stride, dilation) in enumerate(sizes):
+        stop = (space[at] - 1) * stride + (taps - 1) * dilation + 1 + conv.output_padding[at]
+        if at != time:
+            y = ops.pad(
+                y,
+                at - rank - 1,
+                -conv.padding[at],
+                stop - conv.padding[at] - y.extent(at - rank - 1),
+            )
+    return y, [y.extent(at - rank - 1) for at in range(rank)]
+
+
+def _each(values: Sequence[int] | int, rank: int) -> list[int]:
+    values = [values] if isinstance(values, int) else list(values)
+    return values * (rank // len(values))
+
+
+def _patches(
+    x: Tensor, taps: list[int], stride: Any, padding: Any, dilation: Any, ceil: bool, fill: float
+) -> Tensor:
+    """[..., *space] as [..., *windows, *taps]. With `ceil`, the last window may stick out."""
+    rank, first = len(taps), x.ndim - len(taps)
+    sizes = zip(taps, *(_each(of, rank) for of in (stride or taps, padding, dilation)), strict=True)
+    for dim, (size, step, margin, gap) in enumerate(sizes, first):
+        span = (size - 1) * gap + 1
+        spare = (span - x.shape[dim] - 2 * margin) % step if ceil else 0
+        spare *= x.shape[dim] + 2 * margin + spare - span < x.shape[dim] + margin
+        if margin or spare:
+            x = F.pad(x, [0, 0] * (x.ndim - dim - 1) + [margin, margin + spare], value=fill)
+        x = x.unfold(dim, span, step)[..., ::gap]
+    return x
+
+
+def _max_pool(
+    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> tuple[Tensor, None]:
+    taps = _each(size, 2)
+    if taps == list(x.shape[-2:]) and not any(_each(padding, 2)):
+        return x.amax((-2, -1), keepdim=True), None
+    return _patches(x, taps, stride, padding, dilation, ceil, -math.inf).amax((-2, -1)), None
+
+
+def _average_pool(
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    taps, (rows, columns) = _each(size, 2), _each(padding, 2)
+    if taps == list(x.shape[-2:]) and not (rows or columns or divisor):
+        return x.mean((-2, -1), keepdim=True)
+    total = _patches(x, taps, stride, padding, 1, ceil, 0).sum((-2, -1))
+    if divisor or not (ceil or ((rows or columns) and not count_padding)):
+        return total / (divisor or math.prod(taps))
+    # The ones follow `x`, so that on a stream their edges are handled like its own.
+    ones = x.eq(math.inf).logical_not().to(x.dtype)
+    if count_padding:
+        ones, padding = F.pad(ones, (columns, columns, rows, rows), value=1), 0
+    counts = _patches(ones, taps, stride, padding, 1, ceil, 0).sum((-2, -1))
+    return total / counts[..., : total.shape[-2], : total.shape[-1]].clamp(min=1)
+
+
+def _adaptive_max_pool(x: Tensor, size: Sequence[int]) -> tuple[Tensor, None]:
+    for dim, parts in zip((-2, -1), size, strict=True):
+        extent = x.shape[dim]
+        bounds = [(at * extent // parts, -(-(at + 1) * extent // parts)) for at in range(parts)]
+        if parts != extent:
+            x = torch.cat([x.narrow(dim, a, b - a).amax(dim, keepdim=True) for a, b in bounds], dim)
+    return x, None
+
+
+def _image_columns(x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    patches = _patches(x, _each(size, 2), stride, padding, dilation, False, 0)
+    return patches.movedim((-2, -1), (-4, -3)).flatten(-5, -3).flatten(-2)
+
+
+def _nearest(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    for dim, wanted in enumerate(size, -len(size)):
+        if wanted % x.shape[dim]:
+            x = x.index_select(dim, torch.arange(wanted) * x.shape[dim] // wanted)
+        elif wanted > x.shape[dim]:
+            x = x.repeat_interleave(wanted // x.shape[dim], dim)
+    return x
+
+
+DEFINITIONS.update(
+    max_pool2d_with_indices=_max_pool,
+    avg_pool2d=_average_pool,
+    adaptive_max_pool2d=_adaptive_max_pool,
+    im2col=_image_columns,
+    upsample_nearest1d=_nearest,
+    upsample_nearest2d=_nearest,
+)

@@ -1,0 +1,343 @@
+"""A tensor with a time axis, and what a stream needs to compute on one: delays, edges and scans.
+
+One event carries `steps` steps of such a tensor. Its node holds them as [steps, ...], whatever the
+place of time among the tensor's own axes. At event e they are the positions from e · steps − lag.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from edgessm.errors import EdgessmError
+from edgessm.graph import Node, Slot
+from edgessm.graph import node as ops
+from edgessm.graph.graph import in_order
+from edgessm.graph.loop import Body, loop
+from edgessm.graph.node import Operand, apply, as_float, reshape
+from edgessm.graph.semantics import Shape
+from edgessm.signature import FLUSHED
+from edgessm.tracing.modules import ModuleStack
+from edgessm.tracing.operators import Traced, UnsupportedError, permuted
+
+TRACE_EVENTS = 31  # a prime, so that a reshape which mixes time with another axis is noticed
+MAX_FRAME_STEPS = 1 << 14
+LOWEST = -3e38  # stands for −inf in a slot, since state must be finite
+_EVENTS = Slot("(events)", "exact", np.zeros((), np.float32))  # counted as far as an edge reaches
+_FLUSHED = Slot(FLUSHED, "exact", np.zeros((), np.float32))
+
+
+class AcrossTimeError(UnsupportedError):
+    """An operator works across time in a way that no fixed state can follow."""
+
+
+class RetraceError(EdgessmError):
+    """The pass must be recorded again, with a larger frame or on a longer sequence."""
+
+    def __init__(self, frame: int = 1, growth: int = 1) -> None:
+        super().__init__("The model needs a longer sequence than can be traced.")
+        self.frame, self.growth = frame, growth
+
+
+@dataclass(frozen=True, eq=False)
+class Timed:
+    """A tensor of the running module that has a time axis."""
+
+    node: Node
+    shape: Shape  # as the module sees it, for the whole sequence
+    dim: int
+    count: int  # of positions in that sequence
+    steps: int
+    lag: int = 0  # positive after look-ahead; negative after padding, which is known in advance
+    inner: int = 1  # a reshape may merge other axes into `dim`; this many values follow each step
+    dtype: torch.dtype = torch.float32
+    head: np.ndarray | None = None  # the first −lag positions, which no event carries
+
+    @property
+    def step_shape(self) -> Shape:
+        return ops.resized(
+            self.shape, self.dim - len(self.shape), self.shape[self.dim] // self.count
+        )
+
+    @property
+    def axis(self) -> int:
+        """Of the steps, in the node."""
+        return -len(self.shape) - 1
+
+    @property
+    def stride(self) -> int:
+        """The values from one position to the next, in row-major order."""
+        return self.inner * math.prod(self.shape[self.dim + 1 :])
+
+    @property
+    def rows(self) -> Traced:
+        """One event's steps, as an operand for an ordinary rule."""
+        return Traced(self.node, (self.steps, *self.step_shape), self.dtype)
+
+    def like(self, node: Node, shape: Sequence[int] | None = None, **changes: Any) -> "Timed":
+        """Another tensor on the same time axis."""
+        other = replace(self, shape=tuple(shape or self.shape), **{"head": None} | changes)
+        return replace(other, node=reshape(node, (other.steps, *other.step_shape)))
+
+    def resized(self, node: Node, count: int, **changes: Any) -> "Timed":
+        """Another stretch of time, with steps of the same shape."""
+        shape = list(self.step_shape)
+        shape[self.dim] *= count
+        return self.like(node, shape, count=count, **changes)
+
+    def by_step(self, values: np.ndarray) -> np.ndarray:
+        """An array of this tensor's shape, as [count, ...]."""
+        rows = values.reshape(-1, self.count, self.stride).swapaxes(0, 1)
+        return rows.reshape(self.count, *self.step_shape)
+
+
+class Timeline:
+    """The state that a pass over `length` steps needs, to run `frame` steps at a time."""
+
+    def __init__(self, where: ModuleStack, frame: int, length: int) -> None:
+        self.where, self.frame, self.events = where, frame, length // frame
+        self.slots: dict[str, Slot] = {}
+        self.writes: dict[str, Node] = {}
+        self.pools: set[str] = set()  # the slots of means, sums and extremes over the sequence
+        self._counted_events = 0
+
+    def slot(self, kind: str, role: str, initial: np.ndarray) -> Slot:
+        """New state, named after the running layer."""
+        first = name = f"{self.where.layer}.{kind}".lstrip(".")
+        for use in range(1, len(self.slots) + 1):
+            name = f"{first}.{use}" if name in self.slots else name
+        self.slots[name] = Slot(name, role, ops.const(np.maximum(initial, LOWEST)).arg.copy())
+        return self.slots[name]
+
+    def require_steps(self, x: Timed, count: int) -> None:
+        if count > x.count:
+            raise RetraceError(growth=2 + (count - x.count) // (x.steps * self.events))
+
+    def overhang(self, x: Timed) -> int:
+        """How many positions of `x` are still to come when the stream ends."""
+        return x.lag + x.count - x.steps * self.events
+
+    def before(self, x: Timed, position: int, yes: Operand, no: Node) -> Node:
+        """`yes` at the steps of `x` before a position, and `no` from there on."""
+        if position + x.lag <= 0:
+            return no
+        events = np.ceil((position + x.lag - np.arange(x.steps)) / x.steps)
+        self._counted_events = max(self._counted_events, int(events[0]))
+        self.slots[_EVENTS.name], now = _EVENTS, _EVENTS.read()
+        self.writes[_EVENTS.name] = apply("min", now + 1, self._counted_events)
+        return apply("if_less", now, _per_step(events, x), yes, as_float(no))
+
+    def has_reached(self, x: Timed, position: int) -> Node:
+        """For each step of an event, 0 or 1."""
+        flags = self.before(x, position, 0, ops.const(1))
+        return ops.expand(reshape(flags, [flags.size]), [x.steps])
+
+    def after_end(self, x: Timed, beyond: Operand, within: Node) -> Node:
+        """`beyond` at the steps past the end of `x`, which only a flush reaches."""
+        events = np.ceil((self.overhang(x) - np.arange(x.steps)) / x.steps)
+        self.slots[FLUSHED], flushed = _FLUSHED, _FLUSHED.read()
+        self.writes[FLUSHED] = apply("if_equal", flushed, 0, 0, flushed + 1)
+        return apply("if_less", _per_step(events, x), flushed, beyond, as_float(within))
+
+    def history(self, x: Timed, depth: int) -> Node:
+        """The `depth` steps before this event's, then this event's."""
+        dense = [extent for extent in x.step_shape if extent > 1]
+        initial = np.zeros((depth, *dense), np.float32)
+        if x.head is not None and len(known := x.head[-depth:]):
+            initial[-len(known) :] = known.reshape(-1, *dense)
+        slot = self.slot("past", "window" if initial.min() > LOWEST else "exact", initial)
+        rows = reshape(as_float(x.node), (x.steps, *dense))
+        joined, self.writes[slot.name] = slot.shifted(rows, -len(dense) - 1)
+        return joined
+
+    def delayed(self, x: Timed, lag: int) -> Timed:
+        """The same tensor, with its steps arriving late enough to have this lag."""
+        if lag <= x.lag:
+            return x
+        joined = self.history(self.extended(x), lag - x.lag)
+        axis = -sum(extent > 1 for extent in x.step_shape) - 1
+        head = None if x.head is None else x.head[: max(-lag, 0)]
+        return x.like(ops.take(joined, axis, 0, x.steps), lag=lag, head=head)
+
+    def aligned(self, tensors: Sequence[Timed], min_lag: int | None = None) -> list[Timed]:
+        """Tensors of one length, with the same positions in each event."""
+        if len({x.count for x in tensors}) > 1:
+            tensors = list(map(self.refined, tensors))
+        if len({(x.count, x.steps) for x in tensors}) > 1:
+            raise AcrossTimeError("its operands run at different rates")
+        lag = max([x.lag for x in tensors] + ([] if min_lag is None else [min_lag]))
+        delayed = {x: self.delayed(x, lag) for x in dict.fromkeys(tensors)}
+        return [delayed[x] for x in tensors]
+
+    def padded(self, x: Timed, before: int, after: int, fill: float = 0) -> Timed:
+        margins = (np.full((n, *x.step_shape), max(fill, LOWEST)) for n in (before, after))
+        return self.extended(x, *margins)
+
+    def extended(
+        self, x: Timed, first: np.ndarray | None = None, last: np.ndarray | None = None
+    ) -> Timed:
+        """`x` between constant rows. What earlier layers make of the time outside it is dropped."""
+        nothing = np.zeros((0, *x.step_shape))
+        first, last = (nothing if rows is None else rows for rows in (first, last))
+        if len(last):
+            x = self.delayed(
+                x, x.lag - self.overhang(x)
+            )  # an event cannot know that it is the last
+        node = self.before(x, 0, _one_row(first), x.node) if x.lag > 0 else x.node
+        node = self.after_end(x, _one_row(last), node) if len(last) else node
+        head = first[: max(len(first) - x.lag, 0)]
+        if x.lag < 0:
+            head = np.concatenate(
+                [head, np.zeros((-x.lag, *x.step_shape)) if x.head is None else x.head]
+            )
+        return x.resized(node, x.count + len(first) + len(last), lag=x.lag - len(first), head=head)
+
+    def cut(self, x: Timed, start: int, count: int) -> Timed:
+        head = None if x.head is None else x.head[start:]
+        return x.resized(x.node, count, lag=x.lag + start, head=head)
+
+    def windows(self, x: Timed, span: int, stride: int) -> tuple[Traced, Timed]:
+        """The rows that one event's windows cover, and the time axis of the windows.
+
+        `x` must be free of what came before the stream, as `padded` leaves it.
+        """
+        steps, lag = self.divided(x.steps, stride), -(-(x.lag + span) // stride) - 1
+        depth, rows = lag * stride - x.lag, (steps - 1) * stride + span
+        dense = [extent for extent in x.step_shape if extent > 1]
+        joined = self.history(x, depth) if depth > 0 else reshape(x.node, (x.steps, *dense))
+        covered = ops.take(joined, -len(dense) - 1, max(-depth, 0), max(-depth, 0) + rows)
+        shape = (rows, *x.step_shape)
+        axis = x.resized(x.node, (x.count - span) // stride + 1)
+        return Traced(reshape(covered, shape), shape, x.dtype), replace(axis, steps=steps, lag=lag)
+
+    def divided(self, steps: int, parts: int) -> int:
+        """An event must hold a whole number of every layer's steps."""
+        factor = parts // math.gcd(steps, parts)
+        if factor % TRACE_EVENTS == 0 or self.frame * factor > MAX_FRAME_STEPS:
+            raise AcrossTimeError("the size of its steps depends on the length of the sequence")
+        if factor > 1:
+            raise RetraceError(frame=self.frame * factor)
+        return steps // parts
+
+    def refined(self, x: Timed) -> Timed:
+        """With each of the values that were merged into the time axis as a step of its own."""
+        return self.regrouped(x, x.shape, x.dim, x.count * x.inner) if x.inner > 1 else x
+
+    def regrouped(self, x: Timed, shape: Shape, dim: int, count: int) -> Timed:
+        """The same values in row-major order, cut into `count` positions: a change of rate."""
+        stride = x.stride * x.count // count
+        steps, outer = self.divided(x.steps * x.stride, stride), x.node.size // x.steps // x.stride
+        x = self.delayed(x, x.lag + -x.lag % (stride // math.gcd(x.stride, stride)))
+        node = permuted(x.node, (x.steps, outer, x.stride), (1, 0, 2))
+        node = permuted(node, (outer, steps, stride), (1, 0, 2))
+        lag = x.lag * x.stride // stride
+        result = x.like(node, shape, dim=dim, count=count, steps=steps, lag=lag, inner=1)
+        if x.head is None or lag >= 0:
+            return result
+        head = x.head.reshape(-1, outer, x.stride).swapaxes(0, 1).reshape(outer, -lag, stride)
+        return replace(result, head=head.swapaxes(0, 1).reshape(-lag, *result.step_shape))
+
+    def scan(
+        self, x: Timed, body: Body, initial: Sequence[Node], sequences: Sequence[Node]
+    ) -> tuple[list[Node], list[Node]]:
+        """A loop over the steps of `x`. State stays as it is until the first position."""
+        assert x.lag >= 0, "delay it first, so that the scan sees its padding"
+        if not x.lag:
+            return loop(x.steps, body, initial, sequences)
+
+        def gated(carried: list[Node], rows: list[Node]) -> tuple[list[Node], Sequence[Node]]:
+            updated, outputs = body(carried, rows[:-1])
+            pairs = zip(carried, updated, strict=True)
+            kept = [apply("if_equal", rows[-1], 0, old, _shaped(new, old)) for old, new in pairs]
+            return kept, outputs
+
+        return loop(x.steps, gated, initial, [*sequences, self.has_reached(x, 0)])
+
+    def repeat(
+        self,
+        axis: Timed,
+        inputs: Mapping[Node, Node],
+        writes: Mapping[str, Node],
+        outputs: Sequence[Node],
+    ) -> list[Node]:
+        """Run nodes that describe one step on every step. `inputs` has each stand-in's rows."""
+        reads = [node for node in in_order([*outputs, *writes.values()]) if node.op == "slot"]
+
+        def body(carried: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
+            state = dict(zip(writes, carried, strict=True))
+            new = {node: state[node.arg] for node in reads if node.arg in state}
+            new |= {node: reshape(row, node.shape) for node, row in zip(inputs, rows, strict=True)}
+            results = substituted([*writes.values(), *outputs], new)
+            return results[: len(writes)], results[len(writes) :]
+
+        initial = [self.slots[name].read() for name in writes]
+        finals, results = self.scan(axis, body, initial, list(inputs.values()))
+        self.writes.update(zip(writes, finals, strict=True))
+        return results
+
+    def running(self, x: Timed, join: Callable[[Node, Node], Node], start: float) -> Timed:
+        """At each position, all those so far joined into one."""
+        x = self.delayed(x, 0)
+        slot, term = (
+            self.slot("total", "exact", np.full(x.step_shape, start)),
+            stand_in(x.step_shape),
+        )
+        total = join(slot.read(), term)
+        return x.like(*self.repeat(x, {term: as_float(x.node)}, {slot.name: total}, [total]))
+
+    def spread(self, values: np.ndarray, like: Timed) -> Traced | Timed:
+        """A constant that has a time axis: its one step, or a ramp that counts the steps."""
+        axis = replace(like, shape=values.shape, dim=like.dim + values.ndim - len(like.shape))
+        rows = axis.by_step(values)
+        first = ops.const(rows[0], "int32" if rows.dtype == np.int32 else "float32")
+        if np.allclose(
+            rows, rows[0], rtol=1e-5, atol=1e-6 * abs(rows[np.isfinite(rows)]).max(initial=0)
+        ):
+            return Traced(first, axis.step_shape)
+        slope = rows[1] - rows[0]
+        if not np.allclose(np.diff(rows, axis=0), slope, rtol=1e-3, atol=0):
+            raise AcrossTimeError("one of its operands is a table of the positions in the sequence")
+        ones = like.like(ops.const(np.ones(like.steps)), [like.count], dim=0, inner=1, lag=0)
+        position = reshape(
+            self.running(ones, Node.__add__, -1).node, (like.steps, *[1] * values.ndim)
+        )
+        return axis.like(position * slope + as_float(first), lag=0, dtype=torch.float32)
+
+
+def stand_in(shape: Sequence[int], dtype: ops.DType = "float32") -> Node:
+    """A node to describe one step with, for `Timeline.repeat`."""
+    return ops.leaf("input", "(step)", shape, dtype)
+
+
+def substituted(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
+    """The roots, rebuilt on other nodes. Marks go, since they describe a whole event's update."""
+    new = dict(new)
+    for node in in_order([x for x in roots if x not in new], lambda x: x not in new):
+        inputs = tuple(new[x] for x in node.inputs)
+        if node.op == "mark":
+            new[node] = inputs[0]
+        elif node.op == "refused":
+            new[node] = replace(node, inputs=inputs)
+        else:
+            new[node] = node if inputs == node.inputs else ops.rebuilt(node, inputs)
+    return [new[root] for root in roots]
+
+
+def _shaped(x: Node, like: Node) -> Node:
+    return reshape(x, like.shape) if x.size == like.size else x
+
+
+def _per_step(values: np.ndarray, x: Timed) -> np.ndarray:
+    """A number for each step, ready to broadcast. One alone lets an engine branch on it."""
+    return values[0] if (values == values[0]).all() else values.reshape(-1, *[1] * len(x.shape))
+
+
+def _one_row(rows: np.ndarray) -> np.ndarray | float:
+    if not len(rows) or (rows == rows.flat[0]).all():
+        return float(rows.flat[0]) if len(rows) else 0.0
+    if (rows != rows[0]).any():
+        raise AcrossTimeError("at this edge of the sequence, its padding must be one repeated step")
+    return rows[0]
