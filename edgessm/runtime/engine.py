@@ -21,8 +21,10 @@ from edgessm.runtime.inputs import (
     check_gap,
     check_values,
     review,
+    with_flat_x,
 )
 from edgessm.runtime.rows import FiniteTest, Rows, field_spans, split, width
+from edgessm.signature import FLUSHED, Cadence
 from edgessm.time_checks import MAX_DATE_SECONDS, MIN_LEAP, in_finer_unit
 
 Outputs = Rows
@@ -47,6 +49,9 @@ class Engine(ABC):
         self.signature = manifest.signature
         self.outputs = manifest.outputs["step"]  # the shape of each
         self.state_bytes = manifest.state_bytes  # all that one stream keeps
+        self.cadence = manifest.signature.cadence or Cadence()
+        self.frame = self.cadence.frame  # steps of the model's sequence in one event
+        self.delay = self.cadence.delay  # row t + delay is the model's answer for event t
         self.initial_state = np.fromfile(folder / INITIAL_STATE, np.uint8)
         self.is_finite = FiniteTest(manifest)
         self._spans = field_spans(manifest)
@@ -109,6 +114,19 @@ class Session(ABC):
             self.engine.awaits_review = False
             review(self.engine.signature, events, self.engine.manifest.meaning.by_role(outputs))
         return outputs if events.unknown is None else outputs | {"unknown": events.unknown}
+
+    def flush(self) -> Outputs:
+        """The rows that are still to come if the stream ends here. The state is not touched."""
+        signature, count = self.engine.signature, self.engine.cadence.flush_events
+        ended = self.engine.session(self.save())
+        ended.field(FLUSHED).view(np.float32)[:] = 1
+        # No row depends on these events. Unlike zeros, ones are in the domain of any layer.
+        columns: dict[str, Any] = {"gap": np.zeros(count)} if signature.timing else {}
+        if signature.ids:
+            columns[signature.ids.name] = np.zeros(count, np.int32)
+        if features := signature.features:
+            columns["x"] = np.full((count, features.count), min(features.max_magnitude or 1, 1))
+        return ended.run(**columns)
 
     def peek(self, gap: float) -> Outputs:
         """What the model expects `gap` after the last event. The state is not touched."""
@@ -261,7 +279,7 @@ class Streams(ABC):
 
     def _arrays(self, columns: dict[str, Any], axes: int) -> Outputs:
         arrays = {}
-        for name, values in columns.items():
+        for name, values in with_flat_x(self.engine.signature.features, columns, axes).items():
             if values is None:
                 continue
             named = by_name(self.engine.signature.features, values) if name == "x" else values

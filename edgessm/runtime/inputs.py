@@ -1,5 +1,6 @@
 """Checks events before any of them touches a session, and says what is wrong with one."""
 
+import math
 import unicodedata
 import warnings
 from collections.abc import Mapping
@@ -122,7 +123,30 @@ def _names_of(x: Any) -> list[Any]:
     return list(names)
 
 
+def with_flat_x(features: Features | None, given: Mapping[str, Any], axes: int) -> dict[str, Any]:
+    """With inputs of several axes, or several inputs, as one `x`. `axes` lie before an event's."""
+    given = dict(given)
+    shapes = features and (features.parts or (features.shape and {"x": features.shape}))
+    named = [name for name in shapes or () if given.get(name) is not None]
+    if not shapes or not named or (named == ["x"] and len(shapes) > 1):  # they are joined already
+        return given
+    parts = []
+    for name, shape in shapes.items():
+        if given.get(name) is None:
+            raise EventError(f"This model takes {' and '.join(shapes)}, but got no {name}.")
+        array, size = as_array(name, given.pop(name)), math.prod(shape)
+        own = [extent for extent in array.shape[axes:] if extent != 1]
+        if array.size and own not in ([n for n in shape if n != 1], [size] * (size > 1)):
+            found = list(array.shape[axes:])
+            raise EventError(f"An event's {name} must be {list(shape)} or flat, not {found}.")
+        parts.append(array.reshape(*array.shape[:axes], size))
+    if len({part.shape[:-1] for part in parts}) > 1:
+        raise EventError(f"{' and '.join(shapes)} need equally many events.")
+    return given | {"x": np.concatenate(parts, axis=-1) if parts[1:] else parts[0]}
+
+
 def _columns(signature: Signature, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    given = with_flat_x(signature.features, given, axes=1)
     given = {**given, "x": by_name(signature.features, given["x"])} if "x" in given else given
     columns = {name: _array(name, value) for name, value in given.items() if value is not None}
     wanted: list[str] = [signature.ids.name] if signature.ids else []

@@ -16,7 +16,7 @@ from edgessm.signature import Cadence, Signature
 from edgessm.tracing.arguments import Example, Interface, Options, signature_of, unexplained
 from edgessm.tracing.layout import Output, Recording, find_time_axis, tensors_of, trace_along
 from edgessm.tracing.modules import unchanged
-from edgessm.tracing.stepping import Step, Stepped, find_step
+from edgessm.tracing.stepping import Step, Stepped, agree, find_step
 
 
 class Named(nn.Module):
@@ -156,6 +156,7 @@ def _record(interface: Interface) -> tuple[Recording, Step | None]:
             return _record_step(interface, step)
         raise
     if recording.spans_time and not (step and recording.outputs[0].pooled):
+        _question_returned_state(interface, recording)
         return recording, None
     if step := step or find_step(interface):
         return _record_step(interface, step)
@@ -167,6 +168,28 @@ def _record(interface: Interface) -> tuple[Recording, Step | None]:
             f"{name}:y0. If not, pass --carry none."
         )
     return recording, None
+
+
+def _question_returned_state(interface: Interface, recording: Recording) -> None:
+    """A sequence's final state is pooled. One that has a row for each step may be a step's."""
+    per_step = {output.key for output in recording.outputs[1:] if not output.pooled}
+    if not (per_step and interface.optional and (step := find_step(interface))):
+        return
+    if per_step.isdisjoint(step.hidden) or recording.cadence != Cadence():
+        return
+    module, arguments, output = interface.module, recording.arguments, recording.outputs[0]
+    given = arguments.trial(recording.events)
+    events = {name: x.movedim(arguments.time_axes[name], 0)[None] for name, x in given.items()}
+    with unchanged(module):
+        stepped = Stepped(module, replace(step, initial=None))(**events)[output.key]
+    with unchanged(module):
+        whole = output.rows(tensors_of(arguments.call(module, given))[output.key])
+    if not agree(stepped, whole):
+        name = next(iter(step.sources))
+        raise ExportError(
+            f"forward takes sequences, but gives other results when {step.hidden[0]} is fed back "
+            f"as {name} at each event. Pass --carry {name}:{step.hidden[0]} or --carry none."
+        )
 
 
 def _record_sequence(interface: Interface, step: Step | None, further: list[str]) -> Recording:

@@ -232,13 +232,14 @@ def _select(op: Operation, x: Timed, index: int) -> Node:
 def _slice(
     op: Operation, x: Timed, start: int | None = None, stop: int | None = None, step: int = 1
 ) -> Timed | Node:
+    op.line.require_steps(x, max(abs(start or 0), -(stop or 0)))
     kept = range(x.count)[start:stop]
-    if len(kept) == x.count and step == 1 and (start or 0) >= -x.count:
+    if len(kept) == x.count and step == 1:
         return x
     if len(kept) == 1 or (len(kept) < x.steps * op.line.events and op.is_fixed(len(kept))):
         moments = [reshape(op.moment(x, at), x.step_shape) for at in kept[::step]]
         return ops.concat(moments, x.dim - len(x.shape)) if kept else ops.const(np.zeros(op.shape))
-    op.line.require_steps(x, max(-(start or 0), x.count - len(kept) + 2))
+    op.line.require_steps(x, x.count - len(kept) + 2)
     x = op.line.cut(x, kept.start, len(kept))
     if step == 1:
         return x

@@ -198,7 +198,7 @@ def _with_state(interface: Interface, step: Step) -> Step | None:
     first = tree_map_only(Tensor, torch.clone, result)
     changed = [key for key, now in _attributes(module).items() if now != before.get(key)]
     again = call_by_name(module, tree_map_only(Tensor, torch.clone, given))
-    step = replace(step, attributes=() if _agree(first, again) else tuple(changed))
+    step = replace(step, attributes=() if agree(first, again) else tuple(changed))
     sources = (
         _stated_sources(interface, step, first)
         if interface.options.carry
@@ -251,8 +251,8 @@ def _paired(interface: Interface, step: Step, result: Any) -> dict[str, Any]:
             else:  # a mask may be taken too, but zeros in its place change the result
                 zeros = tree_map_only(Tensor, torch.zeros_like, parts[key])
                 taken = _takes(module, step, name, zeros)
-                fits = bool(taken) and (name in STATE_NAMES or _agree(taken, [result]))
-                fits = fits and not _agree(taken, _takes(module, step, name, parts[key]))
+                fits = bool(taken) and (name in STATE_NAMES or agree(taken, [result]))
+                fits = fits and not agree(taken, _takes(module, step, name, parts[key]))
             if fits:
                 sources[name] = free.pop(free.index(key))
                 break
@@ -289,7 +289,7 @@ def _initial(module: nn.Module, step: Step) -> dict[str, Any] | None:
     with unchanged(module):
         actual = step.advance(module, step.event(), tree_map_only(Tensor, torch.clone, initial))
         floats = all(x.is_floating_point() for x in tree_leaves(initial) if torch.is_tensor(x))
-        return initial if floats and _agree(actual, expected) else None
+        return initial if floats and agree(actual, expected) else None
 
 
 def _parts(result: Any) -> dict[Any, Any]:
@@ -311,11 +311,11 @@ def _attributes(module: nn.Module) -> dict[Attribute, list[tuple[int, int]]]:
     }
 
 
-def _agree(first: Any, second: Any) -> bool:
+def agree(first: Any, second: Any) -> bool:
     pairs = zip(tree_leaves(first), tree_leaves(second), strict=False)
     return all(
         a.numel() == b.numel()
-        and torch.allclose(a.flatten(), b.flatten(), atol=1e-6, equal_nan=True)
+        and torch.allclose(a.flatten(), b.flatten(), 1e-4, 1e-6, equal_nan=True)
         for a, b in pairs
         if torch.is_tensor(a) and torch.is_tensor(b)
     )

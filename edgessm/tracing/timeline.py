@@ -26,7 +26,9 @@ from edgessm.tracing.operators import Traced, UnsupportedError, permuted
 TRACE_EVENTS = 31  # a prime, so that a reshape which mixes time with another axis is noticed
 MAX_FRAME_STEPS = 1 << 14
 LOWEST = -3e38  # stands for −inf in a slot, since state must be finite
-_EVENTS = Slot("(events)", "exact", np.zeros((), np.float32))  # counted as far as an edge reaches
+_EVENTS = Slot(
+    "(edge position)", "exact", np.zeros((), np.float32)
+)  # counted as far as an edge reaches
 _FLUSHED = Slot(FLUSHED, "exact", np.zeros((), np.float32))
 
 
@@ -103,6 +105,7 @@ class Timeline:
         self.writes: dict[str, Node] = {}
         self.pools: set[str] = set()  # the slots of means, sums and extremes over the sequence
         self._counted_events = 0
+        self._refined: dict[Timed, Timed] = {}
 
     def slot(self, kind: str, role: str, initial: np.ndarray) -> Slot:
         """New state, named after the running layer."""
@@ -224,7 +227,9 @@ class Timeline:
 
     def refined(self, x: Timed) -> Timed:
         """With each of the values that were merged into the time axis as a step of its own."""
-        return self.regrouped(x, x.shape, x.dim, x.count * x.inner) if x.inner > 1 else x
+        if x.inner > 1 and x not in self._refined:  # a loop picks its steps from the same one
+            self._refined[x] = self.regrouped(x, x.shape, x.dim, x.count * x.inner)
+        return self._refined.get(x, x)
 
     def regrouped(self, x: Timed, shape: Shape, dim: int, count: int) -> Timed:
         """The same values in row-major order, cut into `count` positions: a change of rate."""

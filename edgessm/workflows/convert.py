@@ -82,8 +82,9 @@ def convert(
 
     A module, or `my_file.py:build`, takes its `weights` from a file if one is named; `example`
     inputs settle what its code leaves open, as do its `time_axis`, the `shapes` of its arguments
-    and `constants` for them. `carry` names the output that each argument is fed. With `window`, the engine runs the model afresh on
-    that many events, every `hop` events. `reset` names the policy to run inside the engine.
+    and `constants` for them. `carry` names the output that each argument is fed. With `window`, the
+    engine runs the model afresh on that many events, every `hop` events. `reset` names the policy
+    to run inside the engine.
     """
     state_bits, angle_bits, weight_bits, round_every, budget = map(
         _plain, (state_bits, angle_bits, weight_bits, round_every, budget)

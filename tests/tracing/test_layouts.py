@@ -163,6 +163,19 @@ def test_a_first_output_is_carried_only_when_asked():
     assert_same_steps(streamed(graph_of(module, carry={"hx": "y0"}), X)["y"], expected(X))
 
 
+class MixedCell(nn.GRU):
+    def forward(self, x, h=None):
+        h = torch.tanh(super().forward(x)[0] + (0 if h is None else h))
+        return 2 * h, h
+
+
+def test_a_module_that_is_both_a_step_and_a_sequence_is_questioned():
+    module = MixedCell(4, 3, batch_first=True)
+    with pytest.raises(ExportError, match="--carry h:y1 or --carry none"):
+        graph_of(module)
+    assert_same_steps(streamed(graph_of(module, carry={}), X)["y0"], module(X[None])[0])
+
+
 class Remembering(Cell):
     hidden = None
 

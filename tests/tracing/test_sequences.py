@@ -44,6 +44,12 @@ def shifted_in_place(_, h):
     return h
 
 
+def echoed(_, h):
+    echo = torch.zeros_like(h)
+    echo[:, 40:] = h[:, :-40]
+    return h + echo
+
+
 def residual_in_place(layer, h):
     alias = h[..., :3]
     h += over_channels(layer, h)
@@ -66,14 +72,22 @@ STREAMS = {
     "centred": (chain(conv(3, padding=1), nn.Tanh(), conv(5, padding="same", groups=6)), 1, 3),
     "padded early": (chain(nn.ZeroPad1d((5, 0)), conv(3), nn.Tanh(), conv(4)), 1, 0),
     "long lag": ((lambda _, h: h + F.pad(h, (0, 0, 40, 0))[:, : h.shape[1]], None), 1, 0),
-    "right aligned": ((lambda layer, h: (y := over_channels(layer, h)) + h[:, -y.shape[1] :], conv(9)), 1, 8),
+    "right aligned": (
+        (lambda layer, h: (y := over_channels(layer, h)) + h[:, -y.shape[1] :], conv(9)),
+        1,
+        8,
+    ),
     "strided": (chain(conv(4, 2, 1), conv(3, 3)), 6, 1),
     "down and up": (chain(conv(4, 4), nn.ConvTranspose1d(6, 6, 8, 4, 2, groups=2)), 4, 1),
     "upsampled": (chain(nn.Upsample(scale_factor=3), conv(3, padding=1)), 1, 1),
     "max pool": (chain(nn.MaxPool1d(3, 2, 1)), 2, 0),
     "average pool": (chain(nn.AvgPool1d(3, 1, 1, count_include_pad=False)), 1, 1),
     "image": ((over_image, nn.Conv2d(2, 4, (3, 2), (2, 1), (2, 1), (2, 1))), 2, 1),
-    "image transposed": ((over_image, nn.ConvTranspose2d(2, 2, 3, (1, 2), (2, 1), dilation=(2, 1))), 1, 2),
+    "image transposed": (
+        (over_image, nn.ConvTranspose2d(2, 2, 3, (1, 2), (2, 1), dilation=(2, 1))),
+        1,
+        2,
+    ),
     "image pool": ((over_image, nn.MaxPool2d(2)), 2, 0),
     "difference": (nothing(lambda h: h.diff(dim=1)), 1, 1),
     "shift": (nothing(lambda h: h - torch.cat([torch.ones(len(h), 1, 6), h[:, :-1]], 1)), 1, 0),
@@ -82,16 +96,44 @@ STREAMS = {
     "unfold": (nothing(lambda h: h.unfold(1, 4, 2).flatten(2)), 2, 1),
     "folded": (nothing(lambda h: h.reshape(len(h), -1, 18).flip(-1).reshape(h.shape) + h), 3, 0),
     "in place": ((shifted_in_place, None), 1, 0),
+    "echo": ((echoed, None), 1, 0),
     "residual in place": ((residual_in_place, conv(3, padding=1)), 1, 1),
-    "cumulative mean": (nothing(lambda h: h.cumsum(1) / torch.arange(1, h.shape[1] + 1)[:, None]), 1, 0),
+    "cumulative mean": (
+        nothing(lambda h: h.cumsum(1) / torch.arange(1, h.shape[1] + 1)[:, None]),
+        1,
+        0,
+    ),
     "gru after look-ahead": (
-        (lambda layers, h: layers[1](over_channels(layers[0], h))[0], nn.ModuleList([conv(3, padding=1), nn.GRU(6, 5, 2, batch_first=True)])), 1, 1),
-    "lstm at a finer rate": ((lambda layer, h: layer(h.reshape(len(h), -1, 2))[0], nn.LSTM(2, 4, batch_first=True, proj_size=3)), 1, 0),
+        (
+            lambda layers, h: layers[1](over_channels(layers[0], h))[0],
+            nn.ModuleList([conv(3, padding=1), nn.GRU(6, 5, 2, batch_first=True)]),
+        ),
+        1,
+        1,
+    ),
+    "lstm at a finer rate": (
+        (
+            lambda layer, h: layer(h.reshape(len(h), -1, 2))[0],
+            nn.LSTM(2, 4, batch_first=True, proj_size=3),
+        ),
+        1,
+        0,
+    ),
     "gru within a step": (
-        (lambda layer, h: layer(h.reshape(-1, 3, 2))[0].reshape(len(h), -1, 24), nn.GRU(2, 4, batch_first=True, bidirectional=True)), 1, 0),
-    "block at a finer rate": ((lambda layer, h: layer(h[:, 1:].reshape(len(h), -1, 3)), blocks.Mamba(3)), 1, 1),
+        (
+            lambda layer, h: layer(h.reshape(-1, 3, 2))[0].reshape(len(h), -1, 24),
+            nn.GRU(2, 4, batch_first=True, bidirectional=True),
+        ),
+        1,
+        0,
+    ),
+    "block at a finer rate": (
+        (lambda layer, h: layer(h[:, 1:].reshape(len(h), -1, 3)), blocks.Mamba(3)),
+        1,
+        1,
+    ),
     "unused attention": (nothing(lambda h: [(h @ h.mT).softmax(-1), h.tanh()][1]), 1, 0),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", STREAMS)
@@ -210,8 +252,16 @@ def attend(layer, h):
 
 REFUSED = {
     "attention": (attend, nn.MultiheadAttention(6, 2, batch_first=True), "Multihead.*attention"),
-    "encoder": (lambda layer, h: layer(h), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), "layer.self_attn"),
-    "bidirectional": (lambda layer, h: layer(h)[0], nn.GRU(6, 3, batch_first=True, bidirectional=True), r"layer \(GRU.*bidirectional=False"),
+    "encoder": (
+        lambda layer, h: layer(h),
+        nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
+        "layer.self_attn",
+    ),
+    "bidirectional": (
+        lambda layer, h: layer(h)[0],
+        nn.GRU(6, 3, batch_first=True, bidirectional=True),
+        r"layer \(GRU.*bidirectional=False",
+    ),
     "instance norm": (over_channels, nn.InstanceNorm1d(6), r"layer \(InstanceNorm1d"),
     "group norm": (over_channels, nn.GroupNorm(2, 6), r"layer \(GroupNorm.*LayerNorm"),
     "centred": (*nothing(lambda h: h - h.mean(1, keepdim=True)), r"mean.*\n.*h - h.mean"),
@@ -220,8 +270,11 @@ REFUSED = {
     "noise": (*nothing(lambda h: h + torch.randn(6)), "random"),
     "backwards": (backwards, None, "must run forward|sequence ends"),
     "scrambled": (*nothing(lambda h: h.reshape(len(h), 6, -1)), "view"),
-    "across the batch": (*nothing(lambda h: (h - h.mean(0)).cumsum(1)), "rows of a batch(?s:.*)mean"),
-}  # fmt: skip
+    "across the batch": (
+        *nothing(lambda h: (h - h.mean(0)).cumsum(1)),
+        "rows of a batch(?s:.*)mean",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)
