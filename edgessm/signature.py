@@ -1,16 +1,20 @@
 """What a model reads from each event. Models, event files and bundles all agree on it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
     FiniteFloat,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    model_validator,
 )
+
+OCTAVES = 13  # the last holds all that is slower than 4,096 events
+Share = Annotated[float, Field(ge=0, le=1)]
+Spectrum = Annotated[tuple[Share, ...], Field(min_length=OCTAVES, max_length=OCTAVES)]
 
 
 class Record(BaseModel):
@@ -99,7 +103,7 @@ class Component(Record):
     """A way in which the features and the gap vary together."""
 
     loadings: tuple[FiniteFloat, ...]  # on the normal score of each feature, then of the gap
-    spectrum: tuple[NonNegativeFloat, ...]  # its shares of variance by octave, the fastest first
+    spectrum: Spectrum  # its shares of variance by octave, the fastest first
 
 
 class Summary(Record):
@@ -112,10 +116,21 @@ class Summary(Record):
     features: tuple[Distribution, ...] = ()
     gaps: Distribution | None = None  # within sequences, in the model's unit
     time_magnitude: float | None = None  # the mean absolute time, to two digits
-    id_shares: tuple[tuple[NonNegativeInt, NonNegativeFloat], ...] = ()  # the commonest first
-    id_repeats: float = 0.0  # how often an id repeats the one before, beyond chance
+    id_shares: tuple[tuple[NonNegativeInt, Share], ...] = ()  # the commonest first
+    id_repeats: Share = 0.0  # how often an id repeats the one before, beyond chance
     components: tuple[Component, ...] = ()
-    residual_spectrum: tuple[NonNegativeFloat, ...] = ()  # of what they leave unexplained
+    residual_spectrum: Spectrum = (0.0,) * OCTAVES  # of what they leave unexplained
+
+    def fits(self, ids: Ids | None, features: Features | None) -> bool:
+        """Whether events with these inputs can be drawn from it."""
+        columns = [*self.features, *([self.gaps] if self.gaps else [])]
+        return (
+            len(self.features) == (features.count if features else 0)
+            and all(len(column.scores) == len(column.values) for column in columns)
+            and {len(x.loadings) for x in self.components} == ({len(columns)} - {0})
+            and (ids is None or any(share for _, share in self.id_shares))
+            and all(ids and at < ids.count for at, _ in self.id_shares)
+        )
 
 
 class Signature(Record):
@@ -129,6 +144,12 @@ class Signature(Record):
     file_options: FileOptions = FileOptions()
     # Of the events that the model was trained or exported on. No part of an engine's identity.
     summary: Summary | None = Field(default=None, repr=False)
+
+    @model_validator(mode="after")
+    def _check_summary(self) -> "Signature":
+        if self.summary and not self.summary.fits(self.ids, self.features):
+            raise ValueError("the summary is not of these inputs")
+        return self
 
 
 class Origin(Record):

@@ -39,7 +39,7 @@ def export(
     ] = 10_000_000,
     target: options.Target = None,
     data: Annotated[
-        Path | None, Option(help="Events to check on, instead of simulated ones.")
+        Path | None, Option(help="Real events to calibrate and check on, and to keep a summary of.")
     ] = None,
     budget: options.Budget = None,
     check_events: options.CheckEvents = None,

@@ -5,12 +5,13 @@ share a few principal components, and each component has a spectrum over time, b
 """
 
 import math
+from collections.abc import Iterator
 from statistics import NormalDist
 
 import numpy as np
 
 from edgessm.data.events import Events
-from edgessm.signature import Component, Distribution, Signature, Summary
+from edgessm.signature import OCTAVES, Component, Distribution, Signature, Summary
 
 # No stored value may be one event's, so each is a mean over many, or is coarsely rounded.
 MIN_SLICE_EVENTS = 8
@@ -23,7 +24,6 @@ MAX_IDS = 1024
 MAX_COMPONENTS = 16
 MAX_CORRELATED_VALUES = 1 << 22  # correlations are taken on stretches that hold this many in all
 STRETCHES = 16
-OCTAVES = 13  # the last holds all that is slower than 4,096 events
 
 
 def summarize(events: Events, signature: Signature) -> Summary | None:
@@ -69,13 +69,13 @@ def draw(signature: Signature, count: int, random: np.random.Generator) -> dict[
     assert summary is not None
     if signature.ids:
         columns[str(signature.ids.name)] = _draw_ids(summary, signature.ids.count, count, random)
-    distributions = [*summary.features, *([summary.gaps] if summary.gaps else [])]
-    scores = _draw_scores(summary, len(distributions), count, random)
-    drawn = [np.interp(z, d.scores, d.values) for z, d in zip(scores, distributions, strict=True)]
-    if summary.gaps:
-        columns["gap"] = drawn.pop()
+    scores = _draw_scores(summary, count, random)
     if summary.features:
-        columns["x"] = np.stack(drawn, axis=1, dtype=np.float32)
+        columns["x"] = np.empty((count, len(summary.features)), np.float32)
+        for at, feature in enumerate(summary.features):
+            columns["x"][:, at] = np.interp(next(scores), feature.scores, feature.values)
+    if summary.gaps:
+        columns["gap"] = np.interp(next(scores), summary.gaps.scores, summary.gaps.values)
     return columns
 
 
@@ -163,17 +163,14 @@ def _noise(spectrum: tuple[float, ...], count: int, random: np.random.Generator)
     return np.fft.irfft(np.fft.rfft(random.standard_normal(length)) * gains)[:count]
 
 
-def _draw_scores(
-    summary: Summary, width: int, count: int, random: np.random.Generator
-) -> np.ndarray:
-    if not width:
-        return np.empty((0, count))
-    loadings = np.array([component.loadings for component in summary.components]).T
-    scores = loadings @ [_noise(c.spectrum, count, random) for c in summary.components]
-    for at, share in enumerate(1 - (loadings**2).sum(axis=1)):
-        if share > 0.01:  # of the column's variance, which no component explains
-            scores[at] += math.sqrt(share) * _noise(summary.residual_spectrum, count, random)
-    return scores
+def _draw_scores(summary: Summary, count: int, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """Those of each feature in turn, and then of the gap."""
+    series = np.stack([_noise(c.spectrum, count, random) for c in summary.components])
+    for loadings in np.array([component.loadings for component in summary.components]).T:
+        scores = loadings @ series
+        if (unexplained := 1 - loadings @ loadings) > 0.01:
+            scores += math.sqrt(unexplained) * _noise(summary.residual_spectrum, count, random)
+        yield scores
 
 
 def _draw_ids(summary: Summary, ids: int, count: int, random: np.random.Generator) -> np.ndarray:

@@ -53,3 +53,11 @@ def test_a_summary_holds_no_value_of_any_event(count):
 
 def test_too_few_events_have_no_summary():
     assert summarize(weather(MIN_EVENTS - 1), SIGNATURE) is None
+
+
+def test_a_summary_of_other_inputs_is_refused():
+    fields = with_summary(SIGNATURE, weather(100)).model_dump()
+    assert Signature.model_validate(fields).summary
+    for change in ({"features": {"count": 4}}, {"ids": {"name": "type", "count": 1}}):
+        with pytest.raises(ValueError, match="not of these inputs"):
+            Signature.model_validate(fields | change)

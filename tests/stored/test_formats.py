@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import edgessm
+from edgessm.data import simulate
 from edgessm.importers import load_model
 from edgessm.models.streaming import ModelSession
 from tests.engines import assert_same_bits
@@ -73,3 +74,13 @@ def test_a_live_state_file_goes_on_as_it_did(stored, tmp_path, monkeypatch):
     edgessm.run_live(bundle, log, rows, state=state)
     surprise = np.genfromtxt(rows, np.float32, delimiter=",", names=True)["surprise"]
     assert surprise.tobytes() == np.load(tmp_path / "expected.npz")["surprise"].tobytes()
+
+
+def test_a_model_of_format_2_keeps_its_outputs_and_its_summary():
+    model = load_model(Path(__file__).parent / "model-2.pt").model
+    events = {"type": np.arange(3), "gap": np.ones(3), "x": np.tile([1010, 0, 1, 0, 7], (3, 1))}
+    logits = ModelSession(model).run(**events)["logits"][-1]
+    np.testing.assert_allclose(logits, [0.562111, 0.268643], atol=1e-5)
+    assert model.signature.summary.clip_events == 20
+    pressure = simulate(model.signature, 20_000).columns["x"][:, 0]
+    assert pressure.mean() == pytest.approx(1010.4, abs=2)

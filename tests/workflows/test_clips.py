@@ -81,6 +81,10 @@ def test_without_the_length_of_a_clip_the_export_and_a_live_run_name_window(tmp_
     exported = edgessm.convert(Pooled(), tmp_path / "pooled", check_events=0)
     print_export(exported.manifest)
     assert "--window" in capsys.readouterr().out
+    (tmp_path / "log.jsonl").write_text(f'{{"x": {[0.5] * 16}}}\n')
+    notices = []
+    edgessm.run_live(exported, tmp_path / "log.jsonl", tmp_path / "out.csv", notify=notices.append)
+    assert any("--window" in notice.message for notice in notices)
 
 
 def test_unlabelled_streams_leave_the_length_that_training_showed():

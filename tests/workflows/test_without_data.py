@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 import edgessm
-from edgessm.bundle.formats import MatrixFormat
+from edgessm.bundle.formats import MatrixFormat, StateFormat
 from edgessm.data import Events
+from edgessm.export.layout import describe
+from edgessm.quant import Precision, Quantizer
 from edgessm.report.bundle import print_export
+from edgessm.workflows.sources import load_source, step_graph
 from tests.toys import Abreast, Leaky
 
 
@@ -64,17 +67,21 @@ def test_the_summary_of_an_export_gives_a_verdict(tmp_path):
     assert result.error == pytest.approx(error_on_fresh_readings(informed), rel=0.25)
 
 
-def test_a_state_of_raw_features_stays_float32(tmp_path):
+def traced(module, data=None):
+    return step_graph(*load_source(module, None, None, data, None))
+
+
+def test_a_state_of_raw_features_stays_float32():
     """They would share a scale, whatever their units."""
-    model = Abreast(y=Leaky(3, 5))
-    exported = edgessm.convert(model, tmp_path / "raw", precision="int4", check_events=300)
-    assert {format.bits for format in exported.manifest.formats.values()} == {32}
+    blind = Precision("int4", scale_unknown=True)
+    for module, bits in ((Abreast(y=Leaky(3, 5)), 32), (RawPressure(), 16)):
+        formats = Quantizer(traced(module)).plan(blind).values()
+        assert [format.bits for format in formats if isinstance(format, StateFormat)] == [bits]
 
 
-def test_a_summary_is_no_part_of_the_fingerprint(tmp_path):
+def test_a_summary_is_no_part_of_the_fingerprint():
     plain, summarized = (
-        edgessm.convert(RawPressure(), tmp_path / "m", data=data, check_events=0).manifest
-        for data in (None, readings(100, seed=0))
+        describe(traced(RawPressure(), data), "model") for data in (None, readings(100, seed=0))
     )
     assert summarized.signature.summary.features[0].mean == pytest.approx(1013, abs=3)
     assert plain.fingerprint == summarized.fingerprint
