@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import edgessm
+from edgessm.bundle.formats import MatrixFormat
 from edgessm.data import Events
 from edgessm.data.summary import with_summary
 from edgessm.importers import load_model
@@ -40,7 +41,7 @@ def engine(trained):
 
 def test_a_trained_model_is_narrowed_by_its_summary_and_answers_clips_as_before(trained, engine):
     assert engine.manifest.withheld is None
-    assert engine.state_bytes < engine.manifest.float32_state_bytes / 2
+    assert MatrixFormat(8, 8) in engine.manifest.formats.values()
     model, labels = load_model(trained).model, [0, 1] * 20
     fresh = [clip["x"] for clip in clips(labels, seed=1).sequences()]
     expected = np.stack([ModelSession(model).run(x=x)["logits"] for x in fresh])
