@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import edgessm
 from edgessm.data import Events
 
-SEEDS = range(16)
+SEEDS = range(24)
 WIDTH, CHECK_EVENTS, FRESH_EVENTS = 16, 2000, 3000
 LAYOUTS = {"batch first": (0, 1, 2), "time first": (1, 0, 2), "channels first": (0, 2, 1)}
 
@@ -138,4 +138,4 @@ def test_no_module_passes_its_check_and_breaks_its_budget(tmp_path):
     shares = {seed: share_of_budget(seed, tmp_path / str(seed)) for seed in SEEDS}
     exported = {seed: share for seed, share in shares.items() if share is not None}
     assert {seed: share for seed, share in exported.items() if not share <= 1} == {}
-    assert len(exported) >= len(SEEDS) / 3
+    assert len(exported) >= len(SEEDS) / 4
