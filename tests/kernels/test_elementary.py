@@ -54,6 +54,12 @@ def test_onnx_forms_keep_small_values_and_do_not_overflow(engines, name):
     np.testing.assert_allclose(actual, reference(x.astype(np.float64)), rtol=rtol)
 
 
+def test_tanh_saturates_at_exactly_one(engines):
+    every_float = np.arange(*np.float32([7, 9]).view(np.int32), dtype=np.int32).view(np.float32)
+    y = engines[0].session().run(x=rows(every_float))["tanh_x"].ravel()[: len(every_float)]
+    assert y.max() == y[-1] == 1
+
+
 def test_a_long_silence_decays_to_exactly_zero(engines):
     outputs = engines[0].session().run(x=rows(np.array([-89, -1e4, -3e38])))
     assert (outputs["exp_x"] == 0).all() and (outputs["expm1_x"] == -1).all()

@@ -42,9 +42,12 @@ INLINE vfloat vexp2m1(vfloat x) {
 INLINE vfloat vexp(vfloat x) { return vexp2(x * LOG2_E); }
 INLINE vfloat vexpm1(vfloat x) { return vexp2m1(x * LOG2_E); }
 INLINE vfloat vsigmoid(vfloat x) { return 1.0f / (1.0f + vexp2(x * -LOG2_E)); }
+/* A rational fit has a shorter latency than an exponential. It first reaches 1 at the clamp. */
 INLINE vfloat vtanh(vfloat x) {
-  const vfloat grown = vexpm1(x + x);
-  return grown / (grown + 2.0f);
+  x = clamped(x, -8.124569f, 8.124569f);
+  const vfloat s = vfma(x, x, splat(1e-20f)); /* the square is never a denormal, which is slow */
+  return x * POLYNOMIAL(s, 1.39620804e-8f, 2.10437611e-5f, 0.00352193858f, 0.134032145f, 1.0f) /
+         POLYNOMIAL(s, 8.02389422e-7f, 3.32875672e-4f, 0.025977226f, 0.467365384f, 1.0f);
 }
 INLINE vfloat verf(vfloat x) {
   const vfloat a = vmin(splat(4.0f), vabs(x));
