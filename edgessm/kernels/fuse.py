@@ -11,6 +11,7 @@ from itertools import accumulate, product
 from typing import Any
 
 from edgessm.kernels.loops import (
+    TILE,
     Access,
     Buffer,
     Kernel,
@@ -23,7 +24,9 @@ from edgessm.kernels.loops import (
     written_by,
 )
 
-MAX_LOCAL_VECTORS = 1024  # of one kernel. They are on the stack, at up to 64 bytes each.
+# What one kernel may keep on the stack. Each takes up to 64 bytes.
+MAX_LOCAL_VECTORS = 1024
+MAX_FOLD_ROWS = 512
 
 Users = dict[Buffer, set[Step]]
 
@@ -47,6 +50,7 @@ def _kernels(steps: Sequence[Step], users: Users) -> list[Kernel]:
             kernel.body = _kernels(kernel.body, users)
         elif isinstance(kernel, Loop):
             _localize(kernel, users, _fitting_on_stack(kernel, users), depth=0)
+            _move_large_folds(kernel)
     return kernels
 
 
@@ -181,6 +185,16 @@ def _fitting_on_stack(kernel: Loop, users: Users) -> set[Buffer]:
     order = sorted(sizes, key=sizes.__getitem__)
     totals = accumulate(sizes[x] * (sizes[x] > 1) for x in order)  # single vectors are registers
     return {x for x, total in zip(order, totals, strict=True) if total <= MAX_LOCAL_VECTORS}
+
+
+def _move_large_folds(kernel: Loop) -> None:
+    """A fold keeps TILE running values for each row. Past the limit, they go to scratch memory."""
+    rows = 0
+    for fold in (statement for statement in kernel.statements() if statement.fold):
+        if rows + fold.target.buffer.size <= MAX_FOLD_ROWS:
+            rows += fold.target.buffer.size
+        else:
+            fold.partials = Buffer("scratch", "float32", fold.target.buffer.size * TILE)
 
 
 def _localize(loop: Loop, users: Users, chosen: set[Buffer], depth: int) -> None:

@@ -12,7 +12,6 @@ from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.semantics import VIEWS, Shape
 from edgessm.kernels.branches import Branch, branches
 from edgessm.kernels.loops import (
-    TILE,
     Access,
     Buffer,
     Operand,
@@ -26,7 +25,6 @@ from edgessm.kernels.loops import (
 from edgessm.kernels.views import View
 
 FOLD_START = {"sum": np.float32(0), "amax": np.float32(-np.inf)}
-MAX_STACK_FOLD_ROWS = 64  # the running values of a larger fold lie in scratch memory
 MIN_INDIRECT_ROWS = 4  # fewer rows of a product are faster if they are copied together first
 
 
@@ -194,10 +192,7 @@ class _Lowering:
         op = {"sum": "add", "amax": "max"}.get(op, op)
         running = result.broadcast(node.inputs[0].shape)
         if node.arg == _loop_axes(running.shape)[0]:
-            statement = self._emit(op, running, *operands)
-            statement.fold = kind
-            if node.size > MAX_STACK_FOLD_ROWS:
-                statement.partials = Buffer("scratch", "float32", node.size * TILE)
+            self._emit(op, running, *operands).fold = kind
         else:
             self._emit("copy", result).operands.append(FOLD_START[kind])
             self._emit(op, running, *operands, running)
