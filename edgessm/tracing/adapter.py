@@ -1,5 +1,6 @@
 """A user's own module as a stream model, with the step that was traced from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from edgessm.tracing.arguments import Example, Interface, Options, signature_of,
 from edgessm.tracing.layout import Output, Recording, find_time_axis, tensors_of, trace_along
 from edgessm.tracing.modules import unchanged
 from edgessm.tracing.stepping import Step, Stepped, agree, find_step
+
+MAX_POOLED_ERROR = 0.01  # of its usual size; a running float32 sum strays far less
 
 
 class Named(nn.Module):
@@ -79,9 +82,24 @@ class UserModel(StreamModel):
         if any(x.dtype == torch.float64 for x in inputs.values()):
             raise ExportError("A pooled output has no float64 form for each event.")
         rows = step_through(Interpreter(self.graph), inputs)
+        self._check_last_row(inputs, rows)
         return {
             name: torch.tensor(rows[name][None]) for name, x in self.outputs.items() if x.pooled
         }
+
+    def _check_last_row(self, inputs: Mapping[str, Tensor], rows: dict[str, np.ndarray]) -> None:
+        recording, count = self.recording, next(iter(inputs.values())).shape[1]
+        whole = count * recording.cadence.frame % recording.arguments.quantum == 0
+        if recording.cadence.delay or count < recording.events or not whole:
+            return
+        for name, expected in self.swapped(**inputs).items():
+            error = np.linalg.norm(rows[name][-1] - expected[0, -1].numpy())
+            size = np.linalg.norm(rows[name]) / math.sqrt(count)
+            if self.outputs[name].pooled and error > MAX_POOLED_ERROR * size:
+                raise ExportError(
+                    f"After {count:,} events, the traced {name} is {error / size:.1%} off what the "
+                    "module gives for them. Look for code that depends on the length."
+                )
 
 
 def as_written(model: StreamModel) -> nn.Module:

@@ -86,11 +86,11 @@ def find_time_axis(
     module: nn.Module, layouts: Sequence[Arguments], hidden: Collection[str] = ()
 ) -> Recording:
     """Trace along each axis that takes any length. Along the batch, a module keeps no state."""
-    traces: dict[int, Recording | RefusedError] = {}
+    traces: dict[int, Recording | ExportError] = {}
     for layout in layouts:
         try:
             traces[layout.time_axis] = trace_along(module, layout, hidden)
-        except RefusedError as refusal:
+        except ExportError as refusal:
             traces[layout.time_axis] = refusal
     others = sorted(axis for axis in traces if axis)
     if 0 in traces and _spans_time(traces[0]):
@@ -104,19 +104,21 @@ def find_time_axis(
             f"Time could be axis {axis} or axis {streams[0]} of the input, and the engines would "
             "differ. Say which with --time-axis."
         )
-    if isinstance(found := traces[axis], RefusedError):
+    if isinstance(found := traces[axis], ExportError):
         raise found
+    if not found.spans_time and type(failure := traces.get(0)) is ExportError:
+        raise failure  # so it is not known whether axis 0 is time
     return found
 
 
-def _spans_time(trace: Recording | RefusedError) -> bool:
+def _spans_time(trace: Recording | ExportError) -> bool:
     if isinstance(trace, Recording):
         return trace.spans_time
-    return any(fault.across_time for fault in trace.faults)
+    return isinstance(trace, RefusedError) and any(fault.across_time for fault in trace.faults)
 
 
 def _across_the_batch(
-    first: Recording | RefusedError, other: Recording | RefusedError, axis: int
+    first: Recording | ExportError, other: Recording | ExportError, axis: int
 ) -> ExportError:
     faults = [f for x in (first, other) if isinstance(x, RefusedError) for f in x.faults]
     return ExportError(
@@ -172,6 +174,7 @@ def _record(
     accumulates = not line.pools.isdisjoint(slots)
     largest, count = recorder.extent()
     affordable = min(MAX_PASS_VALUES // largest, MAX_PASS_OPERATORS // count) * line.events
+    affordable = min(affordable, (line.max_exact_steps or MAX_TRACE_STEPS) // line.frame)
     arguments = replace(arguments, quantum=line.events * line.frame // TRACE_EVENTS)
     return Recording(
         arguments,
@@ -209,6 +212,7 @@ def _bind(
 
 def _in_step(line: Timeline, results: dict[str, Timed]) -> tuple[Cadence, dict[str, Node]]:
     """Delay all outputs by the same whole number of events. Outside the sequence they are zero."""
+    results = {key: line.settled(x) for key, x in results.items()}
     delay = max(0, *(-(-x.lag // x.steps) for x in results.values()))
     late = {key: line.delayed(x, delay * x.steps) for key, x in results.items()}
     flush_events = max(0, *(-(-line.overhang(x) // x.steps) for x in late.values()))
@@ -250,5 +254,6 @@ def _live(
 
 
 def _never_flushed(node: Node) -> Node:
-    is_edge = node.op == "if_less" and node.inputs[1].op == "slot" and node.inputs[1].arg == FLUSHED
+    """A select that tests the flush takes its last operand while the stream lasts."""
+    is_edge = any(x.op == "slot" and x.arg == FLUSHED for x in node.inputs)
     return ops.expand(node.inputs[3], node.shape) if is_edge else node

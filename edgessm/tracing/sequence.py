@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from edgessm.graph import Node
 from edgessm.graph import node as ops
 from edgessm.graph.node import as_float, reshape
+from edgessm.tracing import temporal as temporal  # it registers its forms
 from edgessm.tracing.blocks import Blocks
 from edgessm.tracing.forms import Operation, apply_form
 from edgessm.tracing.loops import Loops, moment, moments_in, with_sources
@@ -146,7 +147,8 @@ class SequenceRecorder(Recorder):
         if not any(isinstance(x, Timed) for x in given):
             stacked = self._stacked(operands[0], results[0]) if name in ("stack", "cat") else None
             return [stacked] if stacked else super()._apply(name, func, args, operands, results)
-        if still := [x.node for x in given if isinstance(x, Traced) and x.node.op != "const"]:
+        still = [x.node for x in given if isinstance(x, Traced) and x.node.op != "const"]
+        if still and name != "cat":  # which may pad with the first step, or the last
             faults = [refused(found.site, [], ()) for found in moments_in(still)]
             return self._refused(None, [*faults, *(x.node for x in given)], given, results)
         shapes = [tuple(result.shape) for result in results]

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -72,7 +74,7 @@ def convolution_over_time(
     y = permuted(real(bias or 0) + y, (1, shape[0], *space, shape[1]), swap)
     step_shape = (steps, shape[0], *space[:at], 1, *space[at + 1 :], shape[1])
     y = permuted(y, step_shape, [0, 1, rank + 2, *range(2, rank + 2)])
-    return x.like(y, shape, dim=at + 2, count=shape[at + 2], steps=steps, lag=lag)
+    return axis.like(y, shape, dim=at + 2, count=shape[at + 2], steps=steps, lag=lag)
 
 
 def _channels_last(
@@ -178,7 +180,19 @@ def _nearest(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:
     return x
 
 
+def _pad_with_copies(x: Tensor, widths: Sequence[int], mode: Any) -> Tensor:
+    for at, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
+        if before or after:
+            positions = np.pad(np.arange(x.shape[-1 - at]), (before, after), mode)
+            x = x.index_select(x.ndim - 1 - at, torch.from_numpy(positions))
+    return x
+
+
 DEFINITIONS.update(
+    reflection_pad1d=partial(_pad_with_copies, mode="reflect"),
+    reflection_pad2d=partial(_pad_with_copies, mode="reflect"),
+    replication_pad1d=partial(_pad_with_copies, mode="edge"),
+    replication_pad2d=partial(_pad_with_copies, mode="edge"),
     max_pool2d_with_indices=_max_pool,
     avg_pool2d=_average_pool,
     adaptive_max_pool2d=_adaptive_max_pool,

@@ -5,8 +5,9 @@ place of time among the tensor's own axes. At event e they are the positions fro
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from edgessm.tracing.operators import Traced, UnsupportedError, permuted
 
 TRACE_EVENTS = 31  # a prime, so that a reshape which mixes time with another axis is noticed
 MAX_FRAME_STEPS = 1 << 14
+MAX_COPYING_EVENTS = 32
 LOWEST = -3e38  # stands for −inf in a slot, since state must be finite
 _EVENTS = Slot(
     "(edge position)", "exact", np.zeros((), np.float32)
@@ -57,6 +59,12 @@ class Timed:
     inner: int = 1  # a reshape may merge other axes into `dim`; this many values follow each step
     dtype: torch.dtype = torch.float32
     head: np.ndarray | None = None  # the first −lag positions, which no event carries
+    # Padding that repeats other steps, and is not filled in yet: the source of each position.
+    copies: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def dense(self) -> Shape:
+        return tuple(extent for extent in self.step_shape if extent > 1)
 
     @property
     def step_shape(self) -> Shape:
@@ -104,8 +112,11 @@ class Timeline:
         self.slots: dict[str, Slot] = {}
         self.writes: dict[str, Node] = {}
         self.pools: set[str] = set()  # the slots of means, sums and extremes over the sequence
+        self.summands: dict[Node, Node] = {}  # of each cumulative sum
+        self.max_exact_steps: int | None = None  # beyond these, the module itself loses its digits
         self._counted_events = 0
         self._refined: dict[Timed, Timed] = {}
+        self._settled: dict[Timed, Timed] = {}
 
     def slot(self, kind: str, role: str, initial: np.ndarray) -> Slot:
         """New state, named after the running layer."""
@@ -128,10 +139,21 @@ class Timeline:
         if position + x.lag <= 0:
             return no
         events = np.ceil((position + x.lag - np.arange(x.steps)) / x.steps)
-        self._counted_events = max(self._counted_events, int(events[0]))
+        now = self._counter(int(events[0]))
+        return apply("if_less", now, _per_step(events, x), yes, as_float(no))
+
+    def _counter(self, events: int) -> Node:
+        """The events so far, counted at least this far."""
+        self._counted_events = max(self._counted_events, events)
         self.slots[_EVENTS.name], now = _EVENTS, _EVENTS.read()
         self.writes[_EVENTS.name] = apply("min", now + 1, self._counted_events)
-        return apply("if_less", now, _per_step(events, x), yes, as_float(no))
+        return now
+
+    def _flushed(self) -> Node:
+        """0 while the stream lasts, and then 1, 2 and so on."""
+        self.slots[FLUSHED], flushed = _FLUSHED, _FLUSHED.read()
+        self.writes[FLUSHED] = apply("if_equal", flushed, 0, 0, flushed + 1)
+        return flushed
 
     def has_reached(self, x: Timed, position: int) -> Node:
         """For each step of an event, 0 or 1."""
@@ -141,32 +163,70 @@ class Timeline:
     def after_end(self, x: Timed, beyond: Operand, within: Node) -> Node:
         """`beyond` at the steps past the end of `x`, which only a flush reaches."""
         events = np.ceil((self.overhang(x) - np.arange(x.steps)) / x.steps)
-        self.slots[FLUSHED], flushed = _FLUSHED, _FLUSHED.read()
-        self.writes[FLUSHED] = apply("if_equal", flushed, 0, 0, flushed + 1)
-        return apply("if_less", _per_step(events, x), flushed, beyond, as_float(within))
+        return apply("if_less", _per_step(events, x), self._flushed(), beyond, as_float(within))
 
     def history(self, x: Timed, depth: int) -> Node:
         """The `depth` steps before this event's, then this event's."""
-        dense = [extent for extent in x.step_shape if extent > 1]
-        initial = np.zeros((depth, *dense), np.float32)
+        initial, axis = np.zeros((depth, *x.dense), np.float32), -len(x.dense) - 1
         if x.head is not None and len(known := x.head[-depth:]):
-            initial[-len(known) :] = known.reshape(-1, *dense)
+            initial[-len(known) :] = known.reshape(-1, *x.dense)
         slot = self.slot("past", "window" if initial.min() > LOWEST else "exact", initial)
-        rows = reshape(as_float(x.node), (x.steps, *dense))
-        joined, self.writes[slot.name] = slot.shifted(rows, -len(dense) - 1)
+        joined, kept = slot.shifted(reshape(as_float(x.node), (x.steps, *x.dense)), axis)
+        for counter, event, rows in self._copied_rows(x, depth) if x.copies else ():
+            joined = apply("if_equal", counter, event, ops.gather(joined, axis, rows), joined)
+            kept = ops.take(joined, axis, x.steps, None)
+        self.writes[slot.name] = kept
         return joined
+
+    def _copied_rows(self, x: Timed, depth: int) -> Iterator[tuple[Node, int, list[int]]]:
+        """When the padding of `x` can be filled in: a counter, its value, and each row's source."""
+        first = {at: source for at, source in x.copies.items() if 2 * at < x.count}
+        events = {self._arrival(x, at) for at in x.copies.keys() - first.keys()}
+        if len(events) > MAX_COPYING_EVENTS:
+            raise AcrossTimeError("its padding on the right is too wide; pad with a constant")
+        if first:
+            event = self._arrival(x, max(first.values()))
+            start = event * x.steps - x.lag - depth
+            rows = [first.get(at, at) - start for at in range(start, start + depth + x.steps)]
+            yield self._counter(event + 1), event, rows
+        for event in sorted(events):
+            start = event * x.steps - x.lag - depth
+            rows = range(start, start + depth + x.steps)
+            copied = [at if at < start + depth else x.copies.get(at, at) for at in rows]
+            yield self._flushed(), event - self.events + 1, [at - start for at in copied]
+
+    def _arrival(self, x: Timed, position: int) -> int:
+        return max(position + x.lag, 0) // x.steps
+
+    def mirrored(self, x: Timed, before: Sequence[int], after: Sequence[int]) -> Timed:
+        """`x` between copies of the steps at these positions."""
+        sources = [*before, *range(x.count), *after]
+        near = [0 <= 2 * at < x.count for at in before] + [x.count <= 2 * at for at in after]
+        if not all(near) or max(sources) >= x.count:
+            raise AcrossTimeError("it pads the sequence with steps from its other end")
+        copies = {at: n + len(before) for at, n in enumerate(sources) if at != n + len(before)}
+        return replace(self.padded(self.delayed(x, 0), len(before), len(after)), copies=copies)
+
+    def settled(self, x: Timed) -> Timed:
+        """With the copies in its padding made. Only `windows` can make them without waiting."""
+        if x.copies and x not in self._settled:
+            rows, axis = self.windows(x, 1, 1)
+            self._settled[x] = axis.like(rows.node)
+        return self._settled.get(x, x)
 
     def delayed(self, x: Timed, lag: int) -> Timed:
         """The same tensor, with its steps arriving late enough to have this lag."""
-        if lag <= x.lag:
+        if lag <= (x := self.settled(x)).lag:
             return x
         joined = self.history(self.extended(x), lag - x.lag)
-        axis = -sum(extent > 1 for extent in x.step_shape) - 1
         head = None if x.head is None else x.head[: max(-lag, 0)]
-        return x.like(ops.take(joined, axis, 0, x.steps), lag=lag, head=head)
+        return x.like(ops.take(joined, -len(x.dense) - 1, 0, x.steps), lag=lag, head=head)
 
     def aligned(self, tensors: Sequence[Timed], min_lag: int | None = None) -> list[Timed]:
         """Tensors of one length, with the same positions in each event."""
+        if min_lag is None and len(set(tensors)) == 1:
+            return list(tensors)
+        tensors = list(map(self.settled, tensors))
         if len({x.count for x in tensors}) > 1:
             tensors = list(map(self.refined, tensors))
         if len({(x.count, x.steps) for x in tensors}) > 1:
@@ -185,22 +245,21 @@ class Timeline:
         """`x` between constant rows. What earlier layers make of the time outside it is dropped."""
         nothing = np.zeros((0, *x.step_shape))
         first, last = (nothing if rows is None else rows for rows in (first, last))
-        if len(last):
-            x = self.delayed(
-                x, x.lag - self.overhang(x)
-            )  # an event cannot know that it is the last
+        x = self.settled(x) if len(first) or len(last) else x
+        if len(last):  # an event cannot know that it is the last, so the padding waits for a flush
+            x = self.delayed(x, x.lag - self.overhang(x))
         node = self.before(x, 0, _one_row(first), x.node) if x.lag > 0 else x.node
         node = self.after_end(x, _one_row(last), node) if len(last) else node
         head = first[: max(len(first) - x.lag, 0)]
         if x.lag < 0:
-            head = np.concatenate(
-                [head, np.zeros((-x.lag, *x.step_shape)) if x.head is None else x.head]
-            )
+            known = np.zeros((-x.lag, *x.step_shape)) if x.head is None else x.head
+            head = np.concatenate([head, known])
         return x.resized(node, x.count + len(first) + len(last), lag=x.lag - len(first), head=head)
 
     def cut(self, x: Timed, start: int, count: int) -> Timed:
         head = None if x.head is None else x.head[start:]
-        return x.resized(x.node, count, lag=x.lag + start, head=head)
+        copies = {at - start: n - start for at, n in x.copies.items() if 0 <= at - start < count}
+        return x.resized(x.node, count, lag=x.lag + start, head=head, copies=copies)
 
     def windows(self, x: Timed, span: int, stride: int) -> tuple[Traced, Timed]:
         """The rows that one event's windows cover, and the time axis of the windows.
@@ -208,13 +267,16 @@ class Timeline:
         `x` must be free of what came before the stream, as `padded` leaves it.
         """
         steps, lag = self.divided(x.steps, stride), -(-(x.lag + span) // stride) - 1
-        depth, rows = lag * stride - x.lag, (steps - 1) * stride + span
-        dense = [extent for extent in x.step_shape if extent > 1]
-        joined = self.history(x, depth) if depth > 0 else reshape(x.node, (x.steps, *dense))
-        covered = ops.take(joined, -len(dense) - 1, max(-depth, 0), max(-depth, 0) + rows)
-        shape = (rows, *x.step_shape)
-        axis = x.resized(x.node, (x.count - span) // stride + 1)
-        return Traced(reshape(covered, shape), shape, x.dtype), replace(axis, steps=steps, lag=lag)
+        ahead = [self._arrival(x, source) for at, source in x.copies.items() if source > at]
+        lag = max([lag, *(event * steps for event in ahead)])
+        needed, rows = lag * stride - x.lag, (steps - 1) * stride + span
+        depth = max([needed, 0, *(max(at - source, 1) for at, source in x.copies.items())])
+        joined = self.history(x, depth) if depth else reshape(x.node, (x.steps, *x.dense))
+        covered = ops.take(joined, -len(x.dense) - 1, depth - needed, depth - needed + rows)
+        shape, axis = (rows, *x.step_shape), x.resized(x.node, (x.count - span) // stride + 1)
+        return Traced(reshape(covered, shape), shape, x.dtype), replace(
+            axis, steps=steps, lag=lag, copies={}
+        )
 
     def divided(self, steps: int, parts: int) -> int:
         """An event must hold a whole number of every layer's steps."""
@@ -233,7 +295,7 @@ class Timeline:
 
     def regrouped(self, x: Timed, shape: Shape, dim: int, count: int) -> Timed:
         """The same values in row-major order, cut into `count` positions: a change of rate."""
-        stride = x.stride * x.count // count
+        x, stride = self.settled(x), x.stride * x.count // count
         steps, outer = self.divided(x.steps * x.stride, stride), x.node.size // x.steps // x.stride
         x = self.delayed(x, x.lag + -x.lag % (stride // math.gcd(x.stride, stride)))
         node = permuted(x.node, (x.steps, outer, x.stride), (1, 0, 2))
@@ -248,9 +310,11 @@ class Timeline:
     def scan(
         self, x: Timed, body: Body, initial: Sequence[Node], sequences: Sequence[Node]
     ) -> tuple[list[Node], list[Node]]:
-        """A loop over the steps of `x`. State stays as it is until the first position."""
-        assert x.lag >= 0, "delay it first, so that the scan sees its padding"
-        if not x.lag:
+        """A loop over the steps of `x`. State stays as it is until the first position.
+
+        It does not see `x.head`: delay `x` to a lag of 0 first, or start from what the head leaves.
+        """
+        if x.lag <= 0:
             return loop(x.steps, body, initial, sequences)
 
         def gated(carried: list[Node], rows: list[Node]) -> tuple[list[Node], Sequence[Node]]:
@@ -285,13 +349,15 @@ class Timeline:
 
     def running(self, x: Timed, join: Callable[[Node, Node], Node], start: float) -> Timed:
         """At each position, all those so far joined into one."""
-        x = self.delayed(x, 0)
-        slot, term = (
-            self.slot("total", "exact", np.full(x.step_shape, start)),
-            stand_in(x.step_shape),
-        )
+        x, term = self.settled(x), stand_in(x.step_shape)
+        slot = self.slot("total", "exact", self.start_of(x, join, start))
         total = join(slot.read(), term)
         return x.like(*self.repeat(x, {term: as_float(x.node)}, {slot.name: total}, [total]))
+
+    def start_of(self, x: Timed, join: Callable[[Node, Node], Node], start: float) -> np.ndarray:
+        """The total of the steps that are known in advance."""
+        known = [] if x.head is None else np.maximum(x.head, LOWEST)
+        return reduce(join, map(ops.const, known), ops.const(np.full(x.step_shape, start))).arg
 
     def spread(self, values: np.ndarray, like: Timed) -> Traced | Timed:
         """A constant that has a time axis: its one step, or a ramp that counts the steps."""

@@ -11,6 +11,7 @@ from edgessm.graph import node as ops
 from edgessm.graph.node import Node
 from edgessm.tracing.operators import Traced, UnsupportedError, permuted, real, rule, truth
 
+MAX_SINGLE_PICKS = 16  # more are read through a table of positions
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 
 
@@ -144,9 +145,10 @@ def embedding(table: Traced, ids: Traced, *_: Any) -> Node:
 def index_select(x: Traced, dim: int, positions: Traced) -> Node:
     if dim == 0 and positions.node.op != "const":
         return embedding(x, positions)
-    return ops.concat(
-        [select(x, dim, int(at)) for at in positions.constant("index").flat], x.axis(dim)
-    )
+    picked = [int(at) % x.shape[dim] for at in positions.constant("index").flat]
+    if len(picked) > MAX_SINGLE_PICKS and x.shape[dim] > 1:
+        return ops.gather(x.node, x.axis(dim), picked)
+    return ops.concat([select(x, dim, at) for at in picked], x.axis(dim))
 
 
 @rule("index")

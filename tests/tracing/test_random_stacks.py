@@ -38,7 +38,10 @@ def convolution(draw):
 
 
 def padding(draw):
-    return nn.ConstantPad1d((draw.randint(-1, 4), draw.randint(-1, 2)), draw.choice([0, 0.5]))
+    before, after = draw.randint(0, 4), draw.randint(0, 2)
+    constant = nn.ConstantPad1d((before - 1, after - 1), draw.choice([0, 0.5]))
+    copying = draw.choice([nn.ReflectionPad1d, nn.ReplicationPad1d])((before, after))
+    return draw.choice([constant, copying])
 
 
 def downsampling(draw):

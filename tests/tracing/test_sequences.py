@@ -96,6 +96,15 @@ STREAMS = {
     "unfold": (nothing(lambda h: h.unfold(1, 4, 2).flatten(2)), 2, 1),
     "folded": (nothing(lambda h: h.reshape(len(h), -1, 18).flip(-1).reshape(h.shape) + h), 3, 0),
     "in place": ((shifted_in_place, None), 1, 0),
+    "replicated": (chain(nn.ReplicationPad1d((4, 0)), conv(3, dilation=2)), 1, 0),
+    "reflected": (chain(conv(5, 1, 2, padding_mode="reflect"), nn.ReflectionPad1d(3)), 1, 5),
+    "reflected frames": (
+        nothing(lambda h: F.pad(h.mT, (8, 8), "reflect").unfold(2, 16, 4).movedim(2, 1)),
+        4,
+        2,
+    ),
+    "first step again": (nothing(lambda h: h.diff(dim=1, prepend=h[:, :1])), 1, 0),
+    "last step again": (nothing(lambda h: torch.cat([h[:, 1:], h[:, -1:]], 1)), 1, 1),
     "echo": ((echoed, None), 1, 0),
     "residual in place": ((residual_in_place, conv(3, padding=1)), 1, 1),
     "cumulative mean": (
@@ -143,6 +152,20 @@ def test_streams(name):
     graph = graph_of(module)
     assert (cadence_of(graph).frame, cadence_of(graph).delay) == (frame, delay)
     assert_same_steps(streamed(graph, X[0])["y"], module(X)[0])
+
+
+@pytest.mark.parametrize("start", [False, True])
+def test_a_scan_in_logarithms_keeps_its_digits(start):
+    def min_gru(_, h):
+        total, terms = (-F.softplus(h + 8)).cumsum(1), h.flip(-1)
+        if start:
+            total, terms = F.pad(total, (0, 0, 1, 0)), F.pad(terms, (0, 0, 1, 0), value=9.0)
+        return (total + (terms - total).logcumsumexp(1)).exp()[:, int(start) :]
+
+    module, x = after_linear(min_gru), noise(1, 1000, 4)
+    graph = graph_of(module)
+    assert not cadence_of(graph).delay
+    assert_same_steps(streamed(graph, x[0])["y"], module.double()(x.double()))
 
 
 POOLED = {
