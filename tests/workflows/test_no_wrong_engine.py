@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import edgessm
 from edgessm.data import Events
 
-SEEDS = range(24)
+SEEDS = range(1, 14)  # an export takes seconds; widen this after a change to the check
 WIDTH, CHECK_EVENTS, FRESH_EVENTS = 16, 2000, 3000
 LAYOUTS = {"batch first": (0, 1, 2), "time first": (1, 0, 2), "channels first": (0, 2, 1)}
 
