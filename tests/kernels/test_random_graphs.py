@@ -5,6 +5,7 @@ import pytest
 
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
+from edgessm.graph.loop import loop
 from edgessm.kernels import branches
 from tests.engines import assert_same_bits, engines_of, graph_of, interpret, paths_of
 from tests.graph.streaming import with_nans
@@ -30,7 +31,7 @@ class Grower:
         self.nodes = [x, ops.linear(x, self.normal((130, FEATURES)) / 6)]
         self.nodes += [slot.read() for slot in self.slots]
         moves = [self.combine] * 4 + [self.reduce, self.view, self.view, self.concat, self.project]
-        moves.append(self.branch)
+        moves += [self.branch, self.windows, self.looped]
         for _ in range(70):
             node = self.pick(moves)(self.pick(self.nodes[-6:] + self.nodes[:2]))
             self.nodes += [node] * (node.size < 2000)
@@ -88,6 +89,23 @@ class Grower:
     def branch(self, x):
         arm = ops.apply("tanh", self.project(self.combine(x)) * self.shaped(()))
         return ops.apply("if_less", self.shaped(()), 0.1, arm, self.shaped(()))
+
+    def windows(self, x):
+        axis, (step, dilation) = self.axis(x), self.random.integers(1, 4, 2).tolist()
+        taps = min(3, (x.extent(axis) - 1) // dilation + 1)
+        return self.pick([self.project, self.reduce])(ops.unfold(x, axis, taps, step, dilation))
+
+    def looped(self, x):
+        def body(carried, rows):
+            new = self.combine(rows[0]) * 0.5 + carried[1] * 0.5
+            moves = [self.reduce, self.project, self.concat, self.branch, self.view]
+            return [new, carried[0]], [self.pick(moves)(new)]
+
+        if not 1 < x.size < 500:
+            return x
+        initial = [self.shaped(x.shape[1:]) for _ in range(2)]
+        final, stacked = loop(x.shape[0], body, initial, [x], reverse=self.pick([False, True]))
+        return self.pick([*final, *stacked, *stacked])
 
     def project(self, x):
         inputs = x.extent(-1)
