@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 import edgessm
-from edgessm.harness.intervals import share_of
-from edgessm.workflows.replay import read_fitted, replayed
+from edgessm.measure.intervals import share_of
+from edgessm.measure.stream import read_fitted, replayed
 
 THRESHOLDS = (0.01, 0.001)
 EVERY_EVENTS = 100

@@ -19,8 +19,8 @@ import numpy as np
 
 import edgessm
 from edgessm.cli.options import count
-from edgessm.data.planted import GET, MISS, REACH_EVENTS, simulate_planted
-from edgessm.report.console import print_table
+from edgessm.data.simulation import GET, MISS, REACH_EVENTS, simulate_planted
+from edgessm.report.tables import print_table
 
 BLOCK_EVENTS = 10_000
 MOST_GROWTH_KIB = 1024

@@ -16,12 +16,12 @@ from peers import Peers, first_outputs
 import edgessm
 from edgessm.data import simulate
 from edgessm.models import tasks
+from edgessm.models.base import SIGNALS, listening
 from edgessm.models.families import FAMILIES
 from edgessm.models.imported import ReleasedHawkes
-from edgessm.models.readings import SIGNALS, listening
 from edgessm.models.streaming import ModelSession
 from edgessm.signature import Ids, Signature, Timing
-from edgessm.targets.host import processor_name
+from edgessm.targets.board import processor_name
 
 TYPES = 22
 LAYERS = 4

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import edgessm
 from edgessm.bundle.formats import StateFormat
-from edgessm.export.engine_files import write_native
-from edgessm.harness.stream import Stream
-from edgessm.harness.tracking import track
+from edgessm.export import write_native
+from edgessm.measure.error import track
+from edgessm.measure.stream import Stream
+from edgessm.pipeline.check import check_stream
+from edgessm.pipeline.load import load_source, step_graph
 from edgessm.quant import Precision, Quantizer
 from edgessm.runtime import start
-from edgessm.workflows.checking import check_stream
-from edgessm.workflows.sources import load_source, step_graph
 
 FAMILIES = ["mhp", "amhp", "mamba3", "tides"]
 PRECISIONS = ["int8", "int4"]

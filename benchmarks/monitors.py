@@ -10,8 +10,8 @@ import numpy as np
 
 import edgessm
 from edgessm.data import simulate
-from edgessm.harness.stopwatch import NativeStopwatch
-from edgessm.harness.stream import Chunk
+from edgessm.measure.latency import NativeStopwatch
+from edgessm.measure.stream import Chunk
 
 EVENTS, ROUNDS = 512, 150
 

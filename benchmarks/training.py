@@ -18,7 +18,7 @@ from mambapy.mamba import Mamba, MambaConfig
 
 from edgessm.models.families import FAMILIES
 from edgessm.models.tasks import Batch, Spec, build
-from edgessm.report.console import print_table
+from edgessm.report.tables import print_table
 from edgessm.signature import Ids, Signature, Timing
 
 SIZES = [(64, 8, 128), (64, 1, 2048), (64, 32, 32), (128, 8, 256)]  # d_model, batch, length

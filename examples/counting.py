@@ -18,8 +18,8 @@ from experiment import Results, as_events, export, options, run_each
 import edgessm
 import edgessm.nn
 from edgessm.data import Splits
-from edgessm.harness.phase_stress import INTERVENTIONS, RISING_NOISE, UNTOUCHED, intervene
-from edgessm.report.console import print_table, say
+from edgessm.harness.stress.phase import INTERVENTIONS, RISING_NOISE, UNTOUCHED, intervene
+from edgessm.report.tables import print_table, say
 
 TASKS = {"parity": 2, "modulo 3": 3}
 DAMPINGS = ("underdamped", "critical", "overdamped")

@@ -17,9 +17,9 @@ from planted_causes import DEV_EVENTS, SETTINGS, TRAIN_EVENTS
 
 import edgessm
 from edgessm.data import Splits
-from edgessm.data.planted import LABELS, simulate_planted
-from edgessm.live.evidence.session import EvidenceStore
-from edgessm.report.console import print_table, say
+from edgessm.data.simulation import LABELS, simulate_planted
+from edgessm.live.evidence.recording import EvidenceStore
+from edgessm.report.tables import print_table, say
 
 DEPTH = 64
 CUTOFFS = (1, 3, 5)

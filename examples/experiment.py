@@ -8,7 +8,7 @@ import numpy as np
 import edgessm
 from edgessm.bundle.manifest import TWIN
 from edgessm.data import Events
-from edgessm.report.console import print_table, say
+from edgessm.report.tables import print_table, say
 
 CALIBRATION_EVENTS = 2048
 

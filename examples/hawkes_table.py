@@ -15,9 +15,9 @@ from released_score import released_score
 import edgessm
 from edgessm.data import Columns, Splits, read_splits
 from edgessm.files import replacing
-from edgessm.harness.intervals import Mean
-from edgessm.report.compare import print_comparison, shown
-from edgessm.report.console import print_table, say
+from edgessm.harness.compare.report import print_comparison, shown
+from edgessm.measure.intervals import Mean
+from edgessm.report.tables import print_table, say
 
 TIME_SCALES = {"financial": 1.0, "stackoverflow": 1e-6, "synthetic_subset": 1.0}  # the paper's
 MODELS = {

@@ -16,8 +16,8 @@ from experiment import export, options
 
 import edgessm
 from edgessm.data import Splits, simulate_planted
-from edgessm.data.planted import REACH_EVENTS
-from edgessm.report.console import print_table, say
+from edgessm.data.simulation import REACH_EVENTS
+from edgessm.report.tables import print_table, say
 
 TRAIN_EVENTS, DEV_EVENTS, TEST_EVENTS = 1_200_000, 20_000, 100_000
 SETTINGS = {

@@ -29,3 +29,22 @@ def int8_bundle(tmp_path_factory):
     model = point_process(signature=Signature(ids=ids, timing=Timing(unit="s")), d_model=24)
     path = tmp_path_factory.mktemp("bundles") / "log.edgessm"
     return edgessm.convert(model, path, precision="int8", budget=None, check_events=500).path
+
+
+@pytest.fixture(scope="session")
+def rotating_model():
+    from tests.engines import point_process
+
+    return point_process("mamba3", d_state=8, headdim=8)
+
+
+@pytest.fixture(scope="session")
+def guarded(tmp_path_factory, rotating_model):
+    """A rotating model with the rollback policy inside."""
+    import edgessm
+    from edgessm.data import simulate
+    from tests.engines import LOG
+
+    path = tmp_path_factory.mktemp("bundles") / "guarded.edgessm"
+    options = {"precision": "int8", "budget": None, "check_events": 200, "reset": "rollback"}
+    return edgessm.convert(rotating_model, path, data=simulate(LOG, 6000, 1), **options).path

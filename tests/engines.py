@@ -5,7 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from edgessm.export.engine_files import write_native, write_onnx_graphs
+from edgessm.export import write_native, write_onnx_graphs
 from edgessm.graph import Entry, Graph
 from edgessm.graph.interpreter import Interpreter
 from edgessm.graph.node import leaf

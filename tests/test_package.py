@@ -18,7 +18,7 @@ def test_dir_and_type_checkers_see_the_lazy_names():
 
 @pytest.mark.parametrize("call", [edgessm.inspect, lambda model: edgessm.evaluate(model, "a.csv")])
 def test_a_checkpoint_without_torch_asks_for_the_full_install(call, monkeypatch):
-    for module in "edgessm.workflows.sources", "edgessm.models.streaming":
+    for module in "edgessm.pipeline.load", "edgessm.models.streaming":
         monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(edgessm.EdgessmError, match="needs torch"):

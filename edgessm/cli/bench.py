@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from edgessm.cli import device, options, pages
-from edgessm.cli.columns import with_column_options
+from edgessm.cli import options
+from edgessm.cli import options as device
+from edgessm.cli import options as pages
+from edgessm.cli.options import with_column_options
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -38,8 +40,8 @@ def bench(
     columns: "Columns | None" = None,
 ) -> None:
     """Measure what an event costs on this machine, or on a device."""
-    from edgessm.report.bench import print_benchmark
-    from edgessm.workflows.bench import bench
+    from edgessm.harness.bench import bench
+    from edgessm.harness.bench.report import print_benchmark
 
     write_report = pages.report_writer("bench_report", output)
     result = bench(

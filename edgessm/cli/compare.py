@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from edgessm.cli import device, options, pages
-from edgessm.cli.columns import with_column_options
+from edgessm.cli import options
+from edgessm.cli import options as device
+from edgessm.cli import options as pages
+from edgessm.cli.options import with_column_options
 from edgessm.errors import EdgessmError
 from edgessm.files import is_among
 
@@ -47,8 +49,8 @@ def compare(
     columns: "Columns | None" = None,
 ) -> None:
     """Compare models on the same events, precisions and device, with intervals over seeds."""
-    from edgessm.report.compare import print_comparison
-    from edgessm.workflows.compare import compare
+    from edgessm.harness.compare import compare
+    from edgessm.harness.compare.report import print_comparison
 
     writers = [pages.report_writer("compare_report", x, tables=True) for x in outputs or []]
     _check_apart(outputs or [], data)

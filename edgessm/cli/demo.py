@@ -19,11 +19,11 @@ def demo(
     """Simulate events, then train, export, time and drift-test a model, with no input."""
     from pydantic_core import to_jsonable_python
 
-    from edgessm.report.bench import print_benchmark
-    from edgessm.report.bundle import print_export
-    from edgessm.report.console import say, stages
-    from edgessm.report.drift import print_drift
-    from edgessm.workflows.demo import demo
+    from edgessm.harness.bench.report import print_benchmark
+    from edgessm.harness.demo import demo
+    from edgessm.harness.drift.report import print_drift
+    from edgessm.pipeline.report import print_export
+    from edgessm.report.tables import say, stages
 
     with stages() as show:
         result = demo(output, show)

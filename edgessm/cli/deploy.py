@@ -4,7 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from edgessm.cli import device, options
+from edgessm.cli import options
+from edgessm.cli import options as device
 
 
 def deploy(
@@ -22,9 +23,9 @@ def deploy(
     as_json: options.Json = False,
 ) -> None:
     """Copy a bundle to a device, check it there, and only then make it live."""
-    from edgessm.report.device import print_deployed
+    from edgessm.harness.deploy import deploy
+    from edgessm.harness.deploy.report import print_deployed
     from edgessm.targets.remote import Remote
-    from edgessm.workflows.deploy import deploy
 
     result = deploy(
         bundle,

@@ -5,8 +5,8 @@ from edgessm.cli import options
 
 def doctor(as_json: options.Json = False) -> None:
     """Show what this machine can build, run and measure, and how to get the rest."""
-    from edgessm.report.device import print_diagnosis
-    from edgessm.workflows.doctor import doctor
+    from edgessm.harness.deploy.doctor import doctor
+    from edgessm.harness.deploy.report import print_diagnosis
 
     result = doctor()
     if as_json:

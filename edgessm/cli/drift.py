@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from edgessm.cli import device, options, pages
-from edgessm.cli.columns import with_column_options
+from edgessm.cli import options
+from edgessm.cli import options as device
+from edgessm.cli import options as pages
+from edgessm.cli.options import with_column_options
 from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
-    from edgessm.workflows.drift import Drift
+    from edgessm.harness.drift import Drift
 
 
 @with_column_options
@@ -43,8 +45,8 @@ def drift(
     columns: "Columns | None" = None,
 ) -> None:
     """Run engines beside their float twins through a long session, and pass or fail them."""
-    from edgessm.report.console import stages
-    from edgessm.workflows.drift_sweep import drift_sweep
+    from edgessm.harness.drift import drift_sweep
+    from edgessm.report.tables import stages
 
     bundles, data = _bundles_and_events(paths)
     write_report = pages.report_writer("drift_report", output)
@@ -92,8 +94,8 @@ def _bundles_and_events(paths: list[Path]) -> tuple[list[Path], Path | None]:
 
 
 def _print_tables(results: list["Drift"]) -> None:
-    from edgessm.report.console import say
-    from edgessm.report.drift import print_drift
+    from edgessm.harness.drift.report import print_drift
+    from edgessm.report.tables import say
 
     for index, result in enumerate(results):
         if index:

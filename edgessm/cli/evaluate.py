@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.columns import with_column_options
+from edgessm.cli.options import with_column_options
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -41,8 +41,8 @@ def evaluate(
     columns: "Columns | None" = None,
 ) -> None:
     """Measure how well a model or a bundle predicts events."""
-    from edgessm.report.console import print_table
-    from edgessm.workflows.evaluate import evaluate
+    from edgessm.harness.evaluate import evaluate
+    from edgessm.report.tables import print_table
 
     quality = evaluate(
         model,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.columns import with_column_options
+from edgessm.cli.options import with_column_options
 from edgessm.errors import ExportError
 
 if TYPE_CHECKING:
@@ -76,9 +76,9 @@ def export(
     columns: "Columns | None" = None,
 ) -> None:
     """Turn a model into a step engine, and check that it tracks the original."""
-    from edgessm.report.bundle import print_export
-    from edgessm.report.console import progress, say, stages
-    from edgessm.workflows.convert import convert
+    from edgessm.pipeline import convert
+    from edgessm.pipeline.report import print_export
+    from edgessm.report.tables import progress, say, stages
 
     with stages() as show:
         result = convert(

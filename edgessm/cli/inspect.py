@@ -17,8 +17,8 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show what a model or a bundle is, its state, and what was assumed."""
-    from edgessm.report.bundle import print_inspection
-    from edgessm.workflows.inspect import inspect
+    from edgessm.pipeline.inspect import inspect
+    from edgessm.pipeline.report import print_inspection
 
     result = inspect(
         source, settings=options.parse_settings(settings), prefix=prefix, weights=weights

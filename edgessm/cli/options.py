@@ -1,11 +1,17 @@
-"""Options that several commands share."""
+"""The groups of options that commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import edgessm
 from edgessm.errors import EdgessmError
+
+# Options that several commands share.
 
 
 def count(text: str) -> int:
@@ -88,3 +94,105 @@ def precision(int8: bool, int4: bool) -> str:
     if int8 and int4:
         raise EdgessmError("Pass either --int8 or --int4.")
     return "int8" if int8 else "int4" if int4 else "float32"
+
+
+# The options that say how to read an event file, declared once for every command.
+
+
+_OPTIONS = {
+    "time_column": TimeColumn,
+    "type_column": TypeColumn,
+    "x_columns": XColumns,
+    "key": Key,
+    "time_format": TimeFormat,
+    "year": Year,
+    "time_scale": TimeScale,
+    "decimal": Decimal,
+    "encoding": Encoding,
+}
+
+
+def with_column_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show a command's parameter `columns` as these options, and pass it their `Columns`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        from edgessm.data import Columns
+
+        given = {name: arguments.pop(name) for name in _OPTIONS}
+        command(**arguments, columns=Columns.from_options(**given))
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "columns"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
+        for name, option in _OPTIONS.items()
+    ]
+    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    return wrapper
+
+
+# The options that name a device and how it is measured, declared once for every command.
+
+
+if TYPE_CHECKING:
+    from edgessm.targets.remote import Remote
+
+On = Annotated[
+    str | None, Option(metavar="USER@HOST", help="Measure on that device, over ssh, instead.")
+]
+Ssh = Annotated[str, Option(metavar="COMMAND", help="How to call ssh, such as 'ssh -p 2222'.")]
+Python = Annotated[str, Option(metavar="PATH", help="The device's Python, 3.10 or later.")]
+Seconds = Annotated[float, Option(help="How long to time steps for.")]
+Meter = Annotated[str, Option(help="The energy meter: auto, none, jetson, tegrastats, rapl, nvml.")]
+MeterLog = Annotated[
+    str | None, Option(metavar="FILE", help="The log that an external power meter is writing.")
+]
+
+
+def remote(host: str | None, ssh: str, python: str) -> "Remote | None":
+    from edgessm.targets.remote import Remote
+
+    return None if host is None else Remote(host, ssh, python)
+
+
+def show_stage(stage: str) -> None:
+    """A line each, since a spinner would paint over ssh's prompt for a password."""
+    from edgessm.report.tables import progress
+
+    progress.print(stage, soft_wrap=True)
+
+
+# The HTML report that a command writes after its work.
+
+
+Report = Annotated[Path | None, Option("--output", "-o", help="Write an HTML report.")]
+
+
+def report_writer(
+    function: str, path: Path | None, option: str = "-o", tables: bool = False
+) -> Callable[[Any], None]:
+    """Calls `edgessm.<function>`. What could stop it is found now, before a run of hours.
+
+    With `tables`, the function writes CSV and LaTeX too.
+    """
+    from edgessm.report.tables import progress
+    from edgessm.targets.packages import REPORT_REQUIREMENTS, pip_install, unmet_requirements
+
+    if path is None:
+        return lambda result: None
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm", *(".csv", ".tex") * tables):
+        others = ", or a table like table.csv or table.tex" * tables
+        raise EdgessmError(
+            f"{option} {path}: the report is one HTML file. Name it like report.html{others}."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if unmet := unmet_requirements(REPORT_REQUIREMENTS):
+        raise EdgessmError(f"A report needs {pip_install(*unmet)}.")
+    report = getattr(edgessm, function)
+
+    def write(result: Any) -> None:
+        report(result, path)
+        progress.print(f"Wrote {path}.", soft_wrap=True)
+
+    return write

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.columns import with_column_options
+from edgessm.cli.options import with_column_options
 from edgessm.errors import DataError, EdgessmError
 
 if TYPE_CHECKING:
@@ -65,8 +65,7 @@ def run(
     columns: "Columns | None" = None,
 ) -> None:
     """Step a bundle through a file or a live stream, and write a row of outputs for each event."""
-    from edgessm.workflows.run import run
-    from edgessm.workflows.run_live import is_piped_by_line, run_live
+    from edgessm.live.run import is_piped_by_line, run, run_live
 
     if as_json and output == Path("-"):
         raise EdgessmError("--json prints a summary, so the rows need a file: add -o FILE.")
@@ -110,7 +109,7 @@ def _stopping_on_signals() -> Iterator[Event]:
 
 
 def _sum_up(result: Any, output: Path, as_json: bool) -> None:
-    from edgessm.report.console import progress
+    from edgessm.report.tables import progress
 
     if as_json:
         summary = {

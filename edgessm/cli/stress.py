@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from edgessm.cli import options, pages
-from edgessm.cli.columns import with_column_options
+from edgessm.cli import options
+from edgessm.cli import options as pages
+from edgessm.cli.options import with_column_options
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -35,9 +36,9 @@ def stress(
     columns: "Columns | None" = None,
 ) -> None:
     """Inject seeded faults, compare reset policies against them, and recommend one."""
-    from edgessm.report.console import stages
-    from edgessm.report.stress import print_stress
-    from edgessm.workflows.stress import stress
+    from edgessm.harness.stress import stress
+    from edgessm.harness.stress.report import print_stress
+    from edgessm.report.tables import stages
 
     write_report = pages.report_writer("stress_report", output)
     with stages() as show:

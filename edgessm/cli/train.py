@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.columns import with_column_options
+from edgessm.cli.options import with_column_options
 from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
     from edgessm.training import Progress
-    from edgessm.workflows.train import Trained
+    from edgessm.training.train import Trained
 
 
 @with_column_options
@@ -48,7 +48,7 @@ def train(
 
     With --init, the precision options put the rounding of that export in the loop.
     """
-    from edgessm.workflows.train import train
+    from edgessm.training.train import train
 
     if data is None and init is None:
         raise EdgessmError("give a family and the data, as in `edgessm train mhp events.csv`.")
@@ -77,7 +77,7 @@ def train(
 
 
 def _print_result(result: "Trained") -> None:
-    from edgessm.report.console import say
+    from edgessm.report.tables import say
 
     say(
         f"Trained {result.spec.family} ({result.spec.task}, {result.parameters:,} parameters) on "
@@ -101,7 +101,7 @@ def progress_bar() -> Iterator[Callable[["Progress"], None]]:
     """A bar on a terminal, and a line per epoch in a log."""
     import rich.progress
 
-    from edgessm.report.console import progress as console
+    from edgessm.report.tables import progress as console
 
     with rich.progress.Progress(
         console=console, transient=True, disable=not console.is_terminal

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from edgessm.cli import device, options, pages
-from edgessm.cli.columns import with_column_options
+from edgessm.cli import options
+from edgessm.cli import options as device
+from edgessm.cli import options as pages
+from edgessm.cli.options import with_column_options
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
@@ -65,8 +67,8 @@ def tune(
     columns: "Columns | None" = None,
 ) -> None:
     """Find the best quality within limits on latency, memory and energy, and write its bundle."""
-    from edgessm.report.tune import print_tuning
-    from edgessm.workflows.tune import tune
+    from edgessm.harness.tune import tune
+    from edgessm.harness.tune.report import print_tuning
 
     write_report = pages.report_writer("tune_report", report, "--report") if report else None
     choices = {"formats": formats, "backends": backends, "policies": policies}

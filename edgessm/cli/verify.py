@@ -7,8 +7,8 @@ def verify(
     bundle: options.Bundle, backends: options.NeededBackends = None, as_json: options.Json = False
 ) -> None:
     """Replay a bundle's test vectors on every back end that runs here."""
-    from edgessm.report.device import print_verification
-    from edgessm.workflows.verify import verify
+    from edgessm.harness.deploy import verify
+    from edgessm.harness.deploy.report import print_verification
 
     result = verify(bundle, backends=backends or ())
     if as_json:

@@ -3,9 +3,8 @@
 from edgessm.data.columns import Columns
 from edgessm.data.events import Events
 from edgessm.data.fitting import fit_to
-from edgessm.data.planted import simulate_planted
 from edgessm.data.reading import read_events, read_splits
-from edgessm.data.simulation import simulate, simulate_hawkes
+from edgessm.data.simulation import simulate, simulate_hawkes, simulate_planted
 from edgessm.data.splitting import Splits
 from edgessm.data.writing import write_events
 

@@ -9,8 +9,9 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from edgessm.data import date_layouts, values
-from edgessm.data.date_spellings import MONTH, as_iso
+from edgessm.data import dates as date_layouts
+from edgessm.data import values
+from edgessm.data.dates import MONTH, as_iso
 from edgessm.data.table import Table, listed
 from edgessm.errors import DataError
 from edgessm.units import plain

@@ -12,8 +12,8 @@ from edgessm.bundle.policy import Policy
 from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
-from edgessm.health.anatomy import Anatomy
 from edgessm.health.finite import finite_checks, max_feature_magnitude
+from edgessm.health.policy_layout import Anatomy
 from edgessm.kernels.c.printer import identifier
 from edgessm.meaning import REPORT
 

@@ -22,7 +22,9 @@ FAILURES = [
 ]
 
 templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("edgessm.export"),
+    loader=jinja2.FileSystemLoader(
+        [Path(__file__).parent / x / "templates" for x in ("c", "cuda")]
+    ),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     keep_trailing_newline=True,

@@ -1,1 +1,1 @@
-"""Measurements of an engine."""
+"""The tools that measure an engine. Each has a folder, with its function in `__init__.py`."""

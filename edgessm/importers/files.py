@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from edgessm.data.config_file import read_config
-from edgessm.data.formats import kinds
-from edgessm.data.formats.pickle_size import OversizedPickle
+from edgessm.data.formats import source as kinds
+from edgessm.data.formats.safe_pickle import OversizedPickle
 from edgessm.errors import CheckpointError
 from edgessm.importers.bounds import check_keys, check_model_bytes, check_tensors, check_torch_file
 

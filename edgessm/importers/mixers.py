@@ -22,9 +22,7 @@ from edgessm.importers.settings import (
     flatten,
 )
 from edgessm.importers.weights import Module, Weights, on_meta
-from edgessm.models.mamba1 import Mamba1Config
-from edgessm.models.mamba2 import Mamba2Config, StepLimits
-from edgessm.models.mamba3 import Mamba3Config
+from edgessm.models.mamba import Mamba1Config, Mamba2Config, Mamba3Config, StepLimits
 from edgessm.models.stack import StackConfig
 from edgessm.nn.mamba3 import Activation
 

@@ -1,15 +1,21 @@
-"""Events in the order that they came, each with its key and its line."""
+"""Batches of events, and the window in which late ones can take their place."""
 
+import heapq
+import math
+import time
 from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from edgessm.data import Columns, Events, fit_to
-from edgessm.data.assemble import assemble
+from edgessm.data.reading import assemble
 from edgessm.data.table import Table, grouped_by
 from edgessm.data.values import one_spelling, text
-from edgessm.signature import Signature
+from edgessm.live.settings import MIN_JUMP_GAPS, Live
+from edgessm.signature import Signature, Timing
+
+# Events in the order that they came, each with its key and its line.
 
 
 class LineTable(Table):
@@ -94,3 +100,72 @@ class Batch:
         """The number of each line and its values as JSON, which another model can read anew."""
         texts = self.table.frame.write_ndjson().split("\n")
         return list(zip(self.table.rows.tolist(), texts, strict=False))
+
+
+# A stream's present time, and holding events back so that late ones can take their place.
+
+
+MAX_HELD = 100_000
+
+
+class Present:
+    """The time of the last line, in the model's unit. A jump counts once another line follows."""
+
+    def __init__(self, latest: float | None, timing: Timing | None, live: Live) -> None:
+        self.latest = self._confirmed = math.nan if latest is None else latest
+        self._confirmed_at_s = self._latest_at_s = time.monotonic()
+        self._unit_s = live.unit_seconds or (1 if timing and timing.unit == "s" else math.inf)
+        self._jump = MIN_JUMP_GAPS * timing.typical_gap if timing and live.max_jump else math.inf
+
+    def see(self, times: np.ndarray) -> None:
+        now_s = time.monotonic()
+        before, before_s = (
+            (times[-2], now_s) if len(times) > 1 else (self.latest, self._latest_at_s)
+        )
+        self.latest, self._latest_at_s = float(times[-1]), now_s
+        is_jump = self.latest - before > self._jump
+        self._confirmed = float(before) if is_jump else self.latest
+        self._confirmed_at_s = before_s if is_jump else now_s
+
+    def now(self, is_quiet: bool) -> float:
+        """While no line comes, time passes if the length of its unit is known."""
+        return self._confirmed + is_quiet * (time.monotonic() - self._confirmed_at_s) / self._unit_s
+
+
+class Window:
+    """An event leaves when one that is `span` later comes in, however the lines are batched.
+
+    No latest time is remembered, so one wrong date empties the window once and does not shut it.
+    """
+
+    def __init__(self, span: float, held: Batch | None = None) -> None:
+        self._span = span
+        self.held = held  # in the order of arrival
+
+    def admit(self, batch: Batch) -> Batch | None:
+        """Add events, and give those that are due to leave, in order of time."""
+        if not self._span and not self.held:
+            return batch
+        waiting = len(self.held or ())
+        batch = self.held + batch if self.held else batch
+        entries = [(when, at) for at, when in enumerate(batch.times.tolist())]
+        heap, leaving = sorted(entries[:waiting]), []
+        for entry in entries[waiting:]:
+            heapq.heappush(heap, entry)
+            while heap and (heap[0][0] <= entry[0] - self._span or len(heap) > MAX_HELD):
+                leaving.append(heapq.heappop(heap)[1])
+        return self._part(batch, np.array(leaving, int))
+
+    def release(self, now: float) -> Batch | None:
+        """The events that one at `now` would push out."""
+        if not self.held:
+            return None
+        due = np.flatnonzero(self.held.times <= now - self._span)
+        return self._part(self.held, due[np.argsort(self.held.times[due], kind="stable")])
+
+    def _part(self, batch: Batch, leaving: np.ndarray) -> Batch | None:
+        if not leaving.size:
+            self.held = batch
+            return None
+        self.held = batch.take(np.delete(np.arange(len(batch)), leaving))
+        return batch.take(leaving)

@@ -1,12 +1,24 @@
-"""Cutting bytes into numbered lines as they arrive, in bounded memory."""
+"""From bytes to numbered lines as they arrive, and from lines of JSON or CSV to records."""
 
 import codecs
+import csv
+import json
+import re
 import select
 from abc import ABC, abstractmethod
 from io import BufferedReader
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import polars as pl
 from pydantic import BaseModel, ConfigDict
+
+from edgessm.data import Columns
+from edgessm.data.formats.delimited import SPACES, distinct_names, find_layout, fitted, uncommented
+from edgessm.errors import DataError
+from edgessm.signature import Record
+
+# Cutting bytes into numbered lines as they arrive, in bounded memory.
+
 
 MAX_LINE_BYTES = 2**20
 READ_BYTES = 2**18  # what is taken in bulk, if so much is waiting
@@ -69,3 +81,101 @@ class Pipe(LineSource):
         chunk = self._stream.read1(READ_BYTES)
         self._has_read, self._has_ended = True, not chunk
         return [self.splitter.split(chunk) if chunk else self.splitter.finish()]
+
+
+# From lines of JSON or CSV to records of text. Each line stands alone.
+
+
+Fields = dict[str, Any]
+FILLER = b' \t\r,;|"'  # all that a blank line or a spreadsheet's empty row has
+_NEEDS_PARSING = re.compile(r'[" \r]').search
+
+# Numbers stay as they were written, and are then read as a file's are.
+_parse_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+
+
+class Header(Record):
+    """A CSV header, or the names in a stream's first JSON object."""
+
+    names: tuple[str, ...]
+    separator: str | None = None  # None: JSON
+    is_written: bool = True  # False where the columns go by position
+
+    def fields(self, text: str) -> Fields:
+        if self.separator is None:
+            return json_fields(text)
+        cells = _cells(text, self.separator)
+        if self.is_written and len(cells) != len(self.names):
+            cells = fitted(cells, len(self.names), self.separator)
+        return dict(zip(self.names, cells, strict=False))
+
+
+def header_of(text: str, options: Columns) -> Header:
+    if text.lstrip().startswith("{"):
+        return Header(names=tuple(json_fields(text)))
+    _, separator, is_written = find_layout([text], options, "the stream")
+    cells = _cells(uncommented(text), separator)
+    names = distinct_names(cells if is_written else [""] * len(cells))
+    return Header(names=tuple(names), separator=separator, is_written=is_written)
+
+
+def decode(line: bytes, options: Columns) -> str:
+    if len(line) > MAX_LINE_BYTES:
+        raise DataError(f"the line is over {MAX_LINE_BYTES:,} bytes. Send one event to a line.")
+    try:
+        return line.decode(options.encoding or "utf-8")
+    except UnicodeError:
+        if options.encoding or not options.remembered.encoding:
+            raise DataError(
+                f"this is not {options.encoding or 'UTF-8'} text. "
+                "Name the encoding, such as --encoding cp1252."
+            ) from None
+    return decode(line, Columns(encoding=options.remembered.encoding))
+
+
+def json_fields(text: str) -> Fields:
+    try:
+        fields = _parse_json(text)
+    except json.JSONDecodeError as error:
+        raise DataError(f"this is not JSON: {error.msg} (column {error.colno}).") from None
+    except RecursionError:
+        raise DataError("the JSON is nested too deeply.") from None
+    if not isinstance(fields, dict):
+        raise DataError("an event must be a JSON object.")
+    return fields
+
+
+def frame_of(records: list[Fields], names: list[str]) -> pl.DataFrame:
+    try:
+        return pl.DataFrame([_column(name, [one.get(name) for one in records]) for name in names])
+    except UnicodeEncodeError:
+        raise DataError("the line escapes half of a UTF-16 pair, which is not text.") from None
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    if separator == SPACES:
+        text = text.replace("\t", " ").strip()
+    if not _NEEDS_PARSING(text):  # several times faster
+        return text.split(separator)
+    try:
+        return next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise DataError(
+                f"a value is over {csv.field_size_limit():,} characters. Shorten it."
+            ) from None
+        raise DataError(f"{error}. Look for a quote that is not closed on its line.") from None
+
+
+def _column(name: str, cells: list[Any]) -> pl.Series:
+    kinds = set(map(type, cells))
+    if kinds == {list}:
+        lists = pl.Series(name, list(map(_words, cells)), pl.List(pl.String))
+        return lists.cast(pl.List(pl.Float64), strict=False)
+    if kinds == {bool}:
+        return pl.Series(name, cells, pl.Boolean)
+    return pl.Series(name, cells if kinds == {str} else _words(cells), pl.String)
+
+
+def _words(cells: list[Any]) -> list[str | None]:
+    return [cell if isinstance(cell, str) else None for cell in cells]

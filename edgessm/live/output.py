@@ -15,8 +15,7 @@ from pydantic import ConfigDict
 
 from edgessm.data import Events
 from edgessm.data.formats.source import STANDARD_STREAM
-from edgessm.data.results import ECHOED_ROLES, ResultLayout
-from edgessm.data.writing import write_csv, write_json_lines, writer_for
+from edgessm.data.writing import ECHOED_ROLES, ResultLayout, write_csv, write_json_lines, writer_for
 from edgessm.errors import DataError
 from edgessm.files import open_locked, write_all
 from edgessm.live.batch import Batch

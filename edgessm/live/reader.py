@@ -1,5 +1,6 @@
 """From lines to batches of events. A bad line is refused alone, whatever came with it."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
@@ -7,16 +8,34 @@ import numpy as np
 import polars as pl
 
 from edgessm.data import Columns
-from edgessm.data.formats.header import MAX_TITLE_LINES
+from edgessm.data.fitting import check_times
+from edgessm.data.formats.delimited import MAX_TITLE_LINES
 from edgessm.data.keys import check_key
 from edgessm.data.table import Table, listed
 from edgessm.data.times import read_times
 from edgessm.errors import DataError, EventError
 from edgessm.live.batch import Batch, LineTable
-from edgessm.live.lines import Lines
-from edgessm.live.records import FILLER, Fields, Header, decode, frame_of, header_of, json_fields
+from edgessm.live.lines import (
+    FILLER,
+    Fields,
+    Header,
+    Lines,
+    decode,
+    frame_of,
+    header_of,
+    json_fields,
+)
+from edgessm.live.settings import Notice, Notify
+from edgessm.runtime import Engine
+from edgessm.runtime.engine import Outputs
 from edgessm.runtime.inputs import check_values
 from edgessm.signature import Signature
+from edgessm.time_checks import (
+    MIN_ALARM_EVENTS,
+    MIN_QUIET_EVENTS,
+    doubt_about_alarms,
+    in_finer_unit,
+)
 from edgessm.units import plain
 
 Refuse = Callable[[int, str], object]  # takes a line's number and the reason
@@ -194,3 +213,66 @@ class Reader:
 
 def _is_plain(cell: object) -> bool:
     return isinstance(cell, str) and cell.isascii()
+
+
+# Signs that a live stream is not what its model expects: a wrong key, or another unit of time.
+
+
+SAMPLE_GAPS, MAX_SAMPLE = 100, 20_000
+MIN_KEY_SAMPLE = 100
+
+
+class Review:
+    """What the first events prove ends the run. What later ones suggest is told once."""
+
+    def __init__(self, engine: Engine, notify: Notify, is_judged: bool) -> None:
+        self._signature, self._meaning = engine.signature, engine.manifest.meaning
+        self._notify = notify
+        self.is_judged = is_judged  # enough events have shown that the unit is right
+        self._sample: Batch | None = None
+        self._anomalies: np.ndarray | None = np.empty(0)  # None once they have been remarked on
+
+    def admit(self, batch: Batch, latest: float, refuse: Callable[[int, str], object]) -> Batch:
+        """The events whose times are not of the wrong size. `latest` is the last that was not."""
+        wrong = {}
+        if self._signature.timing and "time" in batch.inputs:
+            wrong = in_finer_unit(self._signature, batch.times, latest)
+        if len(wrong) == len(batch) and math.isnan(latest):
+            check_times(batch.as_events(), self._signature)  # the whole stream is so
+        for at, reason in wrong.items():
+            remedy = "restart with --time-scale if all lines are now so"
+            refuse(int(batch.table.rows[at]), f"time {batch.times[at]:.15g} {reason}, or {remedy}.")
+        if wrong:
+            batch = batch.take(np.delete(np.arange(len(batch)), list(wrong)))
+        if batch and not self.is_judged:
+            self._gather(batch)
+        return batch
+
+    def watch(self, outputs: Outputs) -> None:
+        """Compare the share of alarms with that of training, one stretch of events at a time."""
+        anomaly = self._meaning.by_role(outputs).get("anomaly")
+        if anomaly is None or self._anomalies is None:
+            return
+        stretch = np.append(self._anomalies, anomaly)
+        is_whole = len(stretch) >= 2 * MIN_QUIET_EVENTS  # first events of keys do not count
+        is_due = is_whole or len(self._anomalies) < MIN_ALARM_EVENTS <= len(stretch)
+        self._anomalies = np.empty(0) if is_whole else stretch
+        if is_due and (doubt := doubt_about_alarms(stretch)):
+            self._anomalies = None
+            self._notify(Notice("note", doubt))
+
+    def finish(self) -> None:
+        """Judge what there is. A later run will judge again."""
+        if self._sample:
+            check_key(self._sample.table, self._signature)
+            if doubt := check_times(self._sample.as_events(), self._signature):
+                self._notify(Notice("note", doubt))
+        self._sample = None
+
+    def _gather(self, batch: Batch) -> None:
+        self._sample = sample = self._sample + batch if self._sample else batch
+        if len(sample) - len(set(sample.keys)) >= SAMPLE_GAPS or len(sample) >= MAX_SAMPLE:
+            self.finish()
+            self.is_judged = True
+        elif len(sample) - len(batch) < MIN_KEY_SAMPLE <= len(sample):  # a counter gives no gaps
+            check_key(sample.table, self._signature)

@@ -17,8 +17,7 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from edgessm.errors import DataError
-from edgessm.live.lines import Lines, Splitter
-from edgessm.live.records import json_fields
+from edgessm.live.lines import Lines, Splitter, json_fields
 
 MARK_BYTES = 1024
 SETTLED_S = 60  # after so long, no writer is expected to finish a line, or to use a deleted file

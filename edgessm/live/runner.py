@@ -11,18 +11,15 @@ import numpy as np
 
 from edgessm.data import Columns
 from edgessm.errors import DataError
-from edgessm.live.batch import Batch
+from edgessm.live.batch import Batch, Present, Window
 from edgessm.live.evidence.recorder import Recorder
 from edgessm.live.following import FollowedFile
-from edgessm.live.jumps import Undone
 from edgessm.live.lines import Lines, LineSource
 from edgessm.live.output import Output
-from edgessm.live.reader import Reader
-from edgessm.live.review import Review
-from edgessm.live.sessions import KeyedSessions
+from edgessm.live.reader import Reader, Review
+from edgessm.live.sessions import KeyedSessions, Undone
 from edgessm.live.settings import Live, Notice, Notify
 from edgessm.live.store import Checkpoint, Store
-from edgessm.live.window import Present, Window
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Fed, Outputs, width
 

@@ -11,6 +11,8 @@ from edgessm.errors import EdgessmError
 
 FOLLOWING_OVERDUE = 20.0
 
+MIN_JUMP_GAPS = 8  # in typical gaps; only the key's very next event can contradict such a jump
+
 
 @dataclass(frozen=True)
 class Live:

@@ -12,8 +12,8 @@ from pydantic import Field, ValidationError
 from edgessm.errors import BundleError
 from edgessm.live.evidence.recorder import Mark
 from edgessm.live.following import Progress
+from edgessm.live.lines import Header
 from edgessm.live.output import Written
-from edgessm.live.records import Header
 from edgessm.signature import Record
 
 APPLICATION_ID = int.from_bytes(b"ESSM", "big")

@@ -3,9 +3,7 @@
 from edgessm.models.amhp import AMHPConfig
 from edgessm.models.base import BackboneConfig
 from edgessm.models.hybrid import HybridConfig
-from edgessm.models.mamba1 import Mamba1Config
-from edgessm.models.mamba2 import Mamba2Config
-from edgessm.models.mamba3 import Mamba3Config
+from edgessm.models.mamba import Mamba1Config, Mamba2Config, Mamba3Config
 from edgessm.models.mhp import MHPConfig
 from edgessm.models.s2p2 import S2P2Config
 from edgessm.models.s5 import S5Config

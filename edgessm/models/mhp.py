@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgessm.models.mamba1 import MambaCoreConfig
+from edgessm.models.mamba import MambaCoreConfig
 from edgessm.models.stack import Stack
 from edgessm.nn.mamba import MambaCore, log_uniform
 

@@ -12,11 +12,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgessm.models import modes
+from edgessm.models import s5 as modes
 from edgessm.models.base import Backbone, BackboneConfig
 from edgessm.nn import Delay, RotatingScan
 from edgessm.nn.mamba import inverse_softplus
-from edgessm.nn.rotating_scan import multiply
+from edgessm.nn.pair_scans import multiply
 
 Activation = Literal["gelu", "full_glu", "half_glu"]
 

@@ -9,11 +9,66 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgessm.models import modes
 from edgessm.models.base import Backbone, BackboneConfig
 from edgessm.nn import RotatingScan
-from edgessm.nn.conv import depthwise
-from edgessm.nn.rotating_scan import multiply
+from edgessm.nn.blocks import depthwise
+from edgessm.nn.mamba import log_uniform
+from edgessm.nn.pair_scans import multiply
+
+# The complex modes of S5, TIDES and S2P2, as pairs [..., 2, modes]: real, then imaginary.
+
+
+INITIAL_DECAY = 0.5  # the real part of every eigenvalue of the normal HiPPO matrix is −1/2
+# Larger blocks add modes that turn many times in one gap, which train and quantize worse.
+HIPPO_BLOCK = 2
+
+
+def pair(re: Tensor, im: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(re, im), dim=-2)
+
+
+def as_pairs(flat: Tensor) -> Tensor:
+    return flat.unflatten(-1, (2, -1))
+
+
+def exponential(re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
+    """exp(z) and exp(z) − 1 as pairs. The second keeps its digits when z is tiny."""
+    growth, sin, cos = torch.expm1(re), torch.sin(0.5 * im), torch.cos(0.5 * im)
+    twice_sin = 2 * (growth + 1) * sin
+    change_re, change_im = growth - twice_sin * sin, twice_sin * cos
+    return pair(change_re + 1, change_im), pair(change_re, change_im)
+
+
+def zero_order_hold(re: Tensor, im: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors of the state and of the input over a step dt, for poles re + i·im."""
+    a, change = exponential(dt * re, dt * im)
+    return a, multiply(change, _inverse(re, im))
+
+
+def bilinear(re: Tensor, im: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
+    """As `zero_order_hold`, by Tustin's rule."""
+    inverse = _inverse(1 - 0.5 * dt * re, -0.5 * dt * im)
+    one = pair(re.new_ones(1), re.new_zeros(1))
+    return 2 * inverse - one, dt[..., None, :] * inverse
+
+
+def _inverse(re: Tensor, im: Tensor) -> Tensor:
+    scale = (re * re + im * im).reciprocal()
+    return pair(re * scale, -im * scale)
+
+
+def initial_frequencies(modes: int) -> Tensor:
+    """The positive frequencies of the normal HiPPO matrix, repeated in blocks as S5 does."""
+    root = torch.arange(0.5, 2 * HIPPO_BLOCK, device="cpu").sqrt()
+    products = root[:, None] * root
+    frequencies = torch.linalg.eigvalsh(1j * (products.triu() - products.tril()))[HIPPO_BLOCK:]
+    return frequencies.repeat(modes)[:modes].clone()
+
+
+def initial_steps(modes: int) -> Tensor:
+    """Steps per typical gap, which give memories from one gap to a hundred."""
+    return log_uniform(modes, 0.02, 2)
+
 
 Parameterisation = Literal["standard", "exp", "stable", "softplus"]
 Discretization = Literal["zoh", "bilinear"]
@@ -77,7 +132,7 @@ class Static(nn.Module):
 class ScaledGap(nn.Module):
     def __init__(self, d_state: int) -> None:
         super().__init__()
-        self.log_step = nn.Parameter(modes.initial_steps(d_state).log())
+        self.log_step = nn.Parameter(initial_steps(d_state).log())
 
     def forward(self, u: Tensor, gap: Tensor) -> Tensor:
         return gap * self.log_step.exp()
@@ -104,7 +159,7 @@ class StaticMaps(Maps):
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
 
     def write(self, u: Tensor) -> Tensor:
-        return modes.as_pairs(self.B(u))
+        return as_pairs(self.B(u))
 
     def read(self, state: Tensor, u: Tensor) -> Tensor:
         return self.C(state.flatten(-2))
@@ -116,7 +171,7 @@ class DiagonalSSM(nn.Module):
         self.config = config
         start = REAL_PARTS[config.learn_lambda].start
         self.re = config.build_re(torch.full((config.d_state,), start))
-        self.im = config.build_im(modes.initial_frequencies(config.d_state))
+        self.im = config.build_im(initial_frequencies(config.d_state))
         self.step, self.maps, self.scan = config.build_step(), config.build_maps(), RotatingScan()
         self.D = nn.Parameter(torch.ones(config.d_model))
 
@@ -126,10 +181,10 @@ class DiagonalSSM(nn.Module):
             re = re.clamp(max=-1e-4)
         im, dt = self.im(u), self.step(u, gap[..., None])
         if self.config.discretization == "zoh":
-            a, gain = modes.zero_order_hold(re, im, dt)
+            a, gain = zero_order_hold(re, im, dt)
             a = self.scan.turning(a, dt * im)
         else:  # this rule forms no angle
-            a, gain = modes.bilinear(re, im, dt)
+            a, gain = bilinear(re, im, dt)
         written = multiply(gain, self.maps.write(u))
         _, state = self.scan(a + written if self.config.liquid else a, written)
         return self.maps.read(state, u) + self.D * u

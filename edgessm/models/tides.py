@@ -10,10 +10,10 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgessm.models import modes
+from edgessm.models import s5 as modes
 from edgessm.models.s5 import GLU, Maps, S5Config, StaticMaps
 from edgessm.nn.mamba import inverse_softplus
-from edgessm.nn.rotating_scan import multiply
+from edgessm.nn.pair_scans import multiply
 
 Mode = Literal["lti", "input_dependent"]
 NORM_EPS = 1e-6

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgessm.nn.conv import depthwise
+from edgessm.nn.blocks import depthwise
 from edgessm.nn.scan import Scan
 
 

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from edgessm.errors import EdgessmError
-from edgessm.nn.delay import Delay
-from edgessm.nn.heads import GroupedRMSNorm, count_heads, normalize, spread_groups
+from edgessm.nn.blocks import Delay, Phase
 from edgessm.nn.mamba import initial_dt_bias
-from edgessm.nn.pair_scan import PairScan, PairStep
-from edgessm.nn.running import Phase
+from edgessm.nn.mamba2 import GroupedRMSNorm, count_heads, normalize, spread_groups
+from edgessm.nn.pair_scans import PairScan, PairStep
 from edgessm.nn.scan import Scan
 
 Activation = Literal["softplus", "heavy_tail"]

@@ -10,8 +10,7 @@ from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
 from edgessm.quant.dither import COUNTER, offsets
-from edgessm.quant.packing import PLANES, pack, unpack
-from edgessm.quant.state import Writes
+from edgessm.quant.state import PLANES, Writes, pack, unpack
 
 PHASE_BITS = 32
 

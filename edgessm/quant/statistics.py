@@ -25,7 +25,7 @@ class StateStatistics:
         self.events = 0
         self.first = self.last = initial
         self.peak = 0.0
-        self.effect: np.ndarray | None = None  # see `workflows.sensitivity`
+        self.effect: np.ndarray | None = None  # see `pipeline.calibration`
         self._sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(()))
 
     def add(self, values: np.ndarray, log_decays: np.ndarray | None) -> None:

@@ -1,9 +1,19 @@
-"""Tables and figures as text, which the terminal and the pages both show."""
+"""Tables and figures as text, and the terminal that shows them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
 from edgessm.bundle.manifest import OutputDetail
+from edgessm.bundle.policy import Forgetting
+from edgessm.errors import printable
+
+# Tables and figures as text, which the terminal and the pages both show.
+
 
 NO_SUMMARY_NOTE = (
     "The bundle has no summary of real events, so the simulated ones may be nothing like them. "
@@ -49,3 +59,43 @@ def detail_lines(details: Mapping[str, OutputDetail]) -> Iterator[str]:
         if (changed := detail.changed_decisions) is not None:
             line += f" {percent(changed) if changed else 'None'} of its top choices changed."
         yield line
+
+
+# Results go to standard output, and progress to standard error.
+
+
+# Without markup, brackets in users' names stay text.
+output = Console(markup=False, highlight=False, emoji=False)
+progress = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(line: str) -> None:
+    """Print a line of a result, unbroken, so that paths in it can be copied."""
+    output.print(printable(line), soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = RichTable(*map(printable, header), box=None, pad_edge=False, show_header=any(header))
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    output.print(table)
+
+
+@contextmanager
+def stages() -> Iterator[Callable[[str], None]]:
+    """Yield a function that names the work in hand, beside a spinner on a terminal."""
+    with progress.status("starting") as status:
+        yield lambda stage: status.update(Text(printable(stage)))  # a string is read as markup
+
+
+# What is left of an event by its age, as a table.
+
+
+FORGETTING_NOTE = "What is left of an event, by its age in events:"
+
+
+def forgetting_table(forgetting: Forgetting) -> Table:
+    rows = [[name, *(f"{x:.0%}" for x in left)] for name, left in forgetting.left.items()]
+    return Table(["state", *map(str, forgetting.ages)], rows)

@@ -9,7 +9,7 @@ from types import ModuleType
 from edgessm.bundle import Manifest, open_bundle
 from edgessm.errors import BundleError, CheckError, EdgessmError
 from edgessm.runtime.engine import Engine, Session
-from edgessm.targets.conditions import read_fact
+from edgessm.targets.board import read_fact
 from edgessm.targets.gpu import GpuError
 from edgessm.targets.messages import NoAnswerError, in_own_process
 from edgessm.targets.packages import UnavailableError, pip_install

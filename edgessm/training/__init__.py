@@ -1,9 +1,7 @@
 """Fitting a backbone and a task to events."""
 
-from edgessm.training.describe import describe
-from edgessm.training.loop import Outcome, Progress, Trainer
-from edgessm.training.passes import Pass
-from edgessm.training.settings import Recipe, split_settings, tuning_recipe
+from edgessm.training.describe import Recipe, describe, split_settings, tuning_recipe
+from edgessm.training.loop import Outcome, Pass, Progress, Trainer
 
 __all__ = [
     "Outcome",

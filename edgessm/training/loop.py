@@ -15,11 +15,35 @@ from torch import Tensor, nn
 from edgessm.data import Events
 from edgessm.errors import EdgessmError
 from edgessm.models import saved
-from edgessm.models.readings import PENALTY, SIGNALS, Readings, listening
-from edgessm.models.tasks import Batch, Losses
+from edgessm.models.base import PENALTY, SIGNALS, Readings, listening
+from edgessm.models.tasks import Batch, Losses, TaskModel
+from edgessm.nn import State, carry
 from edgessm.training.batches import Batches
-from edgessm.training.passes import Pass
-from edgessm.training.settings import Recipe
+from edgessm.training.describe import Recipe
+
+# How a window of events goes through a model in training.
+
+
+class Pass:
+    """In float32, all events at once. A subclass may put an engine's rounding in the way."""
+
+    stepwise = False  # whether it takes events one at a time, and so needs many rows to be fast
+
+    def __init__(self, model: TaskModel) -> None:
+        self.model = model
+
+    def start(self) -> State:
+        """The state of streams that have seen nothing."""
+        return State()
+
+    def losses(self, batch: Batch, state: State) -> Losses:
+        """Also advances `state`."""
+        with carry(state):
+            return self.model.losses(batch)
+
+    def finish(self) -> None:
+        """If training changed it, give the model the weights to be saved."""
+
 
 _WARMUP_SHARE = 0.02
 _MAX_GRADIENT_NORM = 1.0

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgessm.data.planted import LABELS, NO_CAUSE, simulate_planted
+from edgessm.data.simulation import LABELS, NO_CAUSE, simulate_planted
 
 
 @pytest.mark.parametrize("reach", [10, 48])

@@ -7,8 +7,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from edgessm.export import onnx_graph
-from edgessm.export.engine_files import write_onnx_graphs
+from edgessm.export import onnx as onnx_graph
+from edgessm.export import write_onnx_graphs
 from edgessm.graph.node import linear
 from edgessm.models.families import FAMILIES
 from edgessm.quant import Quantizer

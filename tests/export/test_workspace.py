@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from edgessm.export import c_project
+from edgessm.export import c as c_project
 from edgessm.export.layout import describe
 from edgessm.graph import node as ops
 from edgessm.targets.compiler import C_FLAGS, find_compiler

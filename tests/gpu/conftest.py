@@ -1,6 +1,6 @@
 import pytest
 
-from edgessm.export.engine_files import write_onnx_graphs
+from edgessm.export import write_onnx_graphs
 from tests.gpu.graphs import CASES, graph_for, write_sources
 
 

@@ -3,8 +3,8 @@
 from functools import cache
 
 from edgessm.bundle.manifest import C_PROJECT, INITIAL_STATE
-from edgessm.export.c_project import write_c_project
-from edgessm.export.cuda_project import write_cuda_project
+from edgessm.export.c import write_c_project
+from edgessm.export.cuda import write_cuda_project
 from edgessm.export.layout import describe, initial_state
 from edgessm.models.families import FAMILIES
 from edgessm.quant import Quantizer

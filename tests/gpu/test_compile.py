@@ -5,7 +5,7 @@ import os
 import pytest
 
 from edgessm.bundle.launches import KERNELS, read_launches
-from edgessm.export import cuda_project
+from edgessm.export import cuda as cuda_project
 from edgessm.targets import gpu
 from tests.gpu.graphs import graph_for, write_sources
 from tests.gpu.tools import run_python

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from edgessm.bundle import launches
-from edgessm.export.engine_files import write_onnx_graphs
+from edgessm.export import write_onnx_graphs
 from edgessm.runtime.tensorrt_build import PLUGIN_LIBRARY, build_plugin_library
 from tests.gpu.graphs import graph_for, write_sources
 from tests.gpu.headers import tensorrt_headers

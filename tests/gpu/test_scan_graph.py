@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PLUGIN
-from edgessm.export import onnx_graph
-from edgessm.export.engine_files import write_onnx_graphs
-from edgessm.export.scan_plugin import LARGEST_COPY_BYTES
+from edgessm.export import onnx as onnx_graph
+from edgessm.export import write_onnx_graphs
+from edgessm.export.cuda.scan_plugin import LARGEST_COPY_BYTES
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.graph.scans import cut_scans

@@ -9,7 +9,7 @@ import pytest
 
 from edgessm.bundle import open_bundle
 from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PROJECT, read_launches
-from edgessm.export.engine_files import write_onnx_graphs
+from edgessm.export import write_onnx_graphs
 from edgessm.runtime import start, vectors
 from edgessm.runtime.tensorrt_build import write_with_byte_weights
 from tests.gpu.graphs import graph_for

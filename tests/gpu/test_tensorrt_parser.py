@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 from edgessm.bundle.formats import MatrixFormat
-from edgessm.export.onnx_graph import write_onnx
+from edgessm.export.onnx import write_onnx
 from edgessm.graph import Entry, Slot
 from edgessm.graph import node as ops
 from edgessm.quant.matrices import Matrix

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from edgessm.harness.calibration import LEVELS, Reliability, Rescaling, confidence
-from edgessm.harness.intervals import Mean
+from edgessm.harness.evaluate.assessment import LEVELS, Reliability, Rescaling, confidence
+from edgessm.measure.intervals import Mean
 
 
 @pytest.mark.parametrize("count", [1, 7, 5000])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from edgessm import EdgessmError
-from edgessm.harness.energy import Window, summarize
-from edgessm.harness.latency import Latency
-from edgessm.harness.pacing import Pace, paced_latency
-from edgessm.harness.stream import Stream
+from edgessm.harness.bench.energy import Window, summarize
+from edgessm.harness.bench.pacing import Pace, paced_latency
+from edgessm.measure.latency import Latency
+from edgessm.measure.stream import Stream
 from edgessm.signature import Timing
 from edgessm.targets.meters import Trace
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgessm.harness.drift import bin_edges
-from edgessm.harness.overrun import Overrun
+from edgessm.harness.drift.measurement import bin_edges
+from edgessm.harness.drift.overrun import Overrun
 
 BUDGET = 0.5
 

@@ -6,10 +6,10 @@ import pytest
 import edgessm
 from edgessm.bundle.policy import Action, Policy, Reason
 from edgessm.data import simulate
-from edgessm.harness.limits import calibrated
-from edgessm.harness.stream import Stream
-from edgessm.harness.trial import Trial, copy_of
-from edgessm.health.choice import parse_policy
+from edgessm.health import parse_policy
+from edgessm.measure.policies import Trial, calibrated
+from edgessm.measure.states import copy_of
+from edgessm.measure.stream import Stream
 from edgessm.runtime.rows import part_of
 from tests.engines import assert_same_bits
 

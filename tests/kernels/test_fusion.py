@@ -1,6 +1,6 @@
 import pytest
 
-from edgessm.export.c_project import write_c_project
+from edgessm.export.c import write_c_project
 from edgessm.export.layout import describe
 from edgessm.kernels.loops import Loop
 from edgessm.kernels.program import schedule

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edgessm.export.c_project import write_c_project
+from edgessm.export.c import write_c_project
 from edgessm.export.layout import describe
 from edgessm.graph import node as ops
 from edgessm.graph import products

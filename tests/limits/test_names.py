@@ -1,4 +1,4 @@
-"""Names from users' files stay text. tests/workflows/test_deploy.py has those that meet ssh."""
+"""Names from users' files stay text. tests/harness/test_deploy.py has those that meet ssh."""
 
 import csv
 import html
@@ -12,7 +12,7 @@ import torch
 import edgessm
 from edgessm.errors import CheckpointError
 from edgessm.importers import load_model
-from edgessm.report import console
+from edgessm.report import tables as console
 from edgessm.signature import Ids, Signature, Timing
 from tests.engines import point_process
 

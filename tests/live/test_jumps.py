@@ -3,7 +3,7 @@
 import pytest
 
 from edgessm.data import Columns
-from edgessm.live.jumps import DOUBTED_EVENTS
+from edgessm.live.sessions import DOUBTED_EVENTS
 
 FUTURE = 1e9
 

@@ -10,11 +10,11 @@ import pytest
 
 from edgessm.data import Columns
 from edgessm.errors import DataError
-from edgessm.live import window
+from edgessm.live import batch as window
+from edgessm.live import run as run_live
 from edgessm.live.lines import MAX_LINE_BYTES, Lines, Splitter
 from edgessm.live.reader import Reader
 from edgessm.signature import Features, Signature, Timing
-from edgessm.workflows import run_live
 
 BAD_LINES = {
     b'{"sequence": "../1", "time": 1e3': "not JSON",

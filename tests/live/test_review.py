@@ -6,9 +6,9 @@ import pytest
 import edgessm
 from edgessm.data import Columns
 from edgessm.errors import DataError
-from edgessm.live.review import Review
+from edgessm.live import run as run_live
+from edgessm.live.reader import Review
 from edgessm.signature import FileOptions, Timing
-from edgessm.workflows import run_live
 
 UNIX = 1.7e9
 

@@ -8,8 +8,8 @@ from edgessm.errors import EdgessmError
 from edgessm.kernels.program import schedule
 from edgessm.meaning import Meaning
 from edgessm.models import saved
-from edgessm.models.gate import Gate, Risk
-from edgessm.models.readings import SIGNALS, listening
+from edgessm.models.base import SIGNALS, listening
+from edgessm.models.hybrid import Gate, Risk
 from edgessm.models.streaming import ModelSession
 from edgessm.tracing import trace
 from tests.engines import LOG, engines_of, point_process

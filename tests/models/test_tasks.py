@@ -11,7 +11,7 @@ from edgessm.models import saved, streaming
 from edgessm.models.families import FAMILIES
 from edgessm.models.streaming import ModelSession
 from edgessm.models.tasks import TASKS, Spec, build
-from edgessm.models.tasks.tail import TailProbability
+from edgessm.models.tasks.point_process import TailProbability
 from edgessm.signature import Features, Ids, Signature, Timing
 from edgessm.training.batches import Batches
 

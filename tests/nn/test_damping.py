@@ -11,7 +11,7 @@ import edgessm
 from edgessm.data import simulate
 from edgessm.models.streaming import ModelSession
 from edgessm.nn import Mamba3, State, carry
-from edgessm.nn.pair_scan import PairScan, PairStep
+from edgessm.nn.pair_scans import PairScan, PairStep
 from edgessm.quant import Quantizer
 from edgessm.tracing import trace
 from tests.engines import LOG, engines_of, point_process

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from edgessm.nn import RotatingScan, Scan, State, carry, scan_chunked
+from edgessm.nn import RotatingScan, Scan, State, carry
+from edgessm.nn import scan as scan_chunked
 from edgessm.nn.scan import step
 
 BATCH, HEADS, N, P = 2, 3, 4, 5

@@ -7,8 +7,7 @@ from edgessm.bundle.formats import StateFormat, WindowFormat
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
-from edgessm.quant.packing import pack, unpack
-from edgessm.quant.state import state_codec, window_codec
+from edgessm.quant.state import pack, state_codec, unpack, window_codec
 from tests.engines import graph_of, interpret
 
 SHAPES = [(), (2,), (7,), (2, 5), (3, 5), (3, 4), (4, 16), (3, 2, 5), (3, 5, 3), (2, 1, 3)]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgessm.bundle.formats import MatrixFormat
-from edgessm.export.engine_files import write_native
+from edgessm.export import write_native
 from edgessm.graph import node as ops
 from edgessm.quant import Precision, Quantizer
 from edgessm.quant.matrices import Matrix

@@ -3,7 +3,7 @@
 import subprocess
 
 from edgessm.bundle.launches import read_launches
-from edgessm.export.engine_files import write_native
+from edgessm.export import write_native
 from edgessm.graph import Entry, Graph
 from edgessm.graph import node as ops
 from edgessm.runtime.rows import event_fields, kernel_struct, struct_of

@@ -11,7 +11,7 @@ from edgessm.bundle import open_bundle
 from edgessm.bundle.formats import AngleFormat, MatrixFormat, StateFormat, WindowFormat
 from edgessm.bundle.migration import from_format_1
 from edgessm.errors import BundleError
-from edgessm.live.evidence.history import digests
+from edgessm.live.evidence.store import digests
 
 PROSE = {
     "float32 weights": MatrixFormat(),

@@ -14,12 +14,13 @@ from packaging.requirements import Requirement
 import edgessm
 from edgessm import runtime
 from edgessm.bundle import open_bundle
-from edgessm.cli.pages import report_writer
+from edgessm.cli.options import report_writer
 from edgessm.errors import CheckError, EdgessmError
 from edgessm.runtime import onnx_runtime, tensorrt_build
-from edgessm.targets import environment, gpu, packages
+from edgessm.targets import gpu, packages
 from edgessm.targets.board import Board, Gpu
 from edgessm.targets.packages import UnavailableError
+from edgessm.targets.remote import environment
 
 ORIN = Board("aarch64", "jetson-orin", l4t="36.4.3")
 JETPACK_6 = {"numpy": "1.21.5", "matplotlib": "3.5.1", "jinja2": "3.0.3", "tensorrt": "10.3.0"}

@@ -12,15 +12,13 @@ import numpy as np
 import pytest
 
 import edgessm
-from edgessm.harness import energy
+from edgessm.harness.bench import energy
 from edgessm.targets import meters
+from edgessm.targets.board import largest_cache_bytes, power_mode, temperature_c
 from edgessm.targets.compiler import find_compiler
-from edgessm.targets.conditions import largest_cache_bytes, power_mode, temperature_c
 from edgessm.targets.meters import MeterError, NoMeterError, Trace, find_meter
-from edgessm.targets.meters.jetson import JetsonRails, total_rails
-from edgessm.targets.meters.nvml import Nvml
-from edgessm.targets.meters.rapl import Rapl
-from edgessm.targets.meters.tegrastats import Tegrastats, parse_rails
+from edgessm.targets.meters.counters import Nvml, Rapl
+from edgessm.targets.meters.jetson import JetsonRails, Tegrastats, parse_rails, total_rails
 from tests.sensors import ina3221, plug_in_steady_jetson, write_tree
 
 

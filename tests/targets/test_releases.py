@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-from edgessm.targets.releases import KEPT, Releases, previous_of
+from edgessm.targets.remote.releases import KEPT, Releases, previous_of
 
 
 def add(folder, version):

@@ -11,9 +11,9 @@ from packaging.requirements import Requirement
 
 import edgessm
 from edgessm.data import simulate, write_events
+from edgessm.harness.deploy import doctor
 from edgessm.targets import packages
 from edgessm.targets.board import Board
-from edgessm.workflows import doctor
 
 
 def with_dependencies(lines):

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from edgessm.graph.interpreter import Interpreter
+from edgessm.pipeline.load import load_source
 from edgessm.signature import FLUSHED, Cadence
 from edgessm.tracing import trace
-from edgessm.workflows.sources import load_source
 
 
 def graph_of(module, example=None, **settings):

@@ -10,10 +10,18 @@ import polars as pl
 from edgessm.data.columns import Columns
 from edgessm.data.formats.arrays import read_numpy, read_safetensors
 from edgessm.data.formats.delimited import read_delimited
-from edgessm.data.formats.kinds import ARCHIVES, LFS_POINTER, NUMPY_ARCHIVE, is_binary, kind_of
 from edgessm.data.formats.parquet import read_parquet
 from edgessm.data.formats.records import read_json, read_pickle
-from edgessm.data.formats.source import Source, read_source, source_name
+from edgessm.data.formats.source import (
+    ARCHIVES,
+    LFS_POINTER,
+    NUMPY_ARCHIVE,
+    Source,
+    is_binary,
+    kind_of,
+    read_source,
+    source_name,
+)
 from edgessm.data.formats.uea import read_ts
 from edgessm.data.table import Table
 from edgessm.errors import DataError

@@ -9,11 +9,17 @@ import numpy as np
 
 from edgessm.bundle.policy import Reason
 from edgessm.errors import DataError, EdgessmError, EventError, StateError
-from edgessm.live.evidence.budget import MAX_REPLAY, risks
-from edgessm.live.evidence.originals import Originals
-from edgessm.live.evidence.rebuilding import Rebuilt
-from edgessm.live.evidence.store import MIB, Store, check_limit
-from edgessm.live.evidence.trouble import HARMFUL, HarmfulEventError, Outcome, Trouble, resets
+from edgessm.live.evidence.recovery import (
+    HARMFUL,
+    MAX_REPLAY,
+    HarmfulEventError,
+    Outcome,
+    Rebuilt,
+    Trouble,
+    resets,
+    risks,
+)
+from edgessm.live.evidence.store import MIB, Originals, Store, check_limit
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Fed, Outputs, Streams
 from edgessm.runtime.rows import joined, part_of

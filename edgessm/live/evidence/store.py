@@ -1,20 +1,118 @@
 """Events and checkpoints by key, within a limit on the size of their file."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
+from edgessm.bundle import Manifest
 from edgessm.bundle.seal import pack_session, unpack_session
+from edgessm.data.table import Table
 from edgessm.errors import EdgessmError
 from edgessm.live.evidence.database import Database
-from edgessm.live.evidence.history import History, digests
-from edgessm.live.evidence.originals import Originals
+from edgessm.meaning import REPORT
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
+from edgessm.runtime.inputs import as_array
+from edgessm.runtime.rows import length_of, part_of
+
+# Stored events of one key, and stepping through them again.
+
+
+@dataclass(frozen=True)
+class History:
+    """In the order that the stream took them."""
+
+    numbers: np.ndarray  # in the store, where the events of all keys count from 1
+    inputs: Outputs
+    risks: np.ndarray
+    digests: np.ndarray  # of the outputs that were served
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, part: slice | np.ndarray) -> "History":
+        inputs = part_of(self.inputs, part)
+        return History(self.numbers[part], inputs, self.risks[part], self.digests[part])
+
+    def last(self, count: int) -> "History":
+        return self[max(0, len(self) - count) :]
+
+    def between(self, after: int, through: int) -> "History":
+        return self[slice(*np.searchsorted(self.numbers, [after, through], "right"))]
+
+
+class Replayed(NamedTuple):
+    outputs: Outputs
+    state: np.ndarray
+    healthy: bool  # no event was refused, and the state is finite
+
+
+def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
+    """Step a copy of `state` through the events."""
+    streams = engine.streams(1, reset=False)
+    streams.states()[0] = state
+    outputs, refused = streams.feed(np.zeros(length_of(inputs), int), **inputs)
+    state = streams.states()[0]
+    return Replayed(outputs, state, not refused and engine.is_finite.after(state))
+
+
+def digests(outputs: Outputs, manifest: Manifest) -> np.ndarray:
+    """32 bits for each event, from every bit of the model's own outputs."""
+    names = manifest.meaning.without(outputs, *REPORT)
+    if manifest.format_version == 1:  # its stores left out any output with a report's name
+        names = [name for name in names if name not in REPORT] or names
+    own = [outputs[name].reshape(len(outputs[name]), -1) for name in names]
+    words = np.concatenate(own, axis=1).view(np.uint32)
+    odd = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    return ((words ^ words >> 15) * odd).sum(axis=1, dtype=np.uint32).view(np.int32)
+
+
+# Events as their user wrote them.
+
+
+class Originals(NamedTuple):
+    """One value for each event. A column is None where the model's input says all."""
+
+    keys: Sequence[str]
+    lines: Sequence[int] | None = None
+    types: Sequence[str] | None = None
+    times: Sequence[str] | None = None
+
+    @classmethod
+    def of_table(cls, keys: Sequence[str], table: Table) -> "Originals":
+        def written(*roles: str) -> list[str] | None:
+            names = [name for role in roles for name in table.roles.get(role, ())]
+            columns = [table.frame[name] for name in names]
+            if not columns or any(column.dtype == pl.Duration for column in columns):
+                return None
+            return pl.select(pl.concat_str(columns, separator=" ")).to_series().to_list()
+
+        return cls(keys, table.rows.tolist(), written("type", "token"), written("time", "gap"))
+
+    @classmethod
+    def of_call(cls, keys: Sequence[str], columns: Mapping[str, Any]) -> "Originals":
+        """From the arguments of a session's `run`, which may have names and dates."""
+
+        def written(names: tuple[str, ...], kinds: str) -> list[str] | None:
+            given = [
+                as_array(name, columns[name]) for name in names if columns.get(name) is not None
+            ]
+            return given[0].astype(str).tolist() if given and given[0].dtype.kind in kinds else None
+
+        return cls(keys, None, written(("type", "token"), "UO"), written(("time",), "M"))
+
+    def take(self, part: slice) -> "Originals":
+        lines, types, times = self[1:]
+        return Originals(
+            self.keys[part], lines and lines[part], types and types[part], times and times[part]
+        )
+
 
 MIB = 2**20
 DEFAULT_MIB = 128

@@ -1,11 +1,9 @@
 """What a backbone can be trained for. Any family takes any task."""
 
 from edgessm.models.tasks.base import Batch, Losses, Spec, Task, TaskModel
-from edgessm.models.tasks.classifier import Classifier
+from edgessm.models.tasks.classes import Classifier, Tagger, TokenModel
 from edgessm.models.tasks.forecaster import Forecaster, TimedForecaster
 from edgessm.models.tasks.point_process import PointProcess
-from edgessm.models.tasks.tagger import Tagger
-from edgessm.models.tasks.tokens import TokenModel
 
 __all__ = ["TASKS", "Batch", "Losses", "Spec", "Task", "TaskModel", "build"]
 

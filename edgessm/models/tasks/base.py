@@ -7,9 +7,8 @@ from torch import Tensor
 
 from edgessm.data import Events
 from edgessm.meaning import Meaning, Task
-from edgessm.models.base import StreamModel
+from edgessm.models.base import StreamModel, listening
 from edgessm.models.families import FAMILIES
-from edgessm.models.readings import listening
 from edgessm.models.tasks.encoder import Encoder
 from edgessm.signature import Record, Signature
 

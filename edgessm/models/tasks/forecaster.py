@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from edgessm.data import Events
 from edgessm.models.tasks.base import Batch, Losses, Spec, TaskModel
-from edgessm.models.tasks.encoder import Standardizer
-from edgessm.models.tasks.gap_basis import BASIS_SIZE
+from edgessm.models.tasks.encoder import BASIS_SIZE, Standardizer
 from edgessm.nn import Delay
 
 

@@ -4,13 +4,10 @@ from os import PathLike
 from pathlib import Path
 
 from edgessm.data import Columns
-from edgessm.targets.meters.jetson import JetsonRails
+from edgessm.targets.meters.counters import Nvml, Rapl
+from edgessm.targets.meters.jetson import JetsonRails, Tegrastats
 from edgessm.targets.meters.log import MeterLog
-from edgessm.targets.meters.meter import Meter, Processor
-from edgessm.targets.meters.nvml import Nvml
-from edgessm.targets.meters.rapl import Rapl
-from edgessm.targets.meters.tegrastats import Tegrastats
-from edgessm.targets.meters.trace import MeterError, Trace
+from edgessm.targets.meters.meter import Meter, MeterError, Processor, Trace
 
 __all__ = ["Meter", "MeterError", "NoMeterError", "Processor", "Trace", "find_meter"]
 

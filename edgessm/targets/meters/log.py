@@ -13,8 +13,7 @@ from edgessm.data.formats import read_table
 from edgessm.data.table import Table, listed
 from edgessm.data.times import as_float, read_times
 from edgessm.signature import FileOptions
-from edgessm.targets.meters.meter import Meter
-from edgessm.targets.meters.trace import MeterError, Trace
+from edgessm.targets.meters.meter import Meter, MeterError, Trace
 from edgessm.units import plain
 
 # A column's name says its unit, and the factor takes that to W, V, A or J.

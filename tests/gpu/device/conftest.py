@@ -9,8 +9,8 @@ import pytest
 
 from edgessm.bundle import write_manifest
 from edgessm.bundle.launches import read_launches
-from edgessm.export import cuda_project
-from edgessm.export.engine_files import write_native, write_onnx_graphs
+from edgessm.export import cuda as cuda_project
+from edgessm.export import write_native, write_onnx_graphs
 from edgessm.graph import Entry, Graph, Slot
 from edgessm.graph import node as ops
 from edgessm.signature import Features, Signature, Timing

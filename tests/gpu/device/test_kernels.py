@@ -7,7 +7,7 @@ import pytest
 
 from edgessm.bundle.launches import KERNELS, read_launches
 from edgessm.data import simulate
-from edgessm.export.engine_files import write_native
+from edgessm.export import write_native
 from edgessm.graph import node as ops
 from edgessm.runtime import start
 from edgessm.runtime.cuda import CudaEngine

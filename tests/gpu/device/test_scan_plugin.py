@@ -7,7 +7,7 @@ import pytest
 import edgessm
 from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PROJECT, read_launches
 from edgessm.data import simulate
-from edgessm.export.engine_files import write_onnx_graphs
+from edgessm.export import write_onnx_graphs
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.dither import COUNTER
 from edgessm.targets.packages import UnavailableError

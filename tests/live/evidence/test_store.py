@@ -12,7 +12,7 @@ import pytest
 
 import edgessm
 from edgessm.errors import BundleError, DataError, EdgessmError
-from edgessm.live.evidence.session import EvidenceStore
+from edgessm.live.evidence.recording import EvidenceStore
 
 STEPPER = """
 import itertools, sys, edgessm

@@ -1,0 +1,246 @@
+"""Writes an engine as a C project that builds with no Python."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from edgessm import health
+from edgessm.bundle.manifest import Manifest
+from edgessm.bundle.policy import Action, Kind, Limits, Policy, Reason, TensorLimits
+from edgessm.bundle.seal import SEAL, SESSION_TAG, WEIGHTS_TAG, seal
+from edgessm.errors import ExportError
+from edgessm.export.layout import initial_state
+from edgessm.export.rendering import FAILURES, copy_sources, templates
+from edgessm.graph import Graph
+from edgessm.health import policy_layout as parts
+from edgessm.health.finite import float_runs
+from edgessm.health.policy_layout import Anatomy
+from edgessm.kernels.c.blocks import BLOCK_EVENTS, Stage, blocks_pay, stages
+from edgessm.kernels.c.printer import C_TYPES, Printer, identifier
+from edgessm.kernels.loops import padded
+from edgessm.kernels.memory import CACHE_LINE_BYTES, local_bytes
+from edgessm.kernels.program import Program, schedule
+from edgessm.runtime.rows import event_fields, width
+from edgessm.targets.compiler import C_FLAGS
+
+# Writes the C sources of reset policies, for an engine or for a trial of several.
+
+
+SOURCES = Path(health.__file__).with_name("c")
+MOST_STACK_BYTES = 6 << 20  # threads commonly have 8 MiB
+
+
+def stack_bytes(anatomy: Anatomy) -> int:
+    """A look holds the decoded state twice, and a cure one more copy and its outputs."""
+    return 8 * anatomy.values + anatomy.model_room + 4 * _output_starts(anatomy)[-1]
+
+
+def write_guard(anatomy: Anatomy, policies: Sequence[Policy], folder: Path) -> None:
+    """The `policies` that have monitors share the limits of the first of them."""
+    if (needed := stack_bytes(anatomy)) > MOST_STACK_BYTES:
+        raise ExportError(
+            f"A reset policy would need {needed >> 20} MiB of stack for this model's state, and "
+            f"the limit is {MOST_STACK_BYTES >> 20}. Call `reset` from your own code instead."
+        )
+    limits = next((policy.limits for policy in policies if policy.limits), Limits())
+    shape = templates.get_template("guard_shape.h.jinja").render(
+        kinds=get_args(Kind),
+        actions=Action,
+        reasons=Reason,
+        sizes=_sizes(anatomy),
+        masks={
+            "ALL_LAYERS": (1 << len(anatomy.layers)) - 1,
+            "TALLY": parts.TALLY_BIT,
+            "CHANGED": parts.CHANGED_BIT,
+        },
+        anatomy=anatomy,
+        watches=[(w, limits.tensors.get(w.name, TensorLimits())) for w in anatomy.watches],
+        change=limits.change,
+        policies=policies,
+        limit=lambda value: "INFINITY" if value is None else f"{value:.8e}f",
+    )
+    (folder / "guard_shape.h").write_text(shape)
+    for header in [*SOURCES.glob("*.h"), *SOURCES.glob("*.inc")]:
+        shutil.copy(header, folder)
+
+
+def _output_starts(anatomy: Anatomy) -> list[int]:
+    return list(accumulate(map(math.prod, anatomy.outputs.values()), initial=0))
+
+
+def _sizes(anatomy: Anatomy) -> dict[str, int]:
+    *starts, outputs = _output_starts(anatomy)
+    clock = anatomy.clock
+    by_role = anatomy.manifest.meaning.by_role
+    return {
+        "MODEL_BYTES": anatomy.model_bytes,
+        "MODEL_ROOM": anatomy.model_room,
+        "CLOCK_AT": clock.offset_bytes if clock else 0,
+        "CLOCK_BYTES": clock.size_bytes if clock else 0,
+        "PARITY_AT": anatomy.parity_at,
+        "SPANS": len(anatomy.spans),
+        "VALUES": max(anatomy.values, 1),
+        "WATCHES": len(anatomy.watches),
+        "WATCH_ROOM": max(len(anatomy.watches), 1),
+        "EVENT_BYTES": anatomy.event_bytes,
+        "OUTPUTS": outputs,
+        "HAS_SURPRISE": int(by_role(anatomy.outputs).get("surprise") == ()),
+        "SURPRISE_AT": by_role(dict(zip(anatomy.outputs, starts, strict=True))).get("surprise", 0),
+        "NOT_FINITE_CODE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
+        "LOOK_EVENTS": parts.LOOK_EVENTS,
+        "STRIKES": parts.STRIKES,
+        "LOG_EVENTS": parts.LOG_EVENTS,
+    }
+
+
+_RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
+
+# Where a call's temporaries lie if the caller gives no workspace. In a static link glibc takes
+# thread-local memory out of every thread's stack, so that is limited too. The rest is allocated.
+MAX_STACK_BYTES = 64 << 10
+MAX_THREAD_LOCAL_BYTES = 1 << 20
+KERNEL_STACK_BYTES = 16 << 10  # return addresses, spilled registers and the sums of folds
+
+
+class _Workspace(NamedTuple):
+    """The temporaries of one kind of call, and its inputs, for each of its events."""
+
+    entry: str
+    events: int
+    scratch_bytes: int
+    input_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return padded(self.events * (self.scratch_bytes + self.input_bytes), CACHE_LINE_BYTES)
+
+    @property
+    def home(self) -> Literal["stack", "thread", "heap"]:
+        if self.size_bytes <= MAX_STACK_BYTES:
+            return "stack"
+        return "thread" if self.size_bytes <= MAX_THREAD_LOCAL_BYTES else "heap"
+
+
+def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
+    """Returns the loops that it printed, whose weights are those of the file."""
+    copy_sources("c", folder / "src")
+    if manifest.policy:
+        write_guard(Anatomy(manifest), [manifest.policy], folder / "src")
+    program = schedule(graph)
+    start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
+    context = _context(graph, manifest, program) | {
+        "initial_state_at": start.offset_bytes,
+        "model_bytes": Anatomy(manifest).model_bytes,
+        "sources": ["src/engine.c", *sorted(f"src/{p.name}" for p in folder.glob("src/path_*.c"))],
+    }
+    (folder / "bench").mkdir()
+    for template, file in {
+        "header.h": f"{manifest.name}.h",
+        "example.c": "example.c",
+        "CMakeLists.txt": "CMakeLists.txt",
+        "engine.h": "src/engine.h",
+        "engine.c": "src/engine.c",
+        "step.inc": "src/step.inc",
+        "stopwatch.c": "bench/stopwatch.c",
+    }.items():
+        (folder / file).write_text(templates.get_template(f"{template}.jinja").render(context))
+
+    contents = [np.zeros(CACHE_LINE_BYTES - SEAL.size, np.uint8), *program.weights.chunks()]
+    with (folder / "weights.bin").open("wb") as weights:
+        weights.write(seal(WEIGHTS_TAG, manifest.fingerprint, contents))
+        weights.writelines(chunk.data for chunk in contents)
+    return program
+
+
+def _block_stages(manifest: Manifest, program: Program) -> list[Stage]:
+    """No stages if blocks would not pay, or if an event may reset the state under the others."""
+    timing, step = manifest.signature.timing, program.functions["step"]
+    if manifest.policy or (timing and timing.restarts):
+        return []
+    found = stages(step.kernels)
+    return found if blocks_pay(found, step.scratch_bytes) else []
+
+
+def _workspaces(graph: Graph, program: Program, in_blocks: bool) -> dict[str, _Workspace]:
+    found = {}
+    for name, function in program.with_view().items():
+        inputs = graph.entries[name].inputs.values() if name in graph.entries else ()
+        scratch_bytes = max(function.scratch_bytes, CACHE_LINE_BYTES)
+        found[name] = _Workspace(name, 1, scratch_bytes, 4 * sum(x.size for x in inputs))
+    return found | ({"block": found["step"]._replace(events=BLOCK_EVENTS)} if in_blocks else {})
+
+
+def _memory(
+    manifest: Manifest, program: Program, workspaces: dict[str, _Workspace]
+) -> dict[str, Any]:
+    on_stack = [x.size_bytes for x in workspaces.values() if x.home == "stack"]
+    elsewhere = [x.size_bytes + CACHE_LINE_BYTES for x in workspaces.values() if x.home != "stack"]
+    kernels = [kernel for function in program.with_view().values() for kernel in function.kernels]
+    # `_run` may hold the workspaces of a block and of a step at once.
+    stack = sum(sorted(on_stack)[-2:]) + local_bytes(kernels) + KERNEL_STACK_BYTES
+    stack += stack_bytes(Anatomy(manifest)) if manifest.policy else 0
+    return {
+        "workspaces": workspaces,
+        "homes": {x.home for x in workspaces.values()},
+        "workspace_bytes": max(elsewhere, default=0),
+        "stack_kib": -(-stack // 1024),
+    }
+
+
+def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
+    name = manifest.name
+    members = {
+        field.name: "clock" if field.role == "clock" else f"s{at}_{identifier(field.name)}"
+        for at, field in enumerate(manifest.state)
+    }
+    printer = Printer(members)
+    functions = program.with_view()
+    calls = {entry: list(printer.lines(f.kernels)) for entry, f in functions.items()}
+    block = [
+        {
+            "product": stage.product and printer.block_call(stage.product),
+            "lines": [] if stage.product else list(printer.lines(stage.kernels)),
+            "floats": float_runs((f for f in manifest.state if f.name in stage.slots), "before"),
+        }
+        for stage in _block_stages(manifest, program)
+    ]
+    return _memory(manifest, program, _workspaces(graph, program, bool(block))) | {
+        "block": block,
+        "block_events": BLOCK_EVENTS,
+        "name": name,
+        "NAME": name.upper(),
+        "manifest": manifest,
+        "signature": graph.signature,
+        "event_fields": event_fields(graph.signature),
+        "functions": functions,
+        "members": members,
+        "calls": calls,
+        "definitions": printer.definitions(),
+        "entry_inputs": {entry: body.inputs for entry, body in graph.entries.items()},
+        "parameters": {
+            entry: f"const unsigned char *weights, {'' if entry == 'step' else 'const '}"
+            f"{name}_state *state,\n    const {entry}_inputs *in, {name}_{_RESULTS[entry]} *out, "
+            "float *scratch"
+            for entry in functions
+        },
+        "results": _RESULTS,
+        "failures": FAILURES,
+        "codes": {"action": Action, "reason": Reason},
+        "floats_before": float_runs(manifest.state, "before"),
+        "floats_after": float_runs(manifest.state, "before", "after"),
+        "output_floats": {
+            entry: width(body.output_shapes) for entry, body in graph.entries.items()
+        },
+        "c_types": C_TYPES,
+        "flags": C_FLAGS,
+        "weights_at": CACHE_LINE_BYTES,
+        "weights_bytes": CACHE_LINE_BYTES + program.weights.size_bytes,
+        "saved_bytes": SEAL.size + manifest.state_bytes,
+        "weights_seal": seal(WEIGHTS_TAG, manifest.fingerprint, [])[:-4],
+        "session_seal": seal(SESSION_TAG, manifest.fingerprint, [])[:-4],
+    }

@@ -1,0 +1,160 @@
+"""`edgessm bench`: what an event costs on this machine."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from edgessm.bundle import open_bundle
+from edgessm.data import Columns, Events
+from edgessm.errors import CheckError, DataError, EdgessmError, StateError
+from edgessm.harness.bench.benchmark import Rig, Timed
+from edgessm.harness.bench.energy import Energy
+from edgessm.harness.bench.footprint import Footprint
+from edgessm.harness.bench.pacing import Pace
+from edgessm.harness.evaluate import evaluate
+from edgessm.harness.remote_call import call_on
+from edgessm.measure import latency
+from edgessm.measure.latency import PythonStopwatch, Throughput
+from edgessm.measure.stream import read_fitted, replayed, simulated
+from edgessm.runtime import Engine, load
+from edgessm.targets.board import power_mode, processor_name, temperature_c
+from edgessm.targets.messages import Progress
+from edgessm.targets.meters import NoMeterError, Processor, find_meter
+from edgessm.targets.remote import Remote
+
+SIMULATED_EVENTS = 20_000
+
+
+class Benchmark(Timed):
+    """Its own latencies are of `session.step` from Python."""
+
+    native: Timed | None  # the same, timed in C
+    rate_hz: float | None  # of the paced events, on average
+    own_gaps: bool
+    run_us: float  # per event of `session.run`
+    throughput: tuple[Throughput, ...]
+    load_ms: float
+    memory: Footprint | None
+    state_bytes: int
+    energy: Energy | None
+    not_measured: dict[str, str]  # why, and the remedy, by the name of a field that is None
+
+    bundle: str
+    precision: str
+    backend: str
+    path: str | None  # the native engine's instructions
+    source: str | None  # None: the events were simulated
+    device: str
+    gpu: str | None
+    power_mode: str | None
+    temperature_before_c: float | None
+    temperature_after_c: float | None
+
+
+@contextmanager
+def _explaining_overflow() -> Iterator[None]:
+    """Refusals are quick, so timing them would flatter the engine."""
+    try:
+        yield
+    except StateError:
+        raise CheckError(
+            "The engine's state stopped being finite, so its steps cannot be timed. Pass events "
+            "like those that it was trained on; `edgessm drift` shows where it breaks."
+        ) from None
+
+
+@_explaining_overflow()
+def bench(
+    bundle: str | PathLike[str],
+    data: str | PathLike[str] | Events | None = None,
+    *,
+    backend: str = "native",
+    seconds: float = 1.0,
+    rate: float | None = None,
+    paced: bool = False,
+    streams: Sequence[int] | None = None,
+    meter: str = "auto",
+    meter_log: str | PathLike[str] | None = None,
+    columns: Columns | None = None,
+    on: str | Remote | None = None,
+    on_progress: Progress = lambda stage: None,
+) -> Benchmark:
+    """Measure latency, throughput, memory and energy on `data` or on simulated events.
+
+    Steps from Python are timed for `seconds`, and the other parts in proportion. `rate` adds
+    events that come so many times a second, and `paced` those that keep the stream's own gaps.
+    With `on`, all this happens on that device, where `meter_log` then lies too.
+    """
+    check_seconds(seconds)
+    events = None if data is None else read_fitted(data, open_bundle(Path(bundle)), columns)
+    if on is not None:
+        options: dict[str, Any] = {"backend": backend, "seconds": seconds, "rate": rate}
+        options |= {"paced": paced, "streams": streams and list(streams), "meter": meter}
+        options["meter_log"] = meter_log and str(meter_log)
+        result = call_on(on, "bench", bundle, on_progress, events, **options)
+        return Benchmark(**result | {"bundle": str(Path(bundle))})
+
+    started_s = perf_counter()
+    engine = load(bundle, backend)
+    load_ms = (perf_counter() - started_s) * 1e3
+    source = simulated(engine.manifest, SIMULATED_EVENTS) if events is None else events
+    stream = replayed(source, engine.manifest, sys.maxsize)
+    pace = Pace.choose(stream, engine.signature.timing, paced, rate)
+    rig, sensor = Rig(engine, stream, seconds, pace, on_progress), None
+    try:
+        sensor = find_meter(processor_of(backend), meter, meter_log, columns)
+    except NoMeterError as error:
+        rig.not_measured["energy"] = str(error)
+    counts, before_c = rig.stream_counts(streams), temperature_c()
+    return Benchmark(
+        **dict(rig.timed(PythonStopwatch, "from Python", seconds)),
+        native=rig.timed_in_c(),
+        rate_hz=pace.rate_hz if pace else None,
+        own_gaps=paced,
+        run_us=latency.run_latency_us(engine, stream, seconds / 4, rig.block_events),
+        throughput=tuple(latency.throughput(engine, stream, seconds / 10, n) for n in counts),
+        energy=rig.energy(sensor, _correct_per_event(engine, backend, events)) if sensor else None,
+        temperature_before_c=before_c,
+        temperature_after_c=temperature_c(),
+        load_ms=load_ms,
+        memory=rig.memory(backend),
+        state_bytes=engine.state_bytes,
+        not_measured=rig.not_measured,
+        bundle=str(Path(bundle)),
+        precision=engine.manifest.precision,
+        backend=backend,
+        path=getattr(engine, "path", None),
+        source=None if events is None else Path(events.source).name,
+        device=processor_name(),
+        gpu=getattr(engine, "device", None),
+        power_mode=power_mode(),
+    )
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds <= 3600:
+        raise EdgessmError(f"--seconds {seconds}: pass a time of up to an hour.")
+
+
+def processor_of(backend: str) -> Processor:
+    return "gpu" if {"cuda", "tensorrt"} & set(backend.split(":")) else "cpu"
+
+
+def _correct_per_event(engine: Engine, backend: str, events: Events | None) -> float | None:
+    """A classifier predicts once a sequence, a tagger always, others at all but its start."""
+    if events is None:
+        return None
+    try:
+        quality = evaluate(engine.folder, events, backend=backend, points=2)
+    except DataError:  # the events hold nothing to predict
+        return None
+    accuracy = quality.accuracy if quality.type_accuracy is None else quality.type_accuracy
+    classifies = quality.type_accuracy is None and "label" in events.columns
+    predictions = quality.sequences if classifies else quality.events - quality.sequences
+    if classifies and (engine.manifest.meaning.task == "tagger" or events.has_event_labels()):
+        predictions = quality.events
+    return None if accuracy is None else accuracy * predictions / quality.events

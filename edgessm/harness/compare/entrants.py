@@ -1,0 +1,254 @@
+"""The models and bundles of a comparison, each with the events as it reads them."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations, takewhile
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgessm.bundle import Manifest, resembles_bundle
+from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
+from edgessm.data.fitting import number_classes
+from edgessm.data.splitting import complete
+from edgessm.errors import DataError, EdgessmError
+from edgessm.harness.sweep import Sent
+from edgessm.meaning import Meaning
+from edgessm.measure.quality import Scoring, Session, first_outputs
+from edgessm.measure.records import ORIGIN, read_note
+from edgessm.runtime import load
+from edgessm.runtime.rows import Rows
+from edgessm.signature import FileOptions, Origin, Signature, Timing
+
+Data = str | PathLike[str] | Events | Splits
+SPLITS = (*Splits._fields, "all")
+
+
+class Parts(NamedTuple):
+    calibration: Events  # what an export takes its ranges from
+    scored: Events
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    family: str
+    signature: Signature
+    meaning: Meaning
+    origin: Origin | None
+    digest: str  # of what it computes
+    manifest: Manifest | None  # if it is a bundle
+    files: dict[str, Any]  # the arguments of a job that name it
+
+
+@dataclass(frozen=True)
+class Entrant(Source):
+    given_name: str | None
+    task: str
+    parts: Parts
+
+
+def reader(data: Data, split: str, columns: Columns) -> Callable[[FileOptions], Parts]:
+    """Reads `data` once for each set of options that a model remembers."""
+    if split not in SPLITS:
+        raise EdgessmError(f"--split {split}: choose from {', '.join(SPLITS)}.")
+    if split == "all" and (isinstance(data, Splits) or _is_folder(data)):
+        raise EdgessmError("--split all is for a single file. Name one, or another split.")
+
+    @cache
+    def read(remembered: FileOptions) -> Parts:
+        options = replace(columns, remembered=remembered)
+        if isinstance(data, Splits):
+            splits = data
+        elif split == "all":
+            events = data if isinstance(data, Events) else read_events(data, options)
+            return Parts(events, events)
+        else:
+            splits = complete(data) if isinstance(data, Events) else read_splits(data, options)
+        return Parts(splits.train, getattr(splits, split))
+
+    return read
+
+
+def _is_folder(data: Data) -> bool:
+    return isinstance(data, str | PathLike) and Path(data).is_dir()
+
+
+def enter(path: str, name: str | None, read: Callable[[FileOptions], Parts]) -> Entrant:
+    source, session = _bundle(path) if resembles_bundle(Path(path)) else _model(path)
+    signature = source.signature
+    parts = read(signature.file_options)
+    try:
+        calibration, scored = (_portable(fit_to(x, signature)) for x in parts)
+        scored = number_classes(scored, signature.classes)
+        scoring = Scoring.of(signature, source.meaning, scored)
+        task = _task(first_outputs(session, scoring, scored), scoring, scored)
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
+    return Entrant(**vars(source), given_name=name, task=task, parts=Parts(calibration, scored))
+
+
+def _portable(events: Events) -> Events:
+    """Without the file's own table, but with the factor that its times were read with."""
+    scale = events.table.options.time_factor if events.table else events.time_scale
+    return replace(events, table=None, time_scale=scale)
+
+
+def _bundle(path: str) -> tuple[Source, Session]:
+    engine, files = load(path), {"bundle": Sent(Path(path))}
+    manifest, origin = engine.manifest, read_note(Path(path, ORIGIN), Origin)
+    facts = manifest.family, manifest.signature, manifest.meaning, origin, manifest.fingerprint
+    return Source(path, *facts, manifest, files), engine.session()
+
+
+def _model(path: str) -> tuple[Source, Session]:
+    from edgessm.harness.tune.candidates import model_digest, model_files
+    from edgessm.models.saved import origin_of  # these load torch, which a bundle does not need
+    from edgessm.pipeline.load import load_source
+    from edgessm.tracing.fidelity import reference_session
+
+    loaded, _ = load_source(path, None, None, None, None)
+    model, files = loaded.model, model_files(path, {"settings": None, "weights": None})
+    digest = f"{loaded.family} {loaded.settings} {model_digest(model, files['model'])}"
+    facts = loaded.family, model.signature, model.meaning, origin_of(model), digest
+    return Source(path, *facts, None, files), reference_session(model)
+
+
+def _task(outputs: Rows, scoring: Scoring, events: Events) -> str:
+    """Whether logits are of a sequence, an event or the next token is for the events to say."""
+    shapes = {name: x.shape[1:] for name, x in outputs.items()}
+    task = scoring.meaning.settled(shapes, scoring.signature).task or "forecaster"
+    if task in ("point-process", "forecaster"):
+        return task
+    if "label" not in events.columns:
+        return "tokens"
+    return "tagger" if scoring.labels_each_event else "classifier"
+
+
+# Refuses to set figures side by side that do not measure the same thing.
+
+
+_MOST_GAP_RATIO = 20  # between the training data of two models; a slip of the unit starts at 24
+_SAME_UNIT = "Train both with the same --time-scale."
+_SAME_EVENTS = "Train both on the same columns, with the same types."
+
+
+def check_fair(entrants: Sequence[Entrant]) -> None:
+    first, *others = entrants
+    for other in others:
+        if why := _unfairness(first, other):
+            raise _refusal(first, other, why)
+    for one, other in combinations(entrants, 2):
+        if why := _trained_in_other_units(one, other):
+            raise _refusal(one, other, why)
+
+
+def _refusal(one: Entrant, other: Entrant, why: str) -> EdgessmError:
+    return EdgessmError(f"{one.path} and {other.path} cannot be compared: {why}")
+
+
+def _unfairness(one: Entrant, other: Entrant) -> str | None:
+    ours, theirs = one.parts.scored, other.parts.scored
+    if one.task != other.task:
+        return f"their tasks are {one.task} and {other.task}. Compare models of one task."
+    if not np.array_equal(ours.bounds, theirs.bounds):
+        return "they split the events into different sequences. Train both with the same --key."
+    if not np.array_equal(_targets(one), _targets(other)):
+        return f"they predict different things of these events. {_SAME_EVENTS}"
+    if one.task != "point-process" or np.array_equal(_gaps(ours), _gaps(theirs)):
+        return None
+    if ours.time_scale != theirs.time_scale:
+        scales = " and ".join(f"{events.time_scale or 1:g}" for events in (ours, theirs))
+        return (
+            f"they multiply times by {scales}, and a log-likelihood depends on the unit of time. "
+            f"{_SAME_UNIT} If that factor suits both, pass it here."
+        )
+    return f"they read different times. {_SAME_EVENTS}"
+
+
+def _gaps(events: Events) -> np.ndarray:
+    return events.gaps() if events.columns.keys() & {"time", "gap"} else np.empty(0)
+
+
+def _targets(entrant: Entrant) -> np.ndarray:
+    """Classes are told by where they first occur, since each model has its own ids for them."""
+    events, ids = entrant.parts.scored, entrant.signature.ids
+    if entrant.task == "forecaster":
+        return events.columns.get("y", events.columns.get("x", np.empty(0)))
+    column = "label" if entrant.task in ("classifier", "tagger") else ids and ids.name
+    classes = events.columns[column] if column else np.zeros(len(events))
+    _, firsts, codes = np.unique(classes, return_index=True, return_inverse=True)
+    return firsts[codes]
+
+
+def _trained_in_other_units(one: Entrant, other: Entrant) -> str | None:
+    """An explicit --time-scale gives both the same times, of which one would have seen none."""
+    ours, theirs = _typical_gap(one), _typical_gap(other)
+    if not (ours and theirs) or max(ours / theirs, theirs / ours) < _MOST_GAP_RATIO:
+        return None
+    return (
+        f"they were trained on typical gaps of {ours:.3g} and {theirs:.3g}, so they seem to use "
+        f"different units of time. {_SAME_UNIT}"
+    )
+
+
+def _typical_gap(entrant: Entrant) -> float | None:
+    """None where no training measured it."""
+    timing = entrant.signature.timing
+    if timing is None or timing.unit_confirmed or timing.typical_gap == Timing().typical_gap:
+        return None
+    return timing.typical_gap
+
+
+# Which entrants are seeds of one model, and what to call them.
+
+
+def group(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
+    """Equal shapes prove nothing, so without a name or an origin a model stands alone."""
+    groups: dict[Hashable, list[Entrant]] = defaultdict(list)
+    for entrant in entrants:
+        recipe = entrant.origin.recipe if entrant.origin else entrant.digest
+        groups[entrant.given_name or (recipe, _export_options(entrant))].append(entrant)
+    root = os.path.commonpath([Path(entrant.path).absolute().parent for entrant in entrants])
+    taken = {key for key in groups if isinstance(key, str)}
+    named = {}
+    for key, members in groups.items():
+        name = key if isinstance(key, str) else _unused(_common_name(members, root), taken)
+        named[name] = members
+        taken.add(name)
+    return named
+
+
+def _export_options(entrant: Entrant) -> Hashable:
+    """What sets a bundle apart from a plain export of its model, besides the precision."""
+    manifest = entrant.manifest
+    if manifest is None:
+        return None
+    formats = manifest.precision == "custom" and frozenset(
+        format for part, format in manifest.formats.items() if part not in manifest.widened
+    )
+    narrow = manifest.precision != "float32"
+    budget = narrow and manifest.budget != manifest.default_budget and f"{manifest.budget}"
+    options = formats, budget, manifest.policy and str(manifest.policy), manifest.hop
+    return options if any(options) else None
+
+
+def _common_name(members: Sequence[Entrant], root: str) -> str:
+    """The words that their paths start with: runs/mhp-seed0.pt and runs/mhp-seed1.pt are mhp."""
+    paths = [Path(member.path).absolute().relative_to(root).with_suffix("") for member in members]
+    if len(paths) == 1:
+        return str(paths[0])
+    columns = zip(*(re.split(r"([\W_]+)", str(path)) for path in paths), strict=False)
+    words = [same[0] for same in takewhile(lambda column: len(set(column)) == 1, columns)]
+    return re.sub(r"((^|[\W_]+)seed)?[\W_]*$", "", "".join(words)) or members[0].family
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    numbered = (f"{name} ({number})" for number in range(2, len(taken) + 2))
+    return next(x for x in (name, *numbered) if x not in taken)

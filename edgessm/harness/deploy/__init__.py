@@ -1,0 +1,103 @@
+"""`edgessm deploy` and `edgessm verify`: a bundle goes live on a device once it passes there."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from edgessm.bundle import open_bundle
+from edgessm.errors import CheckError, EdgessmError, PolicyError
+from edgessm.harness.remote_call import bundle_files
+from edgessm.runtime import BACKENDS, GPU_BACKENDS, load, probe_onnx_runtime, start, vectors
+from edgessm.signature import Record
+from edgessm.targets.board import Board, find_gpu
+from edgessm.targets.gpu import NO_DRIVER
+from edgessm.targets.messages import NoAnswerError, Progress, in_own_process
+from edgessm.targets.packages import UnavailableError
+from edgessm.targets.remote import Remote
+
+# `edgessm verify`: which back ends reproduce a bundle's test vectors on this machine.
+
+
+class Verification(Record):
+    passed: dict[str, vectors.Verified]  # by back end
+    unavailable: dict[str, str]  # what each of these lacks here
+    failed: dict[str, str] = {}  # these lack nothing, but crashed or did not build
+
+
+def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Verification:
+    """Build every engine that can run here, and raise `CheckError` if one gives wrong answers.
+
+    The native back end must be able to run, and so must those in `backends`.
+    """
+    passed = {"native": vectors.verify(start(Path(bundle), open_bundle(Path(bundle)), "native"))}
+    unavailable: dict[str, str] = {}
+    failed: dict[str, str] = {}
+    for backend in dict.fromkeys([*backends, *BACKENDS]):
+        try:
+            if backend not in passed:
+                passed[backend] = _verify_apart(str(bundle), backend)
+        except EdgessmError as error:
+            if backend in backends or isinstance(error, CheckError):
+                raise
+            (unavailable if isinstance(error, UnavailableError) else failed)[backend] = str(error)
+    return Verification(passed=passed, unavailable=unavailable, failed=failed)
+
+
+def _verify_apart(bundle: str, backend: str) -> vectors.Verified:
+    """In a process of its own, so that a library that aborts takes only its back end with it."""
+    if backend in GPU_BACKENDS and not find_gpu():
+        raise UnavailableError(NO_DRIVER)
+    try:
+        return vectors.Verified(*in_own_process(_verify, bundle, backend))
+    except NoAnswerError as error:
+        if backend == "onnx":
+            probe_onnx_runtime()  # which knows the remedy, if the import is what crashes
+        raise EdgessmError(f"The {backend} back end crashed. Use another.\n{error}") from None
+
+
+def _verify(bundle: str, backend: str) -> vectors.Verified:
+    try:
+        return vectors.verify(load(bundle, backend))
+    except PolicyError as error:
+        raise UnavailableError(str(error)) from None
+
+
+# `edgessm deploy`: put a bundle on a device, and make it live once it passes there.
+
+
+HOME_FOLDER = "edgessm-engines"
+
+
+class Deployed(Record):
+    host: str
+    board: Board
+    path: str  # on the device: the link to the live release, which has `bundle` and `bin`
+    release: str
+    previous: str | None  # where a rollback goes
+    verification: Verification
+
+
+def deploy(
+    bundle: str | PathLike[str],
+    device: str | Remote,
+    *,
+    rollback: bool = False,
+    folder: str | None = None,
+    backends: Sequence[str] = (),
+    on_progress: Progress = lambda stage: None,
+) -> Deployed:
+    """Copy a bundle and the runtime over ssh, verify them on the device, and only then switch.
+
+    `folder` is on the device, and counts from its home folder. The native back end must run there,
+    and so must `backends`. A `rollback` verifies the release before the live one and switches to
+    it; it takes only the bundle's name.
+    """
+    remote = Remote.of(device)
+    folder = folder or f"{HOME_FOLDER}/{Path(bundle).resolve().name.removesuffix('.edgessm')}"
+    job = {
+        "job": "rollback" if rollback else "deploy",
+        "folder": folder.removeprefix("~/"),
+        "backends": list(backends),
+    }
+    files = {} if rollback else bundle_files(bundle)
+    return Deployed(host=remote.host, **remote.do(job, files, on_progress))

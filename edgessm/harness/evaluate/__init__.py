@@ -1,0 +1,76 @@
+"""`edgessm eval`: the quality of a model or a bundle on an event file."""
+
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import edgessm
+from edgessm.bundle import resembles_bundle
+from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
+from edgessm.data.fitting import number_classes
+from edgessm.errors import EdgessmError
+from edgessm.meaning import Meaning
+from edgessm.measure.quality import Quadrature, Quality, Session, measure
+from edgessm.signature import Signature
+from edgessm.targets.packages import naming_missing_packages
+
+if TYPE_CHECKING:
+    from edgessm.pipeline.load import Model
+
+
+class _Subject(NamedTuple):
+    new_session: Callable[[], Session]
+    signature: Signature
+    meaning: Meaning
+
+
+@naming_missing_packages()
+def evaluate(
+    model: "Model",
+    events: str | PathLike[str] | Events,
+    *,
+    split: str | None = None,
+    backend: str = "native",
+    settings: Mapping[str, Any] | None = None,
+    prefix: str | None = None,
+    weights: str | PathLike[str] | None = None,
+    columns: Columns | None = None,
+    integral: str = "gauss",
+    points: int = 24,
+) -> Quality:
+    """Score whatever `convert` takes in torch, or a bundle on `backend`.
+
+    `split` picks the part of `events` that training would use under that name. `integral` and
+    `points` apply to a point process with no `surprise`, whose intensity is integrated by peeking.
+    """
+    quadrature = Quadrature.named(integral, points)
+    if isinstance(model, str | PathLike) and resembles_bundle(Path(model)):
+        if settings or prefix or weights:
+            raise EdgessmError(
+                "a bundle's settings and weights are fixed. Pass them when you export it."
+            )
+        engine = edgessm.load(model, backend=backend)
+        subject = _Subject(engine.session, engine.signature, engine.manifest.meaning)
+    else:
+        subject = _load_model(model, settings=settings, prefix=prefix, weights=weights)
+    if not isinstance(events, Events):
+        events = _read(events, (columns or Columns()).defaulting_to(subject.signature), split)
+    events = number_classes(fit_to(events, subject.signature), subject.signature.classes)
+    return measure(*subject, events, quadrature)
+
+
+def _load_model(source: "Model", **options: Any) -> _Subject:
+    from edgessm.pipeline.load import load_source
+    from edgessm.tracing.fidelity import reference_session  # torch, which a bundle does not need
+
+    model = load_source(source, data=None, columns=None, **options)[0].model
+    return _Subject(lambda: reference_session(model), model.signature, model.meaning)
+
+
+def _read(path: str | PathLike[str], columns: Columns, split: str | None) -> Events:
+    if split is None:
+        return read_events(path, columns)
+    if split not in Splits._fields:
+        raise EdgessmError(f"--split {split}: choose from {', '.join(Splits._fields)}.")
+    return getattr(read_splits(path, columns), split)

@@ -1,0 +1,219 @@
+"""Seeded faults against reset policies.
+
+Each policy first runs through the clean stream. Every trial then branches off that session, so all
+policies meet the same fault at the same event, each with the history that it really has there.
+"""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from time import thread_time_ns
+from typing import NamedTuple
+
+import numpy as np
+
+from edgessm.bundle.policy import Action, Policy, Reason
+from edgessm.harness.stress.faults import Fault, Spoiled
+from edgessm.meaning import Meaning
+from edgessm.measure.error import Spread, squared_differences
+from edgessm.measure.intervals import Estimate, mean_of, share_of
+from edgessm.measure.policies import Trial
+from edgessm.measure.states import copy_of
+from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import joined, length_of, part_of
+from edgessm.signature import Record
+
+# How far a faulted session's answers are from the right ones, and when they come back.
+
+
+CALM_EVENTS = 64
+
+
+class EventErrors:
+    """An event's error is the worst of its outputs', against their spread in a clean session.
+
+    It stops at 1, where an answer is no better than the mean. An event with no answer counts as 1.
+    """
+
+    def __init__(self, clean: Outputs, meaning: Meaning) -> None:
+        self._spreads = {x: Spread(meaning.role(x), clean[x]) for x in meaning.predictions(clean)}
+
+    def __call__(self, actual: Outputs, expected: Outputs) -> np.ndarray:
+        squares = [
+            spread.relative(squared_differences(actual[name], expected[name])).max(axis=1)
+            for name, spread in self._spreads.items()
+        ]
+        return np.fmin(np.sqrt(np.max(squares, axis=0)), 1)
+
+
+def recovery_point(errors: np.ndarray, start: int, tolerance: float) -> int | None:
+    """The first event from `start` on that begins `CALM_EVENTS` in a row within the tolerance."""
+    edges = np.concatenate(
+        [[-1], np.flatnonzero(errors[start:] > tolerance), [len(errors) - start]]
+    )
+    calm = np.flatnonzero(np.diff(edges) > CALM_EVENTS)
+    return start + int(edges[calm[0]]) + 1 if len(calm) else None
+
+
+NEVER = Policy(kind="never")
+WARM_UP_EVENTS = 512
+TIMED_EVENTS, TIMED_ROUNDS = 256, 20
+
+
+class Cost(Record):
+    """Of a policy, when nothing is wrong."""
+
+    false_resets: int  # actions of any kind that change the state
+    false_resets_per_million: Estimate
+    false_reasons: dict[str, int]
+    alerts: int  # which do not
+    error_per_thousand: float  # against never resetting, summed over 1,000 clean events
+    latency_us: float
+    state_bytes: int
+
+
+class Outcome(Record):
+    """Of one policy against one fault, over the seeds."""
+
+    recovery_rate: Estimate
+    events_to_recover: Estimate | None  # from the fault's end, in the trials that recovered
+    contamination: Estimate  # the events' errors, summed until recovery
+    recall: Estimate  # the share of faults that it acted on in time
+    precision: Estimate | None  # the share of its actions that were in time for a fault
+    caught_at_once: int  # trials with an action at the very next event
+    reasons: dict[str, int]  # of each trial's first action
+    contaminations: tuple[float, ...]  # by seed
+
+
+class _Case(NamedTuple):
+    """One fault at one onset."""
+
+    at: int  # among the onsets
+    events: Spoiled
+    expected: Outputs  # for the events that are not intruders
+
+
+class _Result(NamedTuple):
+    contamination: float
+    events_to_recover: int | None
+    actions: np.ndarray  # their positions
+    timely: int  # how many of them
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    seeds: int
+    seed: int
+    horizon: int  # the events that a trial lasts
+    tolerance: float
+
+
+class StressTest:
+    """`trial` must include `NEVER`, whose clean session gives the right answers."""
+
+    def __init__(self, trial: Trial, clean: Outputs, settings: Settings) -> None:
+        self.trial, self.clean, self.settings = trial, clean, settings
+        self.length = length_of(clean)
+        room = self.length - WARM_UP_EVENTS - settings.horizon
+        draws = np.random.default_rng(settings.seed).choice(room, settings.seeds, replace=False)
+        self.onsets: list[int] = sorted((WARM_UP_EVENTS + draws).tolist())
+        self.states: dict[str, list[np.ndarray]] = {}  # by policy, before each onset
+        self._right, _, _ = self._run_clean(NEVER)
+        self.errors = EventErrors(self._right, trial.engine.manifest.meaning)
+
+    def costs(self) -> dict[str, Cost]:
+        """Call this before `outcomes`."""
+        latencies_us, costs = self._latencies_us(), {}
+        for policy, latency_us in zip(self.trial.policies, latencies_us, strict=True):
+            outputs, reasons, alerts = self._run_clean(policy)
+            costs[str(policy)] = Cost(
+                false_resets=len(reasons),
+                false_resets_per_million=share_of(len(reasons), self.length).scaled(1e6),
+                false_reasons=Counter(reasons),
+                alerts=alerts,
+                error_per_thousand=1000 * self.errors(outputs, self._right).mean(),
+                latency_us=latency_us,
+                state_bytes=self.trial.anatomy.state_bytes(policy),
+            )
+        return costs
+
+    def outcomes(self, fault: Fault) -> dict[str, Outcome]:
+        cases = [self._case(fault, at) for at in range(len(self.onsets))]
+        return {
+            str(policy): _outcome([self._try(policy, fault, case) for case in cases])
+            for policy in self.trial.policies
+        }
+
+    def _run_clean(self, policy: Policy) -> tuple[Outputs, list[str], int]:
+        """The outputs, the reason for each cure, and the alerts. It keeps each onset's state."""
+        state, parts, kept = self.trial.start(policy), [], []
+        for start, stop in pairwise([0, *self.onsets, self.length]):
+            parts.append(self.trial.run(policy, state, part_of(self.clean, np.s_[start:stop])))
+            kept.append(copy_of(state))
+        self.states[str(policy)] = kept[:-1]
+        outputs = joined([part.outputs for part in parts])
+        reasons = [_name(reason) for p in parts for reason in p.reason[p.action > Action.ALERT]]
+        return outputs, reasons, sum(int((p.action == Action.ALERT).sum()) for p in parts)
+
+    def _latencies_us(self) -> list[float]:
+        """The policies take turns, and each counts by its best round: others may share the CPU."""
+        events, policies = part_of(self.clean, np.s_[:TIMED_EVENTS]), self.trial.policies
+        times_ns = np.empty((TIMED_ROUNDS, len(policies)))
+        for round, at in np.ndindex(times_ns.shape):
+            state, started_ns = self.trial.start(policies[at]), thread_time_ns()
+            self.trial.run(policies[at], state, events)
+            times_ns[round, at] = thread_time_ns() - started_ns
+        return list(times_ns.min(axis=0) / TIMED_EVENTS / 1e3)
+
+    def _rng(self, fault: Fault, at: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, at, zlib.crc32(fault.name.encode())])
+
+    def _case(self, fault: Fault, at: int) -> _Case:
+        ahead = np.s_[self.onsets[at] : self.onsets[at] + self.settings.horizon]
+        events = Spoiled(part_of(self.clean, ahead), np.arange(self.settings.horizon), end=0)
+        if fault.spoil:
+            events = fault.spoil(events.columns, self._rng(fault, at))
+        right = part_of(self._right, ahead)
+        if fault.real:
+            right = self.trial.run(NEVER, copy_of(self.states["never"][at]), events.columns).outputs
+        return _Case(at, events, part_of(right, events.origins[events.origins >= 0]))
+
+    def _try(self, policy: Policy, fault: Fault, case: _Case) -> _Result:
+        state, events = copy_of(self.states[str(policy)][case.at]), case.events
+        if fault.damage:
+            fault.damage(state, self.trial.anatomy, self._rng(fault, case.at))
+        if not fault.stored:
+            self.trial.seal(policy, state)
+        answers, scored = self.trial.run(policy, state, events.columns), events.origins >= 0
+        errors = self.errors(part_of(answers.outputs, scored), case.expected)
+        end = int(scored[: events.end].sum())
+        recovered = recovery_point(errors, end, self.settings.tolerance)
+        actions = np.flatnonzero(answers.action > Action.ALERT)
+        return _Result(
+            contamination=float(errors[:recovered].sum()),
+            events_to_recover=None if recovered is None else recovered - end,
+            actions=actions,
+            timely=int((actions < events.end + CALM_EVENTS).sum()),
+            reason=_name(answers.reason[actions[0]]) if len(actions) else None,
+        )
+
+
+def _outcome(results: list[_Result]) -> Outcome:
+    delays = [r.events_to_recover for r in results if r.events_to_recover is not None]
+    actions = sum(len(r.actions) for r in results)
+    return Outcome(
+        recovery_rate=share_of(len(delays), len(results)),
+        events_to_recover=mean_of(delays) if delays else None,
+        contamination=mean_of([r.contamination for r in results]),
+        recall=share_of(sum(r.timely > 0 for r in results), len(results)),
+        precision=share_of(sum(r.timely for r in results), actions) if actions else None,
+        caught_at_once=sum(0 in r.actions for r in results),
+        reasons=Counter(r.reason for r in results if r.reason),
+        contaminations=tuple(r.contamination for r in results),
+    )
+
+
+def _name(reason: int) -> str:
+    return Reason(int(reason)).label

@@ -1,0 +1,157 @@
+"""Recovery: rebuilding a lost state from stored events."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from edgessm.bundle.policy import Action, Reason
+from edgessm.errors import EventError, StateError
+from edgessm.live.evidence.store import Store, replay
+from edgessm.meaning import REPORT, Meaning
+from edgessm.runtime.engine import Fed, Outputs
+
+# How many stored events a rebuild may retrieve: more after risky events, and fewer in calm.
+
+
+MAX_REPLAY = 2048
+CALM_SHARE = 1 / 16  # of the most
+HALF_LIFE_EVENTS = 128
+USUAL_ANOMALY, RARE_ANOMALY = 1e-2, 1e-4  # the tail probabilities of risk 0 and 1
+
+
+def risks(outputs: Outputs, count: int, meaning: Meaning) -> np.ndarray:
+    """From 0 to 1 for each event. A policy's report of a fault counts as 1."""
+    risk = np.zeros(count)
+    found = meaning.by_role(outputs)
+    if (stated := found.get("risk", found.get("gate_risk"))) is not None:
+        risk = stated.reshape(count, -1).max(axis=1)
+    elif "anomaly" in found:
+        tail = np.maximum(found["anomaly"].reshape(count, -1).min(axis=1), RARE_ANOMALY)
+        risk = np.log(tail / USUAL_ANOMALY) / np.log(RARE_ANOMALY / USUAL_ANOMALY)
+    if "reason" in found:
+        risk = np.where(found["reason"].reshape(count) >= Reason.NOT_FINITE, 1, risk)
+    return np.fmax(np.fmin(risk, 1), 0)
+
+
+def budget(recent_risks: np.ndarray, most: int) -> int:
+    """A function of the stored events alone, so that a resumed run decides as an unbroken one."""
+    ages = np.arange(len(recent_risks))[::-1]
+    level = (recent_risks * 0.5 ** (ages / HALF_LIFE_EVENTS)).max(initial=0)
+    return round(most * CALM_SHARE ** (1 - float(level)))
+
+
+# The states that stored events can put in the place of a lost one, from the best to the last.
+
+
+class Rebuilt(NamedTuple):
+    state: np.ndarray
+    events: int  # that were replayed
+    since: int | None = None  # from a fresh state, on the events after this one; else it is exact
+    floor: int | None = None  # this event or an earlier one did harm
+
+    def __str__(self) -> str:
+        start = "a checkpoint" if self.since is None else "a fresh state"
+        return f"rebuilt from {start} and {self.events:,} stored events"
+
+
+def rebuilds(store: Store, key: str, reason: Reason, most: int) -> Iterator[Rebuilt]:
+    """Healthy states, which are made only as they are asked for.
+
+    Replay is deterministic, so a fault that comes again from a checkpoint is the events' doing. A
+    monitor needs many events to see it, and might pass a short replay that holds its cause: the
+    policy's reset then stands. So does a reset that was meant to forget what came before a silence.
+    """
+    if reason not in (Reason.PERIOD, Reason.SILENCE):
+        yield from from_checkpoint(store, key)
+    if reason in (Reason.PERIOD, Reason.NOT_FINITE, Reason.CHECKSUM):
+        yield from from_fresh(store, key, most)
+
+
+def from_checkpoint(store: Store, key: str) -> Iterator[Rebuilt]:
+    if checkpoint := store.checkpoint(key):
+        history = store.history(key, checkpoint.after)
+        replayed = replay(store.engine, checkpoint.state, history.inputs)
+        if replayed.healthy:
+            yield Rebuilt(replayed.state, len(history))
+
+
+def from_fresh(store: Store, key: str, most: int) -> Iterator[Rebuilt]:
+    """On the budget's latest events, then on half as many, and so on, to get past a harmful one."""
+    engine, history = store.engine, store.retrievable(key, most)
+    count = min(budget(history.risks, most), len(history))
+    if (policy := engine.manifest.policy) and policy.period_events:
+        count = min(count, policy.period_events // 2)  # they count towards the next reset
+    for halvings in range(count.bit_length() + 1):
+        recent = history.last(count >> halvings)
+        since = int(recent.numbers[0]) - 1 if len(recent) else store.last
+        replayed = replay(engine, engine.initial_state, recent.inputs)
+        if replayed.healthy:
+            yield Rebuilt(replayed.state, len(recent), since, since if halvings else None)
+
+
+# One event that was refused, met a reset, or left a state that is not finite.
+
+
+HARMFUL = "the event makes the state overflow, so it was left out."
+
+
+class HarmfulEventError(StateError):
+    """An event would have left a state that is not finite. The session is as it was before it."""
+
+    def __init__(self, index: int | None, served: Outputs) -> None:
+        EventError.__init__(self, HARMFUL.capitalize(), index)
+        self.served = served
+
+
+class Outcome(NamedTuple):
+    fed: Fed
+    state: np.ndarray
+    reason: Reason
+    rebuilt: Rebuilt | None = None  # what took the place of the state before the event
+
+
+def resets(outputs: Outputs, meaning: Meaning) -> np.ndarray:
+    return np.asarray(meaning.by_role(outputs).get("action", 0) == Action.RESET)
+
+
+@dataclass(frozen=True)
+class Trouble:
+    store: Store
+    key: str
+    event: Outputs
+    fed: Fed
+    before: np.ndarray
+    after: np.ndarray
+
+    def resolve(self, max_replay: int) -> Outcome:
+        """Answer from a rebuilt state, or else as the policy did, or else refuse the event."""
+        engine, fed = self.store.engine, self.fed
+        meaning, was_finite = engine.manifest.meaning, engine.is_finite.after(self.before)
+        was_reset = bool(resets(fed.outputs, meaning).any())
+        if fed.refused and was_finite and np.array_equal(self.before, self.after):
+            return Outcome(fed, self.before, Reason.NONE)  # only its time was wrong
+        reason = Reason(int(fed.outputs["reason"][0])) if was_reset else Reason.NOT_FINITE
+        best = None
+        for rebuilt in rebuilds(self.store, self.key, reason, max_replay) if max_replay else ():
+            best = best or rebuilt
+            outputs, state, healthy = replay(engine, rebuilt.state, self.event)
+            # A state that was rebuilt on no events has no clock, and would take any time.
+            healthy = healthy and not resets(outputs, meaning).any()
+            if healthy and (rebuilt.events or not self._is_late()):
+                outputs |= {name: fed.outputs[name] for name in REPORT if was_reset}
+                return Outcome(Fed(outputs, {}), state, reason, rebuilt)
+        if was_reset and engine.is_finite.after(self.after):
+            return Outcome(fed, self.after, reason)
+        if best and not was_finite:
+            return Outcome(self._refusal(is_harmful=not self._is_late()), best.state, reason, best)
+        return Outcome(self._refusal(was_finite and not self._is_late()), self.before, reason)
+
+    def _refusal(self, is_harmful: bool) -> Fed:
+        blank = {name: np.full_like(x, np.nan) for name, x in self.fed.outputs.items()}
+        return Fed(blank, self.fed.refused if self.fed.refused and not is_harmful else {0: HARMFUL})
+
+    def _is_late(self) -> bool:
+        latest = self.store.retrievable(self.key, 1).inputs
+        return "time" in latest and bool((self.event["time"] < latest["time"]).any())

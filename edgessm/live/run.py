@@ -1,0 +1,258 @@
+"""Running a bundle over an event file, or on events as they arrive."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from io import BufferedReader
+from itertools import pairwise
+from os import PathLike
+from pathlib import Path
+from threading import Event
+from typing import Any, cast
+
+import numpy as np
+import polars as pl
+
+from edgessm.data import Columns, Events, fit_to, read_events
+from edgessm.data.formats.source import STANDARD_STREAM, source_name
+from edgessm.data.reading import data_files
+from edgessm.data.writing import ResultLayout, is_csv, write_table, writer_for
+from edgessm.errors import DataError, EventError
+from edgessm.files import is_among
+from edgessm.live.evidence.recording import RecordedSequences, check_own_file, recording
+from edgessm.live.following import FollowedFile
+from edgessm.live.lines import LineSource, Pipe
+from edgessm.live.output import Output, can_grow
+from edgessm.live.runner import Runner
+from edgessm.live.settings import Live, Notice, Notify, print_notice
+from edgessm.live.store import Checkpoint, open_store
+from edgessm.runtime import Engine, load
+from edgessm.runtime.engine import Outputs
+from edgessm.runtime.rows import joined, part_of
+from edgessm.time_checks import doubt_about_alarms
+
+# Running a bundle over an event file.
+
+
+CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
+
+
+@dataclass(frozen=True)
+class RunResult:
+    events: int
+    sequences: int
+    unknown_events: int  # those with a type that the model did not see in training
+    columns: list[str]
+    table: pl.DataFrame | None  # the rows, unless they were written to `output`
+    last_recorded: int | None = None  # the number of the last event in the evidence store
+
+
+def run(
+    bundle: str | PathLike[str],
+    events: str | PathLike[str],
+    output: str | PathLike[str] | None = None,
+    *,
+    backend: str = "native",
+    columns: Columns | None = None,
+    evidence: str | PathLike[str] | None = None,
+    retain_mib: float | None = None,
+    max_replay: int | None = None,
+    notify: Notify = print_notice,
+) -> RunResult:
+    """Step each sequence of `events` in a fresh session, giving one row of outputs per event.
+
+    The rows go to `output`, where `-` is standard output. Without it they are in the result.
+    """
+    if output is not None:
+        check_output(Path(output), Path(events), Path(bundle))
+    check_own_file("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
+    settings = Live(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
+    engine = load(Path(bundle), backend=backend)
+    signature, engine.awaits_review = engine.signature, False  # the whole file gets one
+    stream = read_events(events, (columns or Columns()).only_for(signature))
+    stream = fit_to(stream, signature, on_doubt=lambda doubt: notify(Notice("note", doubt)))
+    as_text = output is not None and is_csv(Path(output))
+    layout = ResultLayout(stream, signature, engine.outputs, typed=not as_text)
+    anomalies = [np.empty(0, np.float32)]
+
+    def review(outputs: Outputs) -> None:
+        anomalies.extend(outputs[x].ravel() for x in engine.manifest.meaning.having("anomaly"))
+
+    with recording(engine, settings, columns, notify) as recorder:
+        sequences = RecordedSequences(recorder, stream) if recorder else _Sequences(engine, stream)
+        parts, table = _parts(sequences.run, stream, layout, review), None
+        if output is None:
+            table = pl.concat(parts)
+        else:
+            write_table(parts, Path(output))
+    if doubt := doubt_about_alarms(np.concatenate(anomalies)):
+        notify(Notice("note", f"{stream.source}: {doubt}"))
+    return RunResult(
+        len(stream),
+        len(stream.bounds) - 1,
+        layout.unknown_count,
+        layout.columns,
+        table,
+        recorder.store.last if recorder else None,
+    )
+
+
+def check_output(output: Path, events: Path, bundle: Path) -> None:
+    if output == STANDARD_STREAM:
+        return
+    writer_for(output)
+    if output.resolve().is_relative_to(bundle.resolve()):
+        raise DataError(f"{output} is inside the bundle. Write it elsewhere.")
+    inputs = [Path("/dev/stdin")] if events == STANDARD_STREAM else data_files(events)
+    if output.is_file() and is_among(output, inputs):
+        raise DataError(f"{output} is the input. Choose another name for the output.")
+
+
+class _Sequences:
+    def __init__(self, engine: Engine, events: Events) -> None:
+        self._session, self._inputs = engine.session(), events.inputs(engine.signature)
+
+    def run(self, part: slice, is_start: bool) -> Outputs:
+        if is_start:
+            self._session.reset()
+        return self._session.run(**part_of(self._inputs, part))
+
+
+def _parts(
+    run: Callable[[slice, bool], Outputs],
+    events: Events,
+    layout: ResultLayout,
+    review: Callable[[Outputs], None],
+) -> Iterator[pl.DataFrame]:
+    """The result, a bounded number of values at a time, however long or short the sequences."""
+    starts = set(events.bounds.tolist())
+    chunk_rows = max(1, CHUNK_VALUES // layout.values_per_row)
+    for first in range(0, len(events), chunk_rows):
+        last = min(first + chunk_rows, len(events))
+        inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]
+        pieces = []
+        for start, stop in pairwise([first, *inside.tolist(), last]):
+            try:
+                pieces.append(run(slice(start, stop), start in starts))
+            except EventError as error:
+                place = events.place(start + (error.index or 0))
+                raise DataError(f"{place}: {error.reason}") from error
+        review(outputs := joined(pieces))
+        yield layout.rows(first, last, outputs)
+
+
+# Running a bundle on events as they arrive.
+
+
+_NOT_LINES = re.compile(
+    rb"""
+    PAR1 | \x93NUMPY | PK\x03\x04 | \x1f\x8b  # Parquet, NumPy, gzip
+    | \xff\xfe | \xfe\xff | .?\x00  # UTF-16 and UTF-32
+    | [^\n]*\r[^\r\n]  # carriage returns alone
+    | (\xef\xbb\xbf)? \s* (\[\s*[\[{] | \{\s*\n)  # one JSON document
+    | \{.*"(time_since_\w+|train|dev|test)":\s*\[  # EasyTPP's sequences
+    """,
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class LiveResult:
+    events: int
+    refused_lines: int
+    overdue: int
+    unknown_events: int
+    columns: list[str]
+    last_recorded: int | None = None  # the number of the last event in the evidence store
+
+
+def run_live(
+    bundle: str | PathLike[str],
+    events: str | PathLike[str] = "-",
+    output: str | PathLike[str] = "-",
+    *,
+    backend: str = "native",
+    columns: Columns | None = None,
+    notify: Notify = print_notice,
+    stop: Event | None = None,
+    **settings: Any,
+) -> LiveResult:
+    """Answer each line of `events` in its key's session, until they end or `stop` is set.
+
+    `settings` are the fields of `Live`.
+    """
+    live, events, output = Live(**settings), Path(events), Path(output)
+    state = Path(live.state) if live.state else None
+    _check_paths(Path(bundle), events, output, live)
+    engine = load(bundle, backend)
+    if stale := engine.manifest.staleness:
+        notify(Notice("note", stale))
+    with ExitStack() as stack:
+        recorder = stack.enter_context(recording(engine, live, columns, notify))
+        store = stack.enter_context(open_store(state))
+        runner = Runner(engine, store, source_name(events), columns or Columns(), live, notify)
+        source: LineSource
+        if events == STANDARD_STREAM:
+            source = Pipe(_standard_input())
+        else:
+            progress = runner.resumed.progress if runner.resumed else None
+            own = [Path(path) for path in (output, state, live.evidence) if path]
+            source = FollowedFile(events, progress, live, notify, own)
+            stack.callback(source.close)
+        rows = stack.enter_context(closing(Output(output, engine)))
+        if news := _prepare_output(rows, runner.resumed, isinstance(source, Pipe), live):
+            notify(Notice("note", news))
+        runner.run(source, rows, recorder, stop or Event())
+        if isinstance(source, Pipe) and source.splitter.unfinished:
+            line = source.splitter.count + 1
+            notify(Notice("note", f"The run stopped within line {line}, which has no row.", line))
+    counts = runner.counts
+    return LiveResult(
+        counts["events"],
+        counts["refused"],
+        counts["overdue"],
+        rows.unknown_events,
+        rows.columns,
+        recorder.store.last if recorder else None,
+    )
+
+
+def _prepare_output(
+    rows: Output, resumed: Checkpoint | None, is_piped: bool, live: Live
+) -> str | None:
+    """Take back only rows that are about to come again. Gives what the user should know."""
+    if resumed is None:
+        if not (is_piped or live.follow or live.state):
+            rows.empty()
+        earlier = rows.set_aside()
+        return f"This run starts afresh. The earlier rows are in {earlier}." if earlier else None
+    is_exact = resumed.is_running is False or (not is_piped and rows.cut_back(resumed.written))
+    rows.drop_unfinished_row()
+    if is_exact or resumed.is_running is None:
+        return None
+    effect = "sessions lack any events" if is_piped else "rows may repeat any that came"
+    return f"The last run was cut short, so the {effect} after its first {resumed.events:,}."
+
+
+def is_piped_by_line(events: Path, output: Path) -> bool:
+    """Whether standard input, by its first bytes, and the output can both go a line at a time."""
+    return events == STANDARD_STREAM and can_grow(output) and _starts_with_lines()
+
+
+def _starts_with_lines() -> bool:
+    head = _standard_input().peek()
+    return bool(head) and not _NOT_LINES.match(head)
+
+
+def _standard_input() -> BufferedReader:
+    return cast(BufferedReader, sys.stdin.buffer)
+
+
+def _check_paths(bundle: Path, events: Path, output: Path, live: Live) -> None:
+    check_output(output, events, bundle)
+    if not can_grow(output):
+        raise DataError(f"{output} cannot grow by the row. End its name with .csv or .jsonl.")
+    check_own_file("--state", live.state, bundle, [events, output])
+    check_own_file("--evidence", live.evidence, bundle, [events, output], live.state)

@@ -1,0 +1,1 @@
+"""What the tools and the export share: streams, the error measure, latency and quality."""

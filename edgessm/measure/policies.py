@@ -1,0 +1,260 @@
+"""Running reset policies on any bundle, and calibrating them on clean events."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgessm.bundle.manifest import C_PROJECT
+from edgessm.bundle.policy import ChangeLimits, Limits, Policy, TensorLimits
+from edgessm.errors import EdgessmError
+from edgessm.export.c import SOURCES, write_guard
+from edgessm.health.policy_layout import READINGS, Anatomy
+from edgessm.meaning import REPORT
+from edgessm.measure.forgetting import PROBE_EVENTS, probe_forgetting
+from edgessm.measure.stream import Stream
+from edgessm.runtime.engine import Outputs
+from edgessm.runtime.native import NativeEngine, event_records
+from edgessm.runtime.rows import aligned_bytes, length_of, part_of, run_through, split, width
+from edgessm.targets.compiler import build_library
+
+# Reset policies on any bundle, run by the same C that an export would put inside it.
+
+
+_DECLARATIONS = """
+typedef struct { const void *model, *step, *decode, *initial; int lanes; } guarded;
+void trial_reset(const guarded *, int, void *);
+void trial_seal(const guarded *, int, void *);
+void trial_run(const guarded *, int, void *, const void *, size_t, void *, void *, void *, size_t);
+"""
+_LANES = {"avx512": 16, "avx2": 8}
+
+
+class Answers(NamedTuple):
+    """A row per event."""
+
+    outputs: Outputs  # NaN where the event got no answer
+    action: np.ndarray
+    reason: np.ndarray
+    layers: np.ndarray
+    readings: np.ndarray  # the change detector's, then each watched tensor's; if asked for
+
+
+class Trial:
+    """The model of a native engine, whatever its own policy, under each of `policies`."""
+
+    def __init__(self, engine: NativeEngine, policies: Sequence[Policy]) -> None:
+        self.engine, self.policies = engine, list(policies)
+        self.anatomy = Anatomy(engine.manifest)
+        self._ffi = type(engine.ffi)()
+        self._ffi.cdef(_DECLARATIONS)
+        self._library = self._build()
+        step = "step_without_policy" if engine.manifest.policy else "step"
+        decode = engine.function("decode") if engine.manifest.slots else self._ffi.NULL
+        addresses = [engine.model, engine.function(step), decode]
+        self._guarded = self._ffi.new(
+            "guarded *",
+            [
+                *(self._ffi.cast("void *", address) for address in addresses),
+                engine.pointer(engine.initial_state),
+                _LANES.get(engine.path, 4),
+            ],
+        )
+
+    def _build(self) -> Any:
+        with tempfile.TemporaryDirectory() as project:
+            sources, library = Path(project, "src"), Path(project, "trial.so")
+            sources.mkdir()
+            write_guard(self.anatomy, self.policies, sources)
+            shutil.copy(SOURCES / "trial.c", sources)
+            shutil.copy(self.engine.folder / C_PROJECT / "src/portable.h", sources)
+            build_library(sources.parent, library)
+            return self._ffi.dlopen(str(library))
+
+    def start(self, policy: Policy) -> np.ndarray:
+        """The state of a new stream. The model's bytes come first."""
+        state = aligned_bytes(self.anatomy.state_bytes(policy))
+        self._call("reset", policy, state)
+        return state
+
+    def seal(self, policy: Policy, state: np.ndarray) -> None:
+        """Pass off a change to `state` as the model's own work, which no checksum can question."""
+        self._call("seal", policy, state)
+
+    def run(
+        self, policy: Policy, state: np.ndarray, columns: Outputs, readings: bool = False
+    ) -> Answers:
+        """Advance `state`. An event that the engine refuses is passed over."""
+        count, shapes = length_of(columns), self.anatomy.outputs
+        records = event_records(self.engine.signature, columns, count)
+        rows = np.zeros((count, width(shapes) + len(REPORT)), np.float32)
+        statuses = np.empty(count, np.int32)
+        read = np.empty((count * readings, 1 + READINGS * len(self.anatomy.watches)), np.float32)
+        events = self.engine.pointer(records), records.itemsize
+        results = [
+            self.engine.pointer(x) if x.size else self._ffi.NULL for x in (rows, statuses, read)
+        ]
+        self._call("run", policy, state, *events, *results, count)
+        action, reason, layers = rows[:, -len(REPORT) :].T.astype(np.int32)
+        rows[statuses != 0] = np.nan
+        return Answers(split(rows, shapes), action, reason, layers, read)
+
+    def _call(self, name: str, policy: Policy, state: np.ndarray, *arguments: object) -> None:
+        function, at = getattr(self._library, f"trial_{name}"), self.policies.index(policy)
+        function(self._guarded, at, self.engine.pointer(state), *arguments)
+
+
+# Limits for readings that a calibration run is too short to see crossed.
+
+
+BLOCK_EVENTS = 512  # readings this far apart count as independent
+FEWEST_BLOCKS = 8
+TAIL_SHARE = 0.25
+
+
+def rare_level(readings: np.ndarray, rate: float) -> float:
+    """The level that readings, one per event, start to exceed at this `rate` per event.
+
+    High readings come in bursts, so each block counts by its highest. Those of the top quarter are
+    taken to have an exponential tail. The level is never below one that was seen.
+    """
+    whole = len(readings) // BLOCK_EVENTS * BLOCK_EVENTS
+    peaks = np.sort(readings[:whole].reshape(-1, BLOCK_EVENTS).max(axis=1)).astype(np.float64)
+    tail = max(int(len(peaks) * TAIL_SHARE), 2)
+    threshold = peaks[-tail - 1]
+    rarity = tail / len(peaks) / (rate * BLOCK_EVENTS)
+    level = threshold + (peaks[-tail:] - threshold).mean() * math.log(max(rarity, 1))
+    return float(max(level, peaks[-1]))
+
+
+# Calibrates a policy on clean events, with the engine's own monitors.
+
+
+FEWEST_EVENTS, MOST_EVENTS = BLOCK_EVENTS * FEWEST_BLOCKS, 200_000
+CEILING_QUANTILE = 0.99
+SILENCE_QUANTILE = 0.9999
+CONSTANT_INPUTS, SETTLING_EVENTS = 8, 512
+STEADY_GAP_QUANTILES = (0.01, 0.1, 0.5, 0.99)
+# In deviations of the surprise: the rise that the change detector lets pass, and the most that one
+# event counts for, so that a lone anomaly is no change.
+SLACK, MOST_EXCESS = 1.0, 3.0
+PROBES = 32  # of forgetting
+SMALLEST_NORM = 1e-20
+MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tail to fit
+
+
+def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Policy:
+    """Settle what `policy` leaves open, on a stream. With none, monitors get no limits."""
+    anatomy = Anatomy(engine.manifest)
+    settled: dict[str, object] = {"layers": anatomy.layers}
+    events = part_of(clean.columns, np.s_[: min(clean.length, MOST_EVENTS)]) if clean else None
+    if policy.kind == "silence":
+        settled["silence"] = _silence(policy, engine, events)
+    if policy.limits and events:
+        settled["limits"] = _limits(engine, anatomy, events, policy.limits.false_rate)
+    return policy.model_copy(update=settled)
+
+
+def _silence(policy: Policy, engine: NativeEngine, events: Outputs | None) -> float:
+    if not engine.signature.timing:
+        raise EdgessmError("--reset silence: this model reads no times. Choose another policy.")
+    silence = policy.silence or (events and float(np.quantile(events["gap"], SILENCE_QUANTILE)))
+    if not silence:
+        raise EdgessmError(
+            "--reset silence needs a gap, as in silence:3600, or --data to find one."
+        )
+    return silence
+
+
+def _limits(engine: NativeEngine, anatomy: Anatomy, events: Outputs, false_rate: float) -> Limits:
+    count = length_of(events)
+    if count < FEWEST_EVENTS:
+        raise EdgessmError(
+            f"The monitors need {FEWEST_EVENTS:,} events to calibrate on, and there are {count:,}. "
+            "Pass a longer stream."
+        )
+    ceilings, change = _first_pass(engine, anatomy, events, count)
+    unlimited = {name: TensorLimits(ceiling=ceiling) for name, ceiling in ceilings.items()}
+    policy = Policy(kind="adaptive", limits=Limits(tensors=unlimited, change=change))
+    trial = Trial(engine, [policy])
+    readings, steady = _readings(trial, events, count), _steady_readings(trial, events, count)
+
+    rate, tensors = false_rate / readings.shape[1], {}
+    for at, (name, ceiling) in enumerate(ceilings.items()):
+        own = np.s_[1 + READINGS * at : 1 + READINGS * (at + 1)]
+        tensors[name] = _tensor_limits(ceiling, readings[:, own], steady[own], rate)
+    if change.most:
+        limit = max(rare_level(readings[:, 0], rate) * MARGIN, 2 * change.most)
+        change = change.model_copy(update={"limit": limit})
+    onsets = np.linspace(SETTLING_EVENTS, count - PROBE_EVENTS, PROBES).astype(int).tolist()
+    forgetting = probe_forgetting(engine, engine.initial_state, events, onsets)
+    return Limits(
+        events=count, false_rate=false_rate, tensors=tensors, change=change, forgetting=forgetting
+    )
+
+
+def _tensor_limits(
+    ceiling: float, readings: np.ndarray, steady: np.ndarray, rate: float
+) -> TensorLimits:
+    """A level that a constant input reaches is healthy, whether or not the stream did."""
+    norms, shares, cosines = readings.T
+    norm = math.exp(rare_level(np.log(norms.clip(min=SMALLEST_NORM)), rate))
+    return TensorLimits(
+        ceiling=ceiling,
+        steady_norm=float(steady[0]),
+        norm=max(norm, float(steady[0])) * MARGIN,
+        saturation=max(rare_level(shares, rate), float(steady[1])) * MARGIN,
+        cosine=math.tanh(rare_level(np.arctanh(cosines.clip(-0.999, 0.999)), rate)),
+    )
+
+
+def _first_pass(
+    engine: NativeEngine, anatomy: Anatomy, events: Outputs, count: int
+) -> tuple[dict[str, float], ChangeLimits]:
+    """The scales that the monitors read against: of each tensor's values, and of the surprise."""
+    session, surprises = engine.session(), []
+    highs: dict[str, list[float]] = {watch.name: [] for watch in anatomy.watches}
+    for start in range(0, count, BLOCK_EVENTS):
+        outputs = run_through(session, part_of(events, np.s_[start : start + BLOCK_EVENTS]))
+        surprises.append(engine.manifest.meaning.by_role(outputs).get("surprise", np.zeros(1)))
+        decoded = engine.decode(session.state)
+        for name, seen in highs.items():
+            seen.append(float(np.quantile(np.abs(decoded[name]), CEILING_QUANTILE)))
+    surprise = np.concatenate(surprises, dtype=np.float64)
+    if not (engine.is_finite.after(session.state) and np.isfinite(surprise).all()):
+        raise EdgessmError("The model overflows on the calibration events. Pass clean ones.")
+    deviation = float(surprise.std())
+    slack = float(surprise.mean()) + SLACK * deviation
+    ceilings = {name: float(np.median(seen)) for name, seen in highs.items()}
+    return ceilings, ChangeLimits(slack=slack, most=MOST_EXCESS * deviation)
+
+
+def _readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
+    """At each event, the higher of a long session's and a young one's: a reset must not alarm."""
+    (policy,), size = trial.policies, 4 * BLOCK_EVENTS
+    state, readings = trial.start(policy), []
+    for start in range(0, count, size):
+        block = part_of(events, np.s_[start : start + size])
+        old, young = (trial.run(policy, s, block, True) for s in (state, trial.start(policy)))
+        readings.append(np.maximum(old.readings, young.readings))
+    return np.concatenate(readings)
+
+
+def _steady_readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
+    """The highest readings while one event is repeated until the state has settled."""
+    (policy,), highest = trial.policies, []
+    picks = np.linspace(0, count - 1, CONSTANT_INPUTS).astype(int)
+    for name in {"type", "token"} & set(events):  # rare ones too
+        picks = np.union1d(picks, np.unique(events[name], return_index=True)[1][:CONSTANT_INPUTS])
+    gaps = np.quantile(events["gap"], STEADY_GAP_QUANTILES) if "gap" in events else [None]
+    for pick, gap in product(picks, gaps):
+        constant = part_of(events, np.full(SETTLING_EVENTS, pick))
+        if gap is not None:
+            constant["gap"][:] = gap
+        highest.append(trial.run(policy, trial.start(policy), constant, True).readings.max(axis=0))
+    return np.max(highest, axis=0)

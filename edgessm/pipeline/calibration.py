@@ -1,0 +1,148 @@
+"""Sets events aside for calibration, and watches a float graph on them."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgessm import nn
+from edgessm.clock import Clock, advance
+from edgessm.errors import ExportError
+from edgessm.export import write_onnx_engine
+from edgessm.graph import Graph
+from edgessm.meaning import Meaning
+from edgessm.measure.error import Spread, run_chunk
+from edgessm.measure.stream import Stream
+from edgessm.models.base import StreamModel
+from edgessm.quant.state import scale_axis
+from edgessm.quant.statistics import EFFECT_EVENTS, Probe, Statistics
+from edgessm.runtime import start
+from edgessm.runtime.engine import width
+from edgessm.tracing.adapter import UserModel
+
+# How much a model's outputs move when a value of its state does.
+#
+# A few channels usually carry nearly all of it, so knowing which lets the rest stay narrow.
+
+
+MOST_STRETCHES = 32  # of the stream, side by side in a batch
+WINDOWS = 8  # in each stretch; the first only warms the state up
+SHARE = 1 / 16  # of the stream's events
+
+
+def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
+    """For each value of each recurrent slot: the squared error of the outputs, summed over the
+    next `EFFECT_EVENTS` events, from an error as large as the peak of the value's channel.
+    """
+    if isinstance(model, UserModel):  # it carries no state from one call to the next
+        return {}
+    names = {module: name for name, module in model.named_modules()}
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(()))
+    state, random = nn.State(), torch.Generator().manual_seed(0)
+    windows = _windows(model, stream)
+    for inputs in windows:
+        state = state.copy()
+        before = {
+            k: x.requires_grad_() for k, x in state.values.items() if k[0].role == "recurrent"
+        }
+        try:
+            with torch.enable_grad(), nn.carry(state):
+                outputs = model(**inputs)
+                projection = _projected(outputs, model.meaning, random)
+            gradients = torch.autograd.grad(projection, list(before.values())) if before else ()
+        except (RuntimeError, ExportError):  # a user's module need not be differentiable
+            return {}
+        for ((slot, use), x), gradient in zip(before.items(), gradients, strict=True):
+            peaks = x.detach().abs().amax(scale_axis(x.shape[1:]), keepdim=True)
+            name = names[slot] + (f".{use}" if use else "")
+            totals[name] = totals[name] + (gradient * peaks).square().mean(dim=0).numpy()
+    return {name: np.nan_to_num(total / (len(windows) - 1)) for name, total in totals.items()}
+
+
+def _projected(outputs: dict[str, Tensor], meaning: Meaning, random: torch.Generator) -> Tensor:
+    """The square of this sum's gradient is, on average, that of the outputs' relative errors."""
+    total = torch.zeros(())
+    for name in meaning.predictions(outputs):
+        rows = outputs[name].reshape(outputs[name].shape[:2].numel(), -1)
+        variances = Spread(meaning.role(name), rows.detach().numpy()).variances()
+        spreads = torch.tensor(np.sqrt(variances * rows.shape[1]) + 1e-30, dtype=rows.dtype)
+        total = total + (rows * torch.randn(rows.shape, generator=random) / spreads).sum()
+    return total
+
+
+def _windows(model: StreamModel, stream: Stream) -> list[dict[str, Tensor]]:
+    affordable = int(stream.length * SHARE) // EFFECT_EVENTS
+    windows = int(np.clip(affordable, 3, WINDOWS))
+    stretches = int(np.clip(affordable // windows, 1, MOST_STRETCHES))
+    starts = np.arange(stretches)[:, None] * (min(stream.length, 10**6) // stretches)
+    rows = starts + np.arange(windows * EFFECT_EVENTS)
+    columns = {name: x[rows % len(x)] for name, x in stream.columns.items()}
+    timing = model.signature.timing
+    if timing and timing.max_time is not None:
+        columns["elapsed"] = np.array(
+            [advance(timing, Clock(), gap=x).elapsed for x in columns["gap"]]
+        )
+    tensors = {
+        name: torch.tensor(x, dtype=torch.int64 if x.dtype.kind == "i" else torch.float32)
+        for name, x in columns.items()
+    }
+    pieces = zip(*(x.split(EFFECT_EVENTS, dim=1) for x in tensors.values()), strict=True)
+    return [dict(zip(tensors, window, strict=True)) for window in pieces]
+
+
+MOST_EVENTS = 4096
+CHUNK_VALUES = 1 << 20
+MIN_DIVIDED_EVENTS = 1000
+BLOCKS = 4  # that calibration takes from a file, since its start may be unlike the rest
+
+
+class Division(NamedTuple):
+    calibration: Stream
+    check: Stream
+    held_out: bool
+
+
+def divide(stream: Stream) -> Division:
+    """Weights that were fitted to some events look better on those, so the check takes others.
+
+    Calibration gets the start of each quarter of the file, and at most half of it.
+    """
+    lap = stream.lap_events
+    if lap < MIN_DIVIDED_EVENTS:
+        return Division(stream, stream, held_out=False)
+    quarter = -(-lap // BLOCKS)
+    chosen = np.arange(lap) % quarter < min(lap // 2, MOST_EVENTS) // BLOCKS
+    if len(stream.resets) >= 2 * BLOCKS:  # then sequences are kept whole
+        whole = np.repeat(chosen[stream.resets], np.diff(stream.resets, append=lap))
+        chosen = chosen if whole.all() else whole
+    return Division(_part(stream, chosen), _part(stream, ~chosen), held_out=True)
+
+
+def _part(stream: Stream, chosen: np.ndarray) -> Stream:
+    sequences = np.searchsorted(stream.resets, np.flatnonzero(chosen), side="right")
+    resets = np.flatnonzero(np.diff(sequences, prepend=0))
+    return replace(stream, columns={n: x[chosen] for n, x in stream.columns.items()}, resets=resets)
+
+
+def calibrate(
+    graph: Graph, model: StreamModel | None, stream: Stream, real: bool, scratch: Path
+) -> Statistics:
+    """With the `model` that `graph` is the trace of, also find what each state value affects.
+
+    Matrix inputs are recorded only on `real` events: simulated ones may be of any other size.
+    """
+    probe = Probe(graph, matrix_inputs=real)
+    for name, effect in (effects(model, stream) if model else {}).items():
+        if name in probe.statistics.states:
+            probe.statistics.states[name].effect = effect
+    if probe.graph.entries["step"].outputs:
+        manifest = write_onnx_engine(probe.graph, scratch)  # which needs no compiler
+        engine = start(scratch, manifest, "onnx")
+        session, first = engine.session(), replace(stream, length=min(stream.length, MOST_EVENTS))
+        for chunk in first.chunks(max(CHUNK_VALUES // width(engine.outputs), 1)):
+            probe.record(run_chunk(session, chunk))
+    return probe.statistics

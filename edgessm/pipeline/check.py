@@ -1,0 +1,253 @@
+"""The check after an export: every back end against the float model, over a long stream."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from edgessm import nn
+from edgessm.bundle.manifest import Check, Manifest, Outlook, Tracking
+from edgessm.data import Events
+from edgessm.errors import CheckError, ExportError
+from edgessm.graph import Graph
+from edgessm.graph.windows import READY, Windows, has_fixed_origin
+from edgessm.importers import LoadedModel
+from edgessm.measure.error import Runner, track
+from edgessm.measure.latency import step_latencies_us
+from edgessm.measure.stream import Stream, simulate_for
+from edgessm.models.base import StreamModel
+from edgessm.models.tasks import TaskModel
+from edgessm.pipeline.load import LAYOUT
+from edgessm.runtime import Engine, start_all
+from edgessm.runtime.rows import length_of
+from edgessm.targets.board import processor_name
+from edgessm.tracing.adapter import UserModel, as_batch, as_written
+from edgessm.tracing.fidelity import WholeSequenceSession, reference_session
+from edgessm.tracing.modules import copy_module
+
+# Engines that start afresh on windows or clips, and the torch model run in the same way.
+
+
+class WindowSession:
+    """Takes a stream whose times are given as gaps."""
+
+    def __init__(self, model: StreamModel, graph: Graph, windows: Windows) -> None:
+        self.model, self.timing, self.windows = as_written(model), model.signature.timing, windows
+        if (cadence := model.signature.cadence) and (cadence.delay or cadence.flush_events):
+            raise ExportError(
+                "This model looks ahead, so a window's answer is not ready when the window ends. "
+                "Export it without --window, and call session.flush() at the end of each."
+            )
+        self.shapes = graph.entries["step"].output_shapes
+        self.reset()
+
+    def reset(self) -> None:
+        self._recent: dict[str, np.ndarray] = {}
+        self._latest = {name: np.zeros(shape, np.float32) for name, shape in self.shapes.items()}
+        self._until_end = self.windows.length  # events, to the end of the next window
+
+    def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
+        count, length = length_of(columns), self.windows.length
+        known = {n: np.concatenate([self._recent.get(n, x[:0]), x]) for n, x in columns.items()}
+        earlier, rows = length_of(known) - count, []
+        for stop in range(earlier + 1, earlier + count + 1):
+            self._until_end -= 1
+            if ready := self._until_end == 0:
+                self._latest = self._at_end({n: x[stop - length : stop] for n, x in known.items()})
+                self._until_end = self.windows.hop
+            rows.append(self._latest | {READY: np.array(ready, np.float32)})
+        self._recent = {name: x[-length:] for name, x in known.items()}
+        return {name: np.stack([row[name] for row in rows]) for name in self.shapes}
+
+    @torch.no_grad()
+    def _at_end(self, window: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        inputs = as_batch(window)
+        if self.timing:
+            inputs["gap"][:, 0] = self.timing.first_gap
+        return {name: x[0, -1].numpy() for name, x in self.model(**inputs).items()}
+
+
+def clip_length(loaded: LoadedModel, graph: Graph) -> int | None:
+    """For a model that pools: how often it may start afresh, if it answers for whole sequences."""
+    model, summary = loaded.model, graph.signature.summary
+    if isinstance(model, UserModel):
+        answers_for_clips = all(x.pooled for x in model.outputs.values())
+        answers_for_clips &= not model.recording.cadence.delay
+    else:  # a user's StreamModel does not say what its means are for
+        answers_for_clips = isinstance(model, TaskModel) or loaded.layout != LAYOUT
+    if summary and answers_for_clips and not has_fixed_origin(graph):
+        return summary.clip_events
+    return None
+
+
+class ClipSession:
+    """The reference for `clip_by_clip`. Takes a stream whose times are given as gaps."""
+
+    def __init__(self, session: Runner, graph: Graph, length: int) -> None:
+        self.session, self.timing, self.length = session, graph.signature.timing, length
+        self.held = graph.meaning.predictions(graph.entries["step"].outputs)
+        self.reset()
+
+    def reset(self) -> None:
+        self.session.reset()
+        self._events = 0  # of this clip
+        self._latest: dict[str, np.ndarray] = {}  # at the end of the last whole one
+
+    def run(self, **columns: np.ndarray) -> dict[str, np.ndarray]:
+        cuts = range(self.length - self._events or self.length, length_of(columns), self.length)
+        parts = [
+            self._run_within_clip({name: x[start:stop].copy() for name, x in columns.items()})
+            for start, stop in pairwise([0, *cuts, None])
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _run_within_clip(self, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self._events == self.length:
+            self.session.reset()
+            self._events = 0
+            if self.timing:
+                columns["gap"][0] = self.timing.first_gap
+        outputs = self.session.run(**columns)
+        self._events += length_of(columns)
+        is_whole = self._events == self.length
+        for name, value in self._latest.items():
+            outputs[name][: -1 if is_whole else None] = value
+        if is_whole:
+            self._latest = {name: outputs[name][-1].copy() for name in self.held}
+        return outputs
+
+
+FULL_CHECK_EVENTS = 100_000
+FEWEST_CHECK_EVENTS = 256
+MOST_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
+POOLED_CHECK_EVENTS = 10_000  # a user's module that pools is compared one event at a time
+FEWEST_WINDOWS, MOST_WINDOWS = 50, 2_000
+
+
+def plan_check(
+    model: StreamModel,
+    graph: Graph,
+    events: Events | None,
+    length: int | None,
+    windows: Windows | None,
+) -> tuple[Runner, Stream | None]:
+    """The float reference for `graph`, and the stream to compare on. A `length` of 0 gives none."""
+    reference = WindowSession(model, graph, windows) if windows else reference_session(model)
+    if length is None:
+        length = _default_length(model, graph, windows)
+    if windows and 0 < length < windows.length:
+        raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
+    stream = check_stream(graph, events, length, pools(model, windows)) if length else None
+    return reference, stream
+
+
+def pools(model: StreamModel, windows: Windows | None) -> bool:
+    """Whether the outputs are means over all events so far, which no long stream can test."""
+    means = any(isinstance(layer, nn.RunningMean) for layer in model.modules())
+    return not windows and (means or (isinstance(model, UserModel) and model.accumulates))
+
+
+def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -> int:
+    length = check_length(graph)
+    if windows:
+        count = min(max(length // windows.hop // windows.lanes, FEWEST_WINDOWS), MOST_WINDOWS)
+        return windows.length + (count - 1) * windows.hop
+    if not isinstance(model, UserModel):
+        return length
+    return min(
+        length, POOLED_CHECK_EVENTS if model.pools else length, model.recording.max_pass_events
+    )
+
+
+def check_length(graph: Graph) -> int:
+    weights = sum(n.inputs[1].size for n in graph.entries["step"].nodes() if n.op == "linear")
+    affordable = float(f"{MOST_CHECK_WORK / max(weights, 1):.1e}")
+    return int(min(max(affordable, FEWEST_CHECK_EVENTS), FULL_CHECK_EVENTS))
+
+
+def check_stream(graph: Graph, events: Events | None, length: int, clips: bool) -> Stream:
+    """A model of `clips` pools over all its events, so it is reset between sequences."""
+    if events is None:
+        events = simulate_for(graph.signature, min(length, 1_000_000), clips)
+    return Stream.looping(events, graph.signature, length, reset=clips)
+
+
+def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | None:
+    """How far the float32 engine is from the model in float64, over the start of the stream."""
+    reference = reference_session(copy_module(model).double(), torch.float64)
+    first = replace(stream, length=_float64_events(stream))
+    try:
+        (errors,) = track(reference, [exact.session()], first, exact.manifest)
+    except (RuntimeError, ExportError):  # a user's module may insist on float32
+        return None
+    return max(errors.whole().values())
+
+
+def _float64_events(stream: Stream) -> int:
+    return min(stream.length, max(stream.length // 20, 32))
+
+
+def enforce(check: Check, budget: float | None, outlook: Outlook, exact: bool = False) -> None:
+    """Raise `CheckError` if a back end is off by more than the budget."""
+    risks = {f.check: f for f in reversed(outlook.findings) if not f.passed}.values()
+    hints = "".join(f"\n  {f.check} in {f.layer}: {f.detail}. {f.remedy}" for f in risks)
+    remedy = "Leave the bits to the export, raise --budget, or pass --budget none."
+    if exact:
+        remedy = "It is float32, so it computes something else, or the model amplifies rounding."
+    for result in check.results:
+        events = check.source if check.simulated else f"events of {check.source}"
+        run = f"Over {result.events:,} {events}"
+        if not math.isfinite(result.worst_error):
+            raise CheckError(
+                f"{run}, the model or its {result.backend} engine gave values that are not finite. "
+                f"Nothing was written. Try --data, or a lower --check-events.{hints}"
+            )
+        if budget is not None and result.worst_error > budget:
+            raise CheckError(
+                f"{run}, the {result.backend} engine is {result.worst_error:.2%} off the float "
+                f"model in {_worst_part(result)}, and the budget is {budget:.2%}. Nothing was "
+                f"written. {remedy}{hints}"
+            )
+
+
+def _worst_part(result: Tracking) -> str:
+    name = max(result.errors, key=lambda x: max(result.errors[x], result.errors_last_tenth[x]))
+    return result.details[name].part_of(name)
+
+
+def check_backends(
+    folder: Path,
+    manifest: Manifest,
+    reference: Runner,
+    stream: Stream,
+    events: Events | None,
+    float64_error: float | None,
+) -> Check:
+    if isinstance(reference, WholeSequenceSession):
+        reference.run(**next(stream.chunks(stream.length)).columns)
+        reference.reset()
+    engines = start_all(folder, manifest)
+    sessions = [engine.session() for engine in engines]
+    tracked = track(reference, sessions, stream, manifest)
+    results = tuple(
+        Tracking(
+            backend=engine.backend,
+            events=stream.length,
+            errors=errors.whole(),
+            errors_last_tenth=errors.last_tenth(),
+            details=errors.details(),
+            latency_us=float(np.median(step_latencies_us(engine, stream, seconds=0.1))),
+        )
+        for engine, errors in zip(engines, tracked, strict=True)
+    )
+    return Check(
+        source=Path(events.source).name if events else "simulated events",
+        simulated=events is None,
+        float64_error=float64_error,
+        float64_events=0 if float64_error is None else _float64_events(stream),
+        device=processor_name(),
+        results=results,
+    )

@@ -1,0 +1,226 @@
+"""A bundle and its check, as tables."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from edgessm.bundle.manifest import (
+    Check,
+    Forecast,
+    Manifest,
+    Outlook,
+    Shape,
+    Tracking,
+    Withheld,
+    in_any_layer,
+)
+from edgessm.bundle.policy import Policy
+from edgessm.report.tables import (
+    FORGETTING_NOTE,
+    detail_lines,
+    forgetting_table,
+    percent,
+    print_table,
+    say,
+)
+from edgessm.signature import Signature
+
+# The long-run checks of an export, and its predictions beside what was measured.
+
+
+MOST_ROWS = 8  # unless asked for in full
+
+
+def print_outlook(outlook: Outlook, in_full: bool) -> None:
+    forecasts = list(outlook.forecasts)
+    if not in_full and len(forecasts) > MOST_ROWS:
+        worst = sorted(forecasts, key=lambda f: (f.unit != "share", -f.at_horizon))[:MOST_ROWS]
+        forecasts = [forecast for forecast in forecasts if forecast in worst]
+    if forecasts:
+        say("")
+        header = ["error of", "after", "measured", "predicted", f"at {outlook.horizon:,}"]
+        print_table(header, map(forecast_row, forecasts))
+
+    risks = [finding for finding in outlook.findings if not finding.passed]
+    passed = f"{len(outlook.findings) - len(risks)} of {len(outlook.findings)}"
+    say(f"\nFor sessions of {outlook.horizon:,} events, {passed} checks pass.")
+    if in_full:
+        rows = [
+            (f.layer, f.check, "ok" if f.passed else "RISK", f.detail) for f in outlook.findings
+        ]
+        print_table(["layer", "check", "verdict", "because"], rows)
+    for check in dict.fromkeys(risk.check for risk in risks):
+        first, *others = (risk for risk in risks if risk.check == check)
+        more = f" and {len(others)} more" if others else ""
+        say(f"Risk of {check} in {first.layer}{more}: {first.detail}. {first.remedy}")
+
+
+def forecast_row(forecast: Forecast) -> list[str]:
+    errors = (forecast.measured, forecast.predicted, forecast.at_horizon)
+    shown = [percent(x) if forecast.unit == "share" else f"{x * 360:.2g}°" for x in errors]
+    return [forecast.layer, f"{forecast.events:,}", *shown]
+
+
+if TYPE_CHECKING:
+    from edgessm.pipeline.inspect import Inspection
+
+
+def print_export(manifest: Manifest, in_full: bool = False) -> None:
+    """The check, and the bits really used."""
+    if manifest.check is None:
+        say("Not checked against the float model.")
+    else:
+        _print_check(manifest, manifest.check)
+    if manifest.precision != "float32":
+        _print_formats(manifest)
+    if manifest.withheld:
+        _print_withheld(manifest.withheld)
+    if manifest.clip_events:
+        say(
+            f"Past {manifest.clip_events:,} events it starts afresh once in that many, and gives "
+            "the answer for the latest whole clip. --window and --hop choose another way."
+        )
+    if manifest.staleness:
+        say(manifest.staleness)
+    if manifest.outlook and manifest.outlook.findings:
+        print_outlook(manifest.outlook, in_full)
+    if manifest.policy:
+        _print_policy(manifest.policy, manifest.state[-1].size_bytes, in_full)
+    if manifest.assumed:
+        say(f"Assumed: {_pairs(manifest.assumed)}.")
+
+
+def _print_withheld(withheld: Withheld) -> None:
+    say("The scale of the real features is unknown, so only bits that you set by name go below 16.")
+    if withheld.weight_bytes or withheld.state_bytes:
+        say(
+            f"With --data EVENTS, the export could save up to {withheld.weight_bytes:,} bytes of "
+            f"weights and {withheld.state_bytes:,} of each stream's state."
+        )
+    else:
+        say("The check says little about their error on your features. Pass --data EVENTS.")
+
+
+def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:
+    say(f"Reset policy: {policy}, with {size_bytes:,} of the state's bytes; native back end only.")
+    if policy.limits and policy.limits.events:
+        rate = f"one false alarm in {1 / policy.limits.false_rate:,.0f} events"
+        say(f"Its monitors were calibrated on {policy.limits.events:,} events, for {rate}.")
+        if in_full and policy.limits.forgetting:
+            say(FORGETTING_NOTE)
+            print_table(*forgetting_table(policy.limits.forgetting))
+    elif policy.limits:
+        say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
+
+
+def _print_formats(manifest: Manifest) -> None:
+    if manifest.float32_state_bytes:
+        share = manifest.state_bytes / manifest.float32_state_bytes
+        say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
+    if counts := Counter(manifest.formats.values()):
+        say("Formats: " + "; ".join(f"{n} × {format}" for format, n in counts.items()) + ".")
+    widened = defaultdict(list)
+    for part in manifest.widened:
+        widened[manifest.formats[part]].append(part)
+    for format, parts in widened.items():
+        say(f"Widened to {format}, for their memory or their effect: {_listed(parts)}.")
+
+
+def _listed(parts: list[str]) -> str:
+    """Many parts are counted by their name within a layer."""
+    if len(parts) <= 4:
+        return ", ".join(parts)
+    counts = Counter(map(in_any_layer, parts))
+    return ", ".join(f"{count} × {name}" for name, count in counts.items())
+
+
+def _print_check(manifest: Manifest, check: Check) -> None:
+    budget = "no budget" if manifest.budget is None else f"a budget of {percent(manifest.budget)}"
+    events = f"{check.results[0].events:,} "
+    events += check.source if check.simulated else f"events of {check.source}"
+    say(f"Checked against the float model on {events}, with {budget}.")
+    print_table(
+        ["back end", "error", "last tenth", "worst output", "state bytes", "latency"],
+        [
+            [
+                result.backend,
+                percent(max(result.errors.values())),
+                percent(max(result.errors_last_tenth.values())),
+                _worst_output(result),
+                f"{manifest.state_bytes:,}",
+                f"{result.latency_us:,.1f} µs",
+            ]
+            for result in check.results
+        ],
+    )
+    for line in (*detail_lines(check.results[0].details), *_check_notes(check)):
+        say(line)
+
+
+def _worst_output(result: Tracking) -> str:
+    name = max(result.errors, key=result.errors.__getitem__)
+    return result.details[name].part_of(name) if result.details else name
+
+
+def _check_notes(check: Check) -> Iterator[str]:
+    if check.held_out:
+        yield f"Calibrated on {check.calibration_events:,} other events of that file."
+    elif check.calibration_events:
+        yield (
+            f"Its {check.calibration_events:,} events are too few to divide, so calibration used "
+            "the same ones, and GPTQ was skipped. Other events may be further off."
+        )
+    if check.hum is not None and check.hum > 1:
+        yield (
+            f"It hums: on zeros, its outputs vary {check.hum:,.1f} times as much as they may. "
+            "An export with a budget and no bits set by name is quiet."
+        )
+
+
+def print_inspection(inspection: "Inspection") -> None:
+    manifest = inspection.engine
+    rows = [("family", manifest.family)]
+    if inspection.layout is None:
+        rows.append(("bundle", f"{manifest.precision}, format {manifest.format_version}"))
+    else:
+        rows += [("layout", inspection.layout), ("parameters", f"{inspection.parameters:,}")]
+        rows += [("settings", _pairs(inspection.settings))]
+        rows += [("assumed", _pairs(manifest.assumed) or "nothing")]
+    rows.append(("inputs", _inputs(manifest.signature)))
+    if manifest.window:
+        rows.append(("windows", f"of {manifest.window:,} events, one every {manifest.hop:,}"))
+    for entry, outputs in manifest.outputs.items():
+        rows.append((f"{entry} gives", ", ".join(_shaped(*pair) for pair in outputs.items())))
+    print_table(["", ""], [*rows, ("state bytes", f"{manifest.state_bytes:,}")])
+    say("")
+    print_table(
+        ["state", "stored as", "bytes"],
+        [(f.name, _shaped(f.storage, f.shape), f"{f.size_bytes:,}") for f in manifest.state],
+    )
+    if inspection.layout is None:
+        say("")
+        print_export(manifest, in_full=True)
+
+
+def _inputs(signature: Signature) -> str:
+    inputs = []
+    if ids := signature.ids:
+        names = (
+            f": {', '.join(ids.labels[:8])}{', …' * (len(ids.labels) > 8)}" if ids.labels else ""
+        )
+        inputs.append(f"{ids.name} (0 to {ids.count - 1}{names})")
+    if signature.features:
+        inputs.append(f"x[{signature.features.count}]")
+    if timing := signature.timing:
+        beyond = "restarts" if timing.restarts else "refused"
+        limit = "" if timing.max_time is None else f" ({beyond} past {timing.max_time:g})"
+        inputs.append(f"time or gap{' in seconds' * (timing.unit == 's')}{limit}")
+    return ", ".join(inputs)
+
+
+def _shaped(name: str, shape: Shape) -> str:
+    return f"{name}{list(shape) or ''}"
+
+
+def _pairs(values: dict) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())

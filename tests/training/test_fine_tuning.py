@@ -1,0 +1,202 @@
+"""`train --init`: the rounding in the loop is the engine's, and training against it helps."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import edgessm
+from edgessm import nn
+from edgessm.cli import app
+from edgessm.data import Events, simulate, write_events
+from edgessm.data.splitting import complete
+from edgessm.errors import EdgessmError
+from edgessm.importers import load_model
+from edgessm.models.families import FAMILIES
+from edgessm.models.streaming import ModelSession
+from edgessm.quant import Precision, Quantizer
+from edgessm.quant.matrices import find_matrices
+from edgessm.quant.weights import quantize_weights
+from edgessm.tracing import trace
+from edgessm.training import Pass
+from edgessm.training.batches import Batches
+from edgessm.training.qat import RoundedPass
+from tests.engines import LOG, interpret, point_process
+
+SMALL = {"d_model": 16, "n_layers": 1, "d_state": 4}
+QUICK = {"learning_rate": 0.01, "window": 8, "batch_events": 256}
+
+
+def echoes(seed=0):
+    """Each token repeats the one two before it, so the state decides the loss."""
+    tokens = np.tile(np.random.default_rng(seed).integers(0, 4, (200, 2), np.int32), 5).ravel()
+    bounds = np.arange(0, len(tokens) + 1, 10)
+    return Events({"type": tokens}, bounds, "echoes", type_labels=tuple("abcd"))
+
+
+@pytest.fixture(scope="module")
+def initial(tmp_path_factory):
+    path = tmp_path_factory.mktemp("initial") / "model.pt"
+    return edgessm.train("s5", echoes(), path, settings=SMALL | QUICK, epochs=15)
+
+
+def tune(initial, path, events=None, epochs=2, settings=QUICK, **options):
+    events = events or echoes()
+    options = {"init": initial.path, "settings": settings, "epochs": epochs} | options
+    return edgessm.train(None, events, path, **options)
+
+
+def rounded_outputs(model, precision, streams):
+    """The type logits of the streams, which go side by side and change state objects midway."""
+    forward = RoundedPass(model, precision)
+    columns = {name: torch.tensor(np.stack([x[name] for x in streams])) for name in streams[0]}
+    state, rows = forward.start(), []
+    for at in range(columns["gap"].shape[1]):
+        with forward.rounding_matrices(), nn.carry(state):
+            rows.append(model(**{name: x[:, at, None] for name, x in columns.items()}))
+        state = state.copy()
+    return torch.cat([row["type_logits"] for row in rows], dim=1).detach().numpy()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "precision",
+    [Precision("int4"), Precision(state_bits=8), Precision(weight_bits=4)],
+    ids=["int4", "state", "weights"],
+)
+def test_the_rounded_pass_tracks_the_engine(family, precision):
+    model, events = point_process(family, n_layers=1, d_state=6), simulate(LOG, 41)
+    columns = {"type": events.columns["type"][1:].astype(int), "gap": events.gaps().astype("f")}
+    streams = [{name: x[at : at + 20] for name, x in columns.items()} for at in (0, 20)]
+    quantizer = Quantizer(trace(model))
+    graph = quantizer.apply(quantizer.plan(precision))
+    for stream, rounded in zip(streams, rounded_outputs(model, precision, streams), strict=True):
+        engine = interpret(graph, **stream)["type_logits"]
+        exact = ModelSession(model).run(**stream)["type_logits"]
+        assert np.linalg.norm(rounded - engine) < 0.1 * np.linalg.norm(exact - engine)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_pass_straight_through_the_rounding(family):
+    model = point_process(family, n_layers=1, d_state=4)
+    batches = Batches(simulate(LOG, 64), 64, 16, torch.device("cpu"), cut=True)
+    (batch,) = batches.windows(batches.pieces)
+
+    def gradients(forward):
+        losses = forward.losses(batch, forward.start())
+        total = (losses.value * losses.weight + losses.auxiliary).sum()
+        return torch.autograd.grad(total, list(model.parameters()))
+
+    pairs = zip(
+        gradients(Pass(model)), gradients(RoundedPass(model, Precision("int8"))), strict=True
+    )
+    for exact, rounded in pairs:
+        assert (rounded - exact).norm() <= 0.2 * exact.norm()
+
+
+@pytest.mark.parametrize("bits", [{"state_bits": 4, "angle_bits": 4}, {"weight_bits": 4}])
+def test_fine_tuning_lowers_the_rounded_loss(initial, tmp_path, bits):
+    result = tune(initial, tmp_path / "tuned.pt", **bits)
+    assert result.initial_dev_loss > initial.dev_loss
+    assert result.dev_loss < result.initial_dev_loss
+
+
+def test_an_export_keeps_the_4_bit_codes_that_were_trained(initial, tmp_path):
+    result = tune(initial, tmp_path / "tuned.pt", weight_bits=4)
+    quality = edgessm.evaluate(result.path, complete(echoes()).dev)
+    assert quality.cross_entropy == pytest.approx(result.dev_loss, abs=0.01)  # inputs are float
+    for matrix in find_matrices(trace(load_model(result.path).model)).values():
+        inputs = np.random.default_rng(0).lognormal(size=(64, matrix.weights.shape[1]))
+        codes, scales, smoothing = quantize_weights(matrix.weights, 4, inputs.astype("f"))
+        np.testing.assert_allclose(codes * scales[:, None] * smoothing, matrix.weights, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [{}, {"weight_bits": 4}])
+def test_a_run_that_only_harms_keeps_the_initial_model(initial, tmp_path, bits):
+    result = tune(initial, tmp_path / "tuned.pt", settings=QUICK | {"learning_rate": 10}, **bits)
+    assert result.best_epoch == 0
+    assert result.dev_loss == result.initial_dev_loss
+    kept, original = (torch.load(x.path) for x in (result, initial))
+    assert kept["spec"] == original["spec"]
+    torch.testing.assert_close(kept["weights"], original["weights"], rtol=0, atol=0)
+
+
+def test_other_data_is_read_in_the_terms_of_the_initial_model(initial, tmp_path):
+    events = echoes()
+    renumbered = replace(events, columns={"type": 3 - events.columns["type"]})
+    result = tune(initial, tmp_path / "tuned.pt", replace(renumbered, type_labels=tuple("dcba")))
+    assert result.spec == initial.spec
+    assert result.initial_dev_loss == pytest.approx(initial.dev_loss)
+
+
+@pytest.mark.parametrize("target", ["label", "y", "x"])
+def test_every_task_is_scored_alike_when_stepped(tmp_path, target):
+    """At 16 bits the rounding is next to nothing."""
+    x = np.random.default_rng(0).normal(size=(400, 2)).astype("f")
+    targets = {"label": np.arange(400, dtype=np.int32) // 10 % 2, "y": x[:, :1], "x": x}
+    columns = {"x": x, "gap": np.ones(400), target: targets[target]}
+    events, settings = Events(columns, np.arange(0, 401, 10), "noise"), SMALL | {"norm": "batch"}
+    first = edgessm.train("s5", events, tmp_path / "model.pt", settings=settings, epochs=1)
+    result = tune(first, tmp_path / "tuned.pt", events, epochs=1, state_bits=16)
+    assert result.initial_dev_loss == pytest.approx(first.dev_loss, rel=1e-3)
+    if target != "x":
+        del columns[target]
+        with pytest.raises(EdgessmError, match=r"column named label|1 values of y"):
+            tune(first, tmp_path / "tuned.pt", replace(events, columns=columns))
+
+
+def test_an_interrupted_run_ends_with_the_same_model(initial, tmp_path):
+    def interrupt(progress):
+        if progress.epoch == 2:
+            raise KeyboardInterrupt
+
+    bits, path = {"precision": "int4", "weight_bits": 4}, tmp_path / "resumed.pt"
+    whole = tune(initial, tmp_path / "whole.pt", **bits)
+    with pytest.raises(KeyboardInterrupt):
+        tune(initial, path, on_progress=interrupt, **bits)
+    assert not tune(initial, path).resumed  # another precision is another run
+    resumed = tune(initial, path, **bits)
+    assert resumed.resumed and resumed.initial_dev_loss == whole.initial_dev_loss
+    assert path.read_bytes() == whole.path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("mhp", {}, "family of .* is s5, not mhp"),
+        (None, {"task": "classifier"}, "task of .* is tokens"),
+        (None, {"settings": {"d_model": 8}}, "keeps its d_model"),
+        (None, {"state_bits": 5}, "--state-bits 5"),
+        (None, {"init": None}, "name a family"),
+        ("s5", {"init": None, "precision": "int4"}, "--init"),
+    ],
+)
+def test_bad_options_are_refused(initial, tmp_path, family, options, message):
+    with pytest.raises(EdgessmError, match=message):
+        edgessm.train(family, echoes(), tmp_path / "tuned.pt", **{"init": initial.path} | options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_initial_model_is_not_written_over(initial):
+    with pytest.raises(EdgessmError, match="is the initial model"):
+        tune(initial, initial.path)
+
+
+def test_an_imported_checkpoint_is_refused(tmp_path):
+    torch.save(nn.Mamba(16).state_dict(), tmp_path / "mixer.pt")
+    with pytest.raises(EdgessmError, match="takes a model from `edgessm train`"):
+        edgessm.train(None, echoes(), tmp_path / "tuned.pt", init=tmp_path / "mixer.pt")
+
+
+def test_the_command_needs_no_family_and_no_output(initial, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_events(echoes(1), tmp_path / "log.csv")
+    command = ["train", "log.csv", "--init", str(initial.path), "--int8", "--epochs=1"]
+    report = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+    assert report["path"] == "model-tuned.pt"
+    assert "8-bit state, dither" in report["rounded"]
+    assert report["recipe"]["learning_rate"] < 0.003
+    assert "Rounded in training" in CliRunner().invoke(app, command).stdout
