@@ -1,7 +1,8 @@
 """Traces a module along one of its axes, and finds the axis that is time."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -18,6 +19,8 @@ from edgessm.graph.semantics import Shape
 from edgessm.signature import FLUSHED, Cadence
 from edgessm.tracing.arguments import Arguments, event_shape
 from edgessm.tracing.blocks import find_blocks
+from edgessm.tracing.fourier import ShortTimeTransforms, Transforms
+from edgessm.tracing.long_convolutions import LongConvolutions
 from edgessm.tracing.modules import ModuleStack, unchanged
 from edgessm.tracing.recorder import RefusedError
 from edgessm.tracing.sequence import SequenceRecorder, Slice
@@ -132,6 +135,7 @@ def trace_along(module: nn.Module, arguments: Arguments, hidden: Collection[str]
     """Record passes until the frame holds every layer's steps and the sequence is long enough."""
     length, blocks = TRACE_EVENTS * arguments.quantum, find_blocks(module)
     slices: dict[int, set[Slice]] = {}  # by the length of the pass
+    convolutions = LongConvolutions()
     for _ in range(MAX_ATTEMPTS):
         where = ModuleStack(module)
         elsewhere = {x for other, found in slices.items() if other != length for x in found}
@@ -140,7 +144,7 @@ def trace_along(module: nn.Module, arguments: Arguments, hidden: Collection[str]
         )
         slices[length] = recorder.slices
         try:
-            return _record(module, arguments, recorder, hidden)
+            return _record(module, arguments, recorder, hidden, convolutions)
         except RetraceError as needs:
             arguments = replace(arguments, frame=max(arguments.frame, needs.frame))
             length = math.lcm(length * needs.growth, TRACE_EVENTS * arguments.frame)
@@ -151,14 +155,18 @@ def trace_along(module: nn.Module, arguments: Arguments, hidden: Collection[str]
 
 
 def _record(
-    module: nn.Module, arguments: Arguments, recorder: SequenceRecorder, hidden: Collection[str]
+    module: nn.Module,
+    arguments: Arguments,
+    recorder: SequenceRecorder,
+    hidden: Collection[str],
+    convolutions: LongConvolutions,
 ) -> Recording:
     line = recorder.line
     given = arguments.trial(line.events * line.frame)
     inputs = _bind(recorder, arguments, given)
     remedy = "It must take sequences of any length."
     with unchanged(module), recorder.where.explaining(f"On {line.events} events", remedy):
-        with recorder.recording():
+        with recorder.recording(), _rewriting(recorder, convolutions):
             result = arguments.call(module, given)
         tensors = {key: x for key, x in tensors_of(result).items() if key not in hidden}
         if not tensors:
@@ -171,6 +179,10 @@ def _record(
     entry, slots = _live(
         line, Entry(inputs, nodes, {x.key: x.shape for x in outputs}, {}), cadence, recorder
     )
+    if convolutions.unfitted:
+        with recorder.where.explaining("On a long sequence", remedy):
+            convolutions.fit(module, arguments)
+        raise RetraceError
     accumulates = not line.pools.isdisjoint(slots)
     largest, count = recorder.extent()
     affordable = min(MAX_PASS_VALUES // largest, MAX_PASS_OPERATORS // count) * line.events
@@ -183,9 +195,17 @@ def _record(
         outputs,
         cadence,
         line.events,
-        max(affordable, 2 * line.events),
+        max(min(affordable, convolutions.max_pass_events), 2 * line.events),
         accumulates,
     )
+
+
+@contextmanager
+def _rewriting(recorder: SequenceRecorder, convolutions: LongConvolutions) -> Iterator[None]:
+    """Turn complex values and Fourier transforms into operators that the recorder knows."""
+    pairs = Transforms(recorder)
+    with pairs, ShortTimeTransforms(pairs.follows), convolutions.rewriting(recorder, pairs.follows):
+        yield
 
 
 def _bind(

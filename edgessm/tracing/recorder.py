@@ -30,7 +30,7 @@ from edgessm.tracing.operators import DEFINITIONS, EXACT_INTEGERS, RULES, Traced
 from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError
 
-_SHAPE_ONLY = {f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")} | {
+SHAPE_ONLY = {f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")} | {
     f"{kind}_like" for kind in ("zeros", "ones", "full", "empty")
 }
 _ON_BOOLEANS = {
@@ -146,18 +146,30 @@ class Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self.paused:
             return func(*args, **kwargs)
-        if name in _SHAPE_ONLY or not any(map(self.follows, tree_leaves((args, kwargs)))):
+        if name in SHAPE_ONLY or not any(map(self.follows, tree_leaves((args, kwargs)))):
             return self._compute(name, func, args, kwargs)
         return self.record(name, func, args, kwargs)
 
     def record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """Run `func`, and bind its results by the rule for `name`."""
+        with self.calling(name):
+            return self._record(name.removesuffix("_"), func, args, kwargs)
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Credit what is recorded in this block to the operator that the user called."""
         outer, self._operator = self._operator, self._operator or name
         try:
             with origin(self.where.layer):
-                return self._record(name.removesuffix("_"), func, args, kwargs)
+                yield
         finally:
             self._operator = outer
+
+    def refuse(self, reason: UnsupportedError, inputs: list[Tensor], result: Tensor) -> Tensor:
+        """Bind a result that cannot be exported, so that the pass can go on."""
+        with self.pausing():
+            (value,) = self._refuse(reason, list(map(self.operand, inputs)), [result])
+            return self.bind(result, value)
 
     def _compute(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -267,7 +279,8 @@ def refused(
 
 def constant(tensor: Tensor) -> Node:
     if tensor.is_complex():
-        fault = Fault("complex", "the model", current_line(), "write it with real pairs")
+        reason = "outputs, and modules that own a Slot, need real pairs; use torch.view_as_real"
+        fault = Fault("complex", "the model", "", reason)
         return refused(fault, [], tensor.shape)
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
     values = as_array(tensor)

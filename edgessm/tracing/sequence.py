@@ -1,7 +1,7 @@
 """Records a pass over a whole sequence, and follows its time axis through every operator."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -31,9 +31,6 @@ from edgessm.tracing.recorder import (
 from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
 
-# Modes that rewrite operators into those that have forms, before the recorder sees them.
-REWRITES: list[Callable[["SequenceRecorder"], AbstractContextManager[Any]]] = []
-
 Slice = tuple[str, str, int]  # a layer, a line, and the number of steps that it keeps
 
 
@@ -58,9 +55,7 @@ class SequenceRecorder(Recorder):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with super().recording(), self.blocks.intercepting(), ExitStack() as modes:
-            for rewrite in REWRITES:
-                modes.enter_context(rewrite(self))
+        with super().recording(), self.blocks.intercepting():
             yield
 
     def bind_input(self, node: Node, tensor: Tensor, dim: int) -> None:
