@@ -19,7 +19,7 @@ from peers import ExplicitStep
 import edgessm
 from edgessm.data import simulate
 from edgessm.errors import EdgessmError
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 
 CALLS = 256
 GOAL = 3  # times as fast as PyTorch

@@ -15,9 +15,8 @@ from peers import Peers, first_outputs
 
 import edgessm
 from edgessm.data import simulate
-from edgessm.models import tasks
+from edgessm.models import FAMILIES, tasks
 from edgessm.models.base import SIGNALS, listening
-from edgessm.models.families import FAMILIES
 from edgessm.models.imported import ReleasedHawkes
 from edgessm.models.streaming import ModelSession
 from edgessm.signature import Ids, Signature, Timing

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 
 import edgessm
 from edgessm.data import read_splits
-from edgessm.nn.scan_linear import MIN_EXPONENT, recurrence
+from edgessm.nn.scan import MIN_EXPONENT, recurrence
 
 STARTING_DELAYS = (0.3, 3, 30)  # in median gaps; the likelihood is not concave in the decay
 

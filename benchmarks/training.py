@@ -16,7 +16,7 @@ import torch
 from easy_tpp.model import S2P2
 from mambapy.mamba import Mamba, MambaConfig
 
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.models.tasks import Batch, Spec, build
 from edgessm.report.tables import print_table
 from edgessm.signature import Ids, Signature, Timing

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 
 _flag = st.booleans()
 _mode = st.sampled_from(["lti", "input_dependent"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import edgessm
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 
 STEMS = sorted({re.sub(r"(?<=[a-z]{2})\d$", "", family) for family in FAMILIES})  # mamba2: mamba
 FAMILY = re.compile(rf"(?<![a-z0-9])(?:{'|'.join(STEMS)})", re.IGNORECASE)

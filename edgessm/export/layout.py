@@ -13,7 +13,7 @@ from edgessm.clock import Clock
 from edgessm.errors import ExportError
 from edgessm.graph import Graph
 from edgessm.health.finite import finite_checks, max_feature_magnitude
-from edgessm.health.policy_layout import Anatomy
+from edgessm.health.policy_layout import PolicyLayout
 from edgessm.kernels.c.printer import identifier
 from edgessm.meaning import REPORT
 
@@ -55,7 +55,7 @@ def describe(graph: Graph, name: str) -> Manifest:
 def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
     """A policy's memory follows the model's state, and its report follows the model's outputs."""
     _check_free(manifest.outputs["step"], REPORT, "--reset adds one")
-    size = Anatomy(manifest).state_bytes(policy) - manifest.state_bytes
+    size = PolicyLayout(manifest).state_bytes(policy) - manifest.state_bytes
     memory = StateField(
         name=POLICY,
         role="policy",

@@ -18,12 +18,12 @@ _HALF_BITS = 16  # float32 holds each half of an int32 exactly
 
 
 @dataclass(frozen=True)
-class Scan:
+class CutScan:
     fields: list[str]  # the slots that store its state
     entry: Entry  # from the vector `x` to the vector `y`
 
 
-def cut_scans(graph: Graph) -> tuple[Entry, dict[str, Scan]]:
+def cut_scans(graph: Graph) -> tuple[Entry, dict[str, CutScan]]:
     """The rest of the step, and the scans by name.
 
     In the rest, a scan is a node with the operator `scan`, listed in `writes` under its name. A
@@ -50,7 +50,7 @@ def _quantized_states(graph: Graph) -> list[list[str]]:
 class _Cutter:
     def __init__(self, step: Entry) -> None:
         self.step, self.order = step, step.nodes()
-        self.scans: dict[str, Scan] = {}
+        self.scans: dict[str, CutScan] = {}
         self.calls: dict[str, tuple[list[Node], list[Node]]] = {}  # what enters and leaves each
         self.taken: set[Node] = set()
 
@@ -66,7 +66,7 @@ class _Cutter:
         entering = self._entering([*leaving, *writes.values()], inner)
         if entering:
             name = f"scan{len(self.scans)}"
-            self.scans[name] = Scan(fields, _entry(entering, leaving, writes))
+            self.scans[name] = CutScan(fields, _entry(entering, leaving, writes))
             self.calls[name] = entering, leaving
             self.taken |= inner
 

@@ -9,19 +9,19 @@ from edgessm.bundle.manifest import POLICY, Manifest
 from edgessm.bundle.policy import Policy
 from edgessm.meaning import REPORT
 
-LOOK_EVENTS = 32  # decoding the state costs about as much as a step, so it is done this seldom
+MONITOR_EVENTS = 32  # decoding the state costs about as much as a step, so it is done this seldom
 STRIKES = 3
-LOG_EVENTS = LOOK_EVENTS + STRIKES
-MOST_LAYERS = 24  # the mask of layers is reported in a float32
-CLOCK_BIT, TALLY_BIT, CHANGED_BIT = (1 << MOST_LAYERS + n for n in range(3))
+LOG_EVENTS = MONITOR_EVENTS + STRIKES
+MAX_LAYERS = 24  # the mask of layers is reported in a float32
+CLOCK_BIT, TALLY_BIT, CHANGED_BIT = (1 << MAX_LAYERS + n for n in range(3))
 LINE_BYTES = 64
-MOST_SPAN_BYTES = 1 << 14  # a repair takes time with the square of this
+MAX_SPAN_BYTES = 1 << 14  # a repair takes time with the square of this
 OTHER = "(other)"
 TALLY_WORDS = 10  # of `tally` in recovery.h, before its readings
 READINGS = 3  # for each watched tensor
 
 
-class Span(NamedTuple):
+class ByteSpan(NamedTuple):
     start: int
     size_bytes: int
     layer_bit: int
@@ -34,7 +34,7 @@ class Watch(NamedTuple):
     layer_bit: int
 
 
-class Anatomy:
+class PolicyLayout:
     """The bytes of a stream are the model's, a tally, digests, parity, a spare state and a log."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -47,7 +47,7 @@ class Anatomy:
         self.outputs = {n: s for n, s in manifest.outputs["step"].items() if n not in reported}
 
         names = sorted({_layer(f.name) for f in self.fields if f is not self.clock}, key=_natural)
-        per_bit = -(-len(names) // MOST_LAYERS) or 1
+        per_bit = -(-len(names) // MAX_LAYERS) or 1
         self._bits = {name: 1 << at // per_bit for at, name in enumerate(names)}
         self.layers = tuple(
             " and ".join(names[at : at + per_bit]) for at in range(0, len(names), per_bit)
@@ -59,7 +59,7 @@ class Anatomy:
             if slot.role == "recurrent" and _layer(slot.name) in self._bits
         ]
         self.tally_bytes = 4 * (TALLY_WORDS + READINGS * max(len(self.watches), 1))
-        self.spans = [*self._model_spans(), Span(self.model_room, self.tally_bytes, TALLY_BIT)]
+        self.spans = [*self._model_spans(), ByteSpan(self.model_room, self.tally_bytes, TALLY_BIT)]
         sealed_bytes = self.model_room + self.tally_bytes + 8 * len(self.spans)
         self.parity_at = _rounded_up(sealed_bytes, LINE_BYTES)
 
@@ -77,18 +77,18 @@ class Anatomy:
         log = LOG_EVENTS * self.event_bytes * (policy.kind == "rollback")
         return _rounded_up(self.parity_at + LINE_BYTES + spare + log, 8)
 
-    def _model_spans(self) -> list[Span]:
-        spans: list[Span] = []
+    def _model_spans(self) -> list[ByteSpan]:
+        spans: list[ByteSpan] = []
         for field in self.fields:
             bit = CLOCK_BIT if field is self.clock else self._bits[_layer(field.name)]
             if spans and spans[-1].layer_bit == bit:
                 spans[-1] = spans[-1]._replace(size_bytes=spans[-1].size_bytes + field.size_bytes)
             else:
-                spans.append(Span(field.offset_bytes, field.size_bytes, bit))
+                spans.append(ByteSpan(field.offset_bytes, field.size_bytes, bit))
         return [
-            Span(start + at, min(size - at, MOST_SPAN_BYTES), bit)
+            ByteSpan(start + at, min(size - at, MAX_SPAN_BYTES), bit)
             for start, size, bit in spans
-            for at in range(0, size, MOST_SPAN_BYTES)
+            for at in range(0, size, MAX_SPAN_BYTES)
         ]
 
 

@@ -11,7 +11,7 @@ import torch
 from edgessm.data.formats.safe_pickle import check_pickle
 from edgessm.data.limits import MAX_DEPTH, MAX_EXPANSION, most_unpacked_bytes
 from edgessm.errors import CheckpointError
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.models.saved import MAX_MODEL_BYTES, planned_bytes, tensor_bytes
 from edgessm.models.tasks import Spec
 

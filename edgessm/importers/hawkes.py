@@ -7,9 +7,8 @@ from edgessm.errors import CheckpointError
 from edgessm.importers.mixers import read_core
 from edgessm.importers.settings import Positive, Settings
 from edgessm.importers.weights import Imported, Importer, Weights, on_meta
-from edgessm.models.amhp import Ablation, AMHPConfig, Dataset
 from edgessm.models.imported import RELEASED_TIME_RANGE, ReleasedHawkes
-from edgessm.models.mhp import MHPConfig
+from edgessm.models.mhp import Ablation, AMHPConfig, Dataset, MHPConfig
 from edgessm.signature import Timing
 
 

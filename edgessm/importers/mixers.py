@@ -24,7 +24,7 @@ from edgessm.importers.settings import (
 from edgessm.importers.weights import Module, Weights, on_meta
 from edgessm.models.mamba import Mamba1Config, Mamba2Config, Mamba3Config, StepLimits
 from edgessm.models.stack import StackConfig
-from edgessm.nn.mamba3 import Activation
+from edgessm.nn.mamba import Activation
 
 CONFIGS: dict[str, type[StackConfig]] = {
     "mamba1": Mamba1Config,

@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from edgessm.errors import CheckpointError, EdgessmError
+from edgessm.errors import CheckpointError, EdgessmError, describe
 from edgessm.importers.files import find_tensors, read_payload, unwrapped
 from edgessm.importers.sources import locate
 from edgessm.importers.weights import Weights, summarize
-from edgessm.tracebacks import describe
 
 
 def split_reference(source: str) -> tuple[Path, str] | None:

@@ -11,7 +11,7 @@ from edgessm.bundle.manifest import CLOCK, Manifest
 from edgessm.bundle.policy import Forgetting
 from edgessm.clock import Clock
 from edgessm.errors import EdgessmError, EventError, StateError
-from edgessm.health.policy_layout import Anatomy
+from edgessm.health.policy_layout import PolicyLayout
 from edgessm.measure.states import StateMeter, copy_of
 from edgessm.runtime.engine import Outputs, Session, width
 from edgessm.runtime.inputs import check_events
@@ -31,7 +31,7 @@ def probe_forgetting(
 
     What is left of that event is the distance between their states.
     """
-    names = [watch.name for watch in Anatomy(engine.manifest).watches]
+    names = [watch.name for watch in PolicyLayout(engine.manifest).watches]
     traces = np.array([_trace(engine, *x, names) for x in _branches(engine, state, events, onsets)])
     with np.errstate(invalid="ignore"):
         shares = np.nan_to_num(traces / traces.max(axis=1, keepdims=True)).transpose(2, 0, 1)

@@ -14,7 +14,7 @@ from edgessm.bundle.manifest import C_PROJECT
 from edgessm.bundle.policy import ChangeLimits, Limits, Policy, TensorLimits
 from edgessm.errors import EdgessmError
 from edgessm.export.c import SOURCES, write_guard
-from edgessm.health.policy_layout import READINGS, Anatomy
+from edgessm.health.policy_layout import READINGS, PolicyLayout
 from edgessm.meaning import REPORT
 from edgessm.measure.forgetting import PROBE_EVENTS, probe_forgetting
 from edgessm.measure.stream import Stream
@@ -50,7 +50,7 @@ class Trial:
 
     def __init__(self, engine: NativeEngine, policies: Sequence[Policy]) -> None:
         self.engine, self.policies = engine, list(policies)
-        self.anatomy = Anatomy(engine.manifest)
+        self.layout = PolicyLayout(engine.manifest)
         self._ffi = type(engine.ffi)()
         self._ffi.cdef(_DECLARATIONS)
         self._library = self._build()
@@ -70,7 +70,7 @@ class Trial:
         with tempfile.TemporaryDirectory() as project:
             sources, library = Path(project, "src"), Path(project, "trial.so")
             sources.mkdir()
-            write_guard(self.anatomy, self.policies, sources)
+            write_guard(self.layout, self.policies, sources)
             shutil.copy(SOURCES / "trial.c", sources)
             shutil.copy(self.engine.folder / C_PROJECT / "src/portable.h", sources)
             build_library(sources.parent, library)
@@ -78,7 +78,7 @@ class Trial:
 
     def start(self, policy: Policy) -> np.ndarray:
         """The state of a new stream. The model's bytes come first."""
-        state = aligned_bytes(self.anatomy.state_bytes(policy))
+        state = aligned_bytes(self.layout.state_bytes(policy))
         self._call("reset", policy, state)
         return state
 
@@ -90,11 +90,11 @@ class Trial:
         self, policy: Policy, state: np.ndarray, columns: Outputs, readings: bool = False
     ) -> Answers:
         """Advance `state`. An event that the engine refuses is passed over."""
-        count, shapes = length_of(columns), self.anatomy.outputs
+        count, shapes = length_of(columns), self.layout.outputs
         records = event_records(self.engine.signature, columns, count)
         rows = np.zeros((count, width(shapes) + len(REPORT)), np.float32)
         statuses = np.empty(count, np.int32)
-        read = np.empty((count * readings, 1 + READINGS * len(self.anatomy.watches)), np.float32)
+        read = np.empty((count * readings, 1 + READINGS * len(self.layout.watches)), np.float32)
         events = self.engine.pointer(records), records.itemsize
         results = [
             self.engine.pointer(x) if x.size else self._ffi.NULL for x in (rows, statuses, read)
@@ -150,13 +150,13 @@ MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tai
 
 def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Policy:
     """Settle what `policy` leaves open, on a stream. With none, monitors get no limits."""
-    anatomy = Anatomy(engine.manifest)
-    settled: dict[str, object] = {"layers": anatomy.layers}
+    layout = PolicyLayout(engine.manifest)
+    settled: dict[str, object] = {"layers": layout.layers}
     events = part_of(clean.columns, np.s_[: min(clean.length, MOST_EVENTS)]) if clean else None
     if policy.kind == "silence":
         settled["silence"] = _silence(policy, engine, events)
     if policy.limits and events:
-        settled["limits"] = _limits(engine, anatomy, events, policy.limits.false_rate)
+        settled["limits"] = _limits(engine, layout, events, policy.limits.false_rate)
     return policy.model_copy(update=settled)
 
 
@@ -171,14 +171,16 @@ def _silence(policy: Policy, engine: NativeEngine, events: Outputs | None) -> fl
     return silence
 
 
-def _limits(engine: NativeEngine, anatomy: Anatomy, events: Outputs, false_rate: float) -> Limits:
+def _limits(
+    engine: NativeEngine, layout: PolicyLayout, events: Outputs, false_rate: float
+) -> Limits:
     count = length_of(events)
     if count < FEWEST_EVENTS:
         raise EdgessmError(
             f"The monitors need {FEWEST_EVENTS:,} events to calibrate on, and there are {count:,}. "
             "Pass a longer stream."
         )
-    ceilings, change = _first_pass(engine, anatomy, events, count)
+    ceilings, change = _first_pass(engine, layout, events, count)
     unlimited = {name: TensorLimits(ceiling=ceiling) for name, ceiling in ceilings.items()}
     policy = Policy(kind="adaptive", limits=Limits(tensors=unlimited, change=change))
     trial = Trial(engine, [policy])
@@ -214,11 +216,11 @@ def _tensor_limits(
 
 
 def _first_pass(
-    engine: NativeEngine, anatomy: Anatomy, events: Outputs, count: int
+    engine: NativeEngine, layout: PolicyLayout, events: Outputs, count: int
 ) -> tuple[dict[str, float], ChangeLimits]:
     """The scales that the monitors read against: of each tensor's values, and of the surprise."""
     session, surprises = engine.session(), []
-    highs: dict[str, list[float]] = {watch.name: [] for watch in anatomy.watches}
+    highs: dict[str, list[float]] = {watch.name: [] for watch in layout.watches}
     for start in range(0, count, BLOCK_EVENTS):
         outputs = run_through(session, part_of(events, np.s_[start : start + BLOCK_EVENTS]))
         surprises.append(engine.manifest.meaning.by_role(outputs).get("surprise", np.zeros(1)))

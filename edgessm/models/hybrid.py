@@ -18,7 +18,7 @@ from edgessm.nn.attention import Filled, attend, events_ago
 
 MONITOR_SHARE = 0.05  # of the attended events, on data like dev
 _PROBE_WIDTH = 16
-_SMALLEST_SPREAD = 1e-4
+_MIN_SPREAD = 1e-4
 _SILENT = 1e6  # a threshold that no signal reaches
 
 
@@ -66,7 +66,7 @@ class Gate(nn.Module):
         self.thresholds.copy_(torch.stack([_exceeded_by(saving, self.share), swell_limit]))
         excess = (signals - self.thresholds).relu()
         usual = excess.sum(dim=0) / excess.count_nonzero(dim=0).clamp(min=1)
-        self.spreads.copy_(usual.clamp(min=_SMALLEST_SPREAD))
+        self.spreads.copy_(usual.clamp(min=_MIN_SPREAD))
 
 
 def _exceeded_by(values: Tensor, share: float) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from edgessm.meaning import Meaning
-from edgessm.models.amhp import AMHP
 from edgessm.models.base import StreamModel
+from edgessm.models.mhp import AMHP
 from edgessm.models.s2p2 import S2P2Config
 from edgessm.models.stack import StackConfig
 from edgessm.nn import Slot

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, Positive
 
 from edgessm.models.stack import StackConfig
 from edgessm.nn import Mamba, Mamba2
-from edgessm.nn.mamba3 import Activation, Damping, Mamba3
+from edgessm.nn.mamba import Activation, Damping, Mamba3
 
 # Mamba-1 (arXiv 2312.00752).
 

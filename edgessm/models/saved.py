@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.files import replacing
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.models.tasks import Spec, TaskModel, build
 from edgessm.signature import Origin
 

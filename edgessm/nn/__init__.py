@@ -1,9 +1,7 @@
 """Blocks that run over a sequence in training and one event at a time in an engine."""
 
 from edgessm.nn.blocks import GRU, CausalConv1d, Delay, Phase, RunningMean, RunningSum
-from edgessm.nn.mamba import Mamba
-from edgessm.nn.mamba2 import Mamba2
-from edgessm.nn.mamba3 import Mamba3
+from edgessm.nn.mamba import Mamba, Mamba2, Mamba3
 from edgessm.nn.pair_scans import RotatingScan
 from edgessm.nn.scan import Scan
 from edgessm.nn.state import Slot, State, carry

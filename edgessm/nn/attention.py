@@ -12,7 +12,7 @@ from edgessm.nn.state import Slot
 
 _BLOCK_EVENTS = 32
 _MASKED = -1e9  # finite, so that no engine has to agree with another on infinities
-_SMALLEST_SHARE = 1e-30
+_MIN_SHARE = 1e-30
 
 
 class Filled(nn.Module):
@@ -72,7 +72,7 @@ def attend(
     length = query.shape[1]
     ago = events_ago(keys.shape[1] - length + 1, query)
     share = (_queries(span)[..., None] - ago).clamp(max=1) * (ago >= 0)
-    mask = torch.where(share > 0, share.clamp(min=_SMALLEST_SHARE).log(), _MASKED)
+    mask = torch.where(share > 0, share.clamp(min=_MIN_SHARE).log(), _MASKED)
     distance = distance.unsqueeze(-3)
     bias = mask[:, :, None] - _queries(slope).mT[..., None] * distance
     query = query * query.shape[-1] ** -0.5

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from edgessm.nn.scan_linear import MIN_EXPONENT, recurrence
+from edgessm.nn.scan import MIN_EXPONENT, recurrence
 from edgessm.nn.state import Slot
 
 # The selective scan of second-order pairs whose poles are real.

@@ -28,7 +28,7 @@ from edgessm.pipeline.calibration import Division, calibrate, divide
 from edgessm.pipeline.long_run_checks import foresee
 from edgessm.pipeline.precision_search import Demand, Quiet, WithinBudget, widen
 from edgessm.quant import Plan, Precision, Quantizer
-from edgessm.quant.quantizer import allocate, without_dear_angles
+from edgessm.quant.quantizer import allocate, drop_costly_angle_formats
 from edgessm.runtime import start
 from edgessm.runtime.native import NativeEngine
 from edgessm.targets.compiler import library_name
@@ -76,7 +76,7 @@ def write_within_budget(
             continue
         on_progress("finding the parts that need more bits")
         wider = widen(quantizer, plan, demand, scratch / f"search{at}")
-        if (wider := without_dear_angles(quantizer, wider)) != plan:
+        if (wider := drop_costly_angle_formats(quantizer, wider)) != plan:
             plan, built = wider, scratch / f"widened{at}"
             manifest = write_native(graph := quantizer.apply(plan), name, built)
     for part in list(built.iterdir()):

@@ -14,9 +14,9 @@ from edgessm.measure.states import StateMeter
 from edgessm.measure.stream import Stream
 from edgessm.quant import Plan, Quantizer, diagnosis
 from edgessm.quant import diagnosis as forecast
-from edgessm.quant.diagnosis import RoundedState
-from edgessm.quant.dither import COUNTER
-from edgessm.quant.parts import angle_name
+from edgessm.quant.diagnosis import PlannedState
+from edgessm.quant.precision import angle_name
+from edgessm.quant.state import COUNTER
 from edgessm.runtime.native import NativeEngine
 from edgessm.runtime.rows import run_through
 
@@ -37,7 +37,7 @@ def foresee(
 ) -> Outlook:
     statistics, slots = quantizer.statistics, quantizer.graph.slots
     states = [
-        RoundedState.of(name, watched, quantizer.parts, plan)
+        PlannedState.of(name, watched, quantizer.parts, plan)
         for name, watched in statistics.states.items()
         if slots[name].role == "recurrent"
     ]
@@ -66,7 +66,7 @@ def foresee(
     return Outlook(horizon=horizon, findings=tuple(findings), forecasts=tuple(forecasts))
 
 
-def _state_forecast(state: RoundedState, meter: StateMeter, events: int, horizon: int) -> Forecast:
+def _state_forecast(state: PlannedState, meter: StateMeter, events: int, horizon: int) -> Forecast:
     return Forecast(
         layer=state.name,
         unit="share",

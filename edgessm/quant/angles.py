@@ -9,8 +9,7 @@ import numpy as np
 from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
-from edgessm.quant.dither import COUNTER, offsets
-from edgessm.quant.state import PLANES, Writes, pack, unpack
+from edgessm.quant.state import COUNTER, PLANES, Writes, offsets, pack, unpack
 
 PHASE_BITS = 32
 

@@ -12,9 +12,8 @@ from edgessm.graph import Entry, Graph, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.angles import angle_codec
-from edgessm.quant.dither import COUNTER
-from edgessm.quant.parts import Part
-from edgessm.quant.state import largest_code
+from edgessm.quant.precision import Part
+from edgessm.quant.state import COUNTER, largest_code
 from edgessm.quant.statistics import StateStatistics
 from edgessm.signature import Signature, Timing
 
@@ -83,15 +82,15 @@ def replayed_angle_errors(turns: np.ndarray, format: AngleFormat, start: float =
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FLOAT32_COUNT = 2**24
-MOST_STALLED = 0.05  # of a state's movement
-MOST_NOISE = 0.5  # of a channel's range; beyond it, noise sets the scale and so feeds itself
-MOST_ALIASED = 0.01  # of turns
-MOST_UNRESOLVED = 0.05  # of turns
-MOST_CLOCK_ERROR = 0.01  # of a short gap
+MAX_STALLED = 0.05  # of a state's movement
+MAX_NOISE = 0.5  # of a channel's range; beyond it, noise sets the scale and so feeds itself
+MAX_ALIASED = 0.01  # of turns
+MAX_UNRESOLVED = 0.05  # of turns
+MAX_CLOCK_ERROR = 0.01  # of a short gap
 
 
 @dataclass(frozen=True)
-class RoundedState:
+class PlannedState:
     """A recurrent slot under a plan."""
 
     name: str
@@ -101,13 +100,13 @@ class RoundedState:
     @staticmethod
     def of(
         name: str, statistics: StateStatistics, parts: dict[str, Part], plan: Plan
-    ) -> "RoundedState":
+    ) -> "PlannedState":
         groups = [
             (parts[part], format)
             for part, format in plan.items()
             if parts[part].slot == name and isinstance(format, StateFormat)
         ]
-        return RoundedState(name, statistics, groups)
+        return PlannedState(name, statistics, groups)
 
     def by_value(self, measure: Callable[[StateFormat], np.ndarray]) -> np.ndarray:
         """A measure of each value under its own format, flattened."""
@@ -133,7 +132,7 @@ def _finding(layer: str, check: str, passed: bool | np.bool_, detail: str, remed
     )
 
 
-def check_state(state: RoundedState, horizon: int) -> Iterator[Finding]:
+def check_state(state: PlannedState, horizon: int) -> Iterator[Finding]:
     name, statistics = state.name, state.statistics
     movement = state.by_value(lambda _: statistics.mean("change"))
     small = state.by_value(lambda format: stalled_share(statistics, format))
@@ -142,7 +141,7 @@ def check_state(state: RoundedState, horizon: int) -> Iterator[Finding]:
     yield _finding(
         name,
         "stalled updates",
-        not nearest or share <= MOST_STALLED,
+        not nearest or share <= MAX_STALLED,
         f"{share:.0%} of its movement is below half a step, and is {'lost' if nearest else 'kept'}",
         "Use --rounding dither, or more --state-bits.",
     )
@@ -157,7 +156,7 @@ def check_state(state: RoundedState, horizon: int) -> Iterator[Finding]:
     yield _finding(
         name,
         "runaway scales",
-        noise <= MOST_NOISE,
+        noise <= MAX_NOISE,
         f"over its longest memory, {memory:,.0f} events, noise can reach {noise:.0%} of the range",
         "Use more --state-bits, or leave them unset so that slow channels get more.",
     )
@@ -203,7 +202,7 @@ def check_angle(
     yield _finding(
         name,
         "aliasing",
-        aliased <= MOST_ALIASED,
+        aliased <= MAX_ALIASED,
         f"{aliased:.1%} of its steps turn more than π, in the float model too",
         "Such a step looks like a shorter one. Check the unit of time, or lower the frequencies.",
     )
@@ -217,7 +216,7 @@ def check_angle(
     yield _finding(
         name,
         "phase resolution",
-        unresolved <= MOST_UNRESOLVED,
+        unresolved <= MAX_UNRESOLVED,
         f"{unresolved:.1%} of its turns are too small to register",
         remedy,
     )
@@ -252,7 +251,7 @@ def check_clock(timing: Timing, gaps: np.ndarray, start_time: float, horizon: in
     return _finding(
         "clock",
         "clock wrap",
-        resolution <= MOST_CLOCK_ERROR * short,
+        resolution <= MAX_CLOCK_ERROR * short,
         f"float64 resolves times to {resolution:.2g}, and short gaps are {short:.2g}",
         "Pass `gap` instead of `time`, or count time from a recent origin.",
     )

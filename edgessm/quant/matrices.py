@@ -14,9 +14,9 @@ from edgessm.graph import node as ops
 if TYPE_CHECKING:
     from edgessm.quant.weights import Codes
 
-LARGEST_CODE = 127
-FEWEST_INPUTS = 16  # a narrower matrix would be padded until it is no smaller than in float32
-SMALLEST_PEAK = 1e-30
+MAX_CODE = 127
+MIN_INPUTS = 16  # a narrower matrix would be padded until it is no smaller than in float32
+MIN_PEAK = 1e-30
 
 
 @dataclass(eq=False)
@@ -43,16 +43,16 @@ class Matrix:
         x = x * smoothing
 
         # The range is measured at every event, so no data is needed to fix one.
-        peak = ops.apply("max", ops.reduce("amax", abs(x), -1), SMALLEST_PEAK)
-        steps = x * (LARGEST_CODE / peak)
+        peak = ops.apply("max", ops.reduce("amax", abs(x), -1), MIN_PEAK)
+        steps = x * (MAX_CODE / peak)
         if format.input_bits == 8:
             total = ops.linear(steps, codes)
         else:  # a second row takes what the first rounds away
-            rest = (steps - ops.apply("round", steps)) * (2 * LARGEST_CODE)
+            rest = (steps - ops.apply("round", steps)) * (2 * MAX_CODE)
             axis = -len(x.shape) - 1
             both = ops.linear(ops.concat([steps, rest], axis), codes)
-            total = ops.take(both, axis, 1, 2) * (0.5 / LARGEST_CODE) + ops.take(both, axis, 0, 1)
-        return total * (scales / LARGEST_CODE) * peak
+            total = ops.take(both, axis, 1, 2) * (0.5 / MAX_CODE) + ops.take(both, axis, 0, 1)
+        return total * (scales / MAX_CODE) * peak
 
 
 def matrix_key(node: Node) -> Hashable:
@@ -64,7 +64,7 @@ def find_matrices(graph: Graph) -> dict[Hashable, Matrix]:
     found: dict[Hashable, Matrix] = {}
     counts: Counter[str] = Counter()
     for node in (node for entry in graph.entries.values() for node in entry.nodes()):
-        if node.op == "linear" and node.arg[1] >= FEWEST_INPUTS and matrix_key(node) not in found:
+        if node.op == "linear" and node.arg[1] >= MIN_INPUTS and matrix_key(node) not in found:
             layer = node.origin or "model"
             counts[layer] += 1
             name = layer if counts[layer] == 1 else f"{layer}#{counts[layer]}"

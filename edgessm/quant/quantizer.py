@@ -21,8 +21,7 @@ from edgessm.graph.rings import with_rings
 from edgessm.graph.semantics import ELEMENTWISE
 from edgessm.graph.verify import verify
 from edgessm.quant.matrices import find_matrices
-from edgessm.quant.parts import Part, slot_parts
-from edgessm.quant.precision import Precision
+from edgessm.quant.precision import Part, Precision, slot_parts
 from edgessm.quant.rewriting import rewrite
 from edgessm.quant.statistics import Statistics
 
@@ -209,7 +208,7 @@ def allocate(quantizer: Quantizer, plan: Plan, preset: str, budget: float) -> Pl
     if spare < 0:  # slow channels took it all; narrower windows may make up for them
         windows = (name for name, format in plan.items() if format == WindowFormat(16))
         thrifty = plan | {name: WindowFormat(8) for name in windows if len(parts[name].ladder) > 1}
-        return thrifty if spare_bytes(thrifty) >= 0 else without_dear_angles(quantizer, plan)
+        return thrifty if spare_bytes(thrifty) >= 0 else drop_costly_angle_formats(quantizer, plan)
 
     states = {name: f for name, f in plan.items() if isinstance(f, StateFormat) and f.bits < 16}
     errors = {name: parts[name].squared_errors.get(f.bits, 0) for name, f in states.items()}
@@ -224,7 +223,7 @@ def allocate(quantizer: Quantizer, plan: Plan, preset: str, budget: float) -> Pl
     return plan
 
 
-def without_dear_angles(quantizer: Quantizer, plan: Plan) -> Plan:
+def drop_costly_angle_formats(quantizer: Quantizer, plan: Plan) -> Plan:
     """A rotating state keeps no angle in float32, and an accumulator per mode in fewer bits.
 
     Where those would leave the state no smaller than float32's, they go, unless set by name.

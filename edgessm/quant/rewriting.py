@@ -11,11 +11,18 @@ from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.rings import row_first
 from edgessm.quant.angles import AngleCodec, angle_codec, turned
-from edgessm.quant.buffering import BufferedCodec, buffered_codec
-from edgessm.quant.dither import COUNTER
 from edgessm.quant.matrices import Matrix, matrix_key
-from edgessm.quant.parts import angle_name
-from edgessm.quant.state import Codec, Writes, plain_codec, state_codec, window_codec
+from edgessm.quant.precision import angle_name
+from edgessm.quant.state import (
+    COUNTER,
+    BufferedCodec,
+    Codec,
+    Writes,
+    buffered_codec,
+    plain_codec,
+    state_codec,
+    window_codec,
+)
 
 SWITCHES = "(switches)"
 

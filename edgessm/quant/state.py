@@ -6,11 +6,49 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgessm.bundle.formats import StateFormat, WindowFormat
+from edgessm.bundle.formats import Rounding, StateFormat, WindowFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.semantics import Shape
-from edgessm.quant.dither import COUNTER, offsets
+
+# Offsets that make rounding keep, on average, updates far smaller than a step.
+#
+# An offset is a fraction of 2³² in wrapping integers, a function of the value's position and the
+# event count alone. So it is the same on every back end, and survives saving and resuming.
+
+
+COUNTER = Slot("(events)", "counter", np.zeros((), np.int32), "int32")
+
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread the most evenly
+_ROW_STRIDE = math.sqrt(2) - 1
+_SCRAMBLE = math.sqrt(3) - 1
+
+
+def offsets(rounding: Rounding, rows: int, count: Node) -> Node:
+    """Within ±½, [rows, 1], for the `count`th rounding. All channels share them."""
+    if rounding == "nearest":
+        return ops.const(0)
+    phase = count * _fixed(_GOLDEN)
+    starts = np.arange(rows, dtype=np.int32)[:, None] * _fixed(_ROW_STRIDE)
+    if rounding == "stochastic":
+        return ops.as_float(_scrambled(phase + starts)) * 2.0**-32
+    # The golden sequence alone resonates with inputs of period 34, 55, 89 and so on. A jump every
+    # 64 events breaks that up.
+    jump = _scrambled(ops.apply("shift_right", count, 6) * _fixed(_GOLDEN))
+    return ops.as_float(phase + jump + starts) * 2.0**-32
+
+
+def _scrambled(x: Node) -> Node:
+    """A hash by squaring and folding, since TensorRT has no exclusive or."""
+    for _ in range(2):
+        x = (x + ops.apply("shift_right", x, 15)) * (x + _fixed(_SCRAMBLE))
+    return x
+
+
+def _fixed(fraction: float) -> np.ndarray:
+    """An odd 32-bit number near `fraction` · 2³²."""
+    return np.array(int(fraction * 2**32) | 1, np.uint32).view(np.int32)
+
 
 # Unsigned codes of 4, 8 or 16 bits in planes of bytes, the only small integer TensorRT takes.
 
@@ -47,7 +85,7 @@ def _digits(whole: Node, base: int) -> tuple[Node, Node]:
     return high, high * -base + whole
 
 
-SMALLEST_SCALE = 1e-25
+MIN_SCALE = 1e-25
 KEEP_NORMAL = 1e-30  # added to a float state, so that a long decay never reaches denormals
 
 HELD_FROM = 0.75  # a scale is held while the largest value needs at least this share of it
@@ -120,7 +158,7 @@ def _peak(value: Node, axis: int) -> Node:
 
 
 def _as_scale(needed: Node) -> Node:
-    return ops.apply("round_bfloat16", ops.apply("max", needed, SMALLEST_SCALE))
+    return ops.apply("round_bfloat16", ops.apply("max", needed, MIN_SCALE))
 
 
 def _scaled_codec(
@@ -137,9 +175,77 @@ def _scaled_codec(
             codes = ops.apply("min", codes, 2**bits - 1)
         return dict(zip(names, [*pack(codes, bits), scale], strict=True))
 
-    start = encode(ops.const(slot.initial), ops.const(SMALLEST_SCALE), ops.const(0))
+    start = encode(ops.const(slot.initial), ops.const(MIN_SCALE), ops.const(0))
     planes = [Slot(name, slot.role, start[name].arg, "uint8") for name in names[:-1]]
     scales = Slot(names[-1], slot.role, start[names[-1]].arg, "bfloat16")
     held = scales.read()
     codes = unpack([plane.read() for plane in planes], bits, slot.initial.shape)
     return Codec([*planes, scales], codes * held + held * -zero, lambda x: encode(x, held, dither))
+
+
+# Rounding a scan's state once in several events, with the writes in between kept aside.
+#
+# Error grows with the number of roundings that a state remembers, so this divides it by the root
+# of that many events. It needs one decay per head: the state is then a multiple of the rounded one
+# plus a few outer products. Every event does the same work, so there is no spike in latency.
+
+
+@dataclass(frozen=True)
+class BufferedCodec:
+    slots: list[Slot]
+    decoded: Node
+    encode: Callable[..., Writes]  # from the new value, and the facts of its decay mark
+
+
+def can_buffer(facts: tuple[Node, ...]) -> bool:
+    return len(facts) == 3 and facts[0].extent(-1) == facts[0].extent(-2) == 1
+
+
+def buffered_codec(slot: Slot, format: StateFormat, facts: tuple[Node, ...]) -> BufferedCodec:
+    """The facts are the log decay [heads, 1, 1], k [writes, heads, N] and v [writes, heads, P]."""
+    decay, *factors = facts
+    heads, writes = decay.extent(-3), factors[1].extent(-3)
+    depth = (format.round_every - 1) * writes
+
+    def zeros(name: str, *shape: int) -> Slot:
+        return Slot(f"{slot.name}.{name}", "window", ops.const(np.zeros(shape)).arg)
+
+    roundings = Slot(f"{slot.name}.roundings", "counter", np.zeros((), np.int32), "int32")
+    position, base_decay = zeros("position"), zeros("decay", heads, 1, 1)
+    weights = zeros("weights", depth, heads, 1)  # what each waiting write has decayed to
+    base = state_codec(slot, format, roundings.read())
+    waiting = [
+        window_codec(zeros(name, depth, x.extent(-2), x.extent(-1)), WindowFormat(8))
+        for name, x in zip("kv", factors, strict=True)
+    ]
+
+    decoded = base.decoded * ops.apply("exp", base_decay.read())
+    for at in range(depth):
+        k, v, weight = (
+            ops.take(x, -3, at, at + 1) for x in (*(c.decoded for c in waiting), weights.read())
+        )
+        v = v * weight
+        decoded += ops.reshape(k, [*k.shape, 1]) * ops.reshape(v, [v.extent(-2), 1, v.extent(-1)])
+
+    def encode(value: Node, decay: Node, *factors: Node) -> Writes:
+        def when_due(due: Node | float, otherwise: Node) -> Node:
+            return ops.apply("if_equal", position.read(), format.round_every - 1, due, otherwise)
+
+        def shifted(old: Node, new: Node) -> Node:
+            return ops.concat([ops.take(old, -3, writes, None), new], -3)
+
+        stored = {s.name: s.read() for s in base.slots}
+        result = {name: when_due(x, stored[name]) for name, x in base.encode(value).items()}
+        for codec, factor in zip(waiting, factors, strict=True):
+            result |= codec.encode(shifted(codec.decoded, factor))
+        decayed = weights.read() * ops.reshape(ops.apply("exp", decay), [heads, 1])
+        return result | {
+            weights.name: when_due(0, shifted(decayed, ops.const(np.ones((writes, heads, 1))))),
+            base_decay.name: when_due(0, base_decay.read() + decay),
+            position.name: when_due(0, position.read() + 1),
+            roundings.name: roundings.read() + ops.apply("to_int", when_due(1, ops.const(0))),
+        }
+
+    buffers = [s for codec in waiting for s in codec.slots]
+    own = [roundings, position, base_decay, weights]
+    return BufferedCodec([*base.slots, *buffers, *own], decoded, encode)

@@ -14,7 +14,7 @@ from edgessm.quant.matrices import find_matrices, matrix_key
 from edgessm.quant.state import largest_code, scale_axis
 
 ROUNDED_WIDTHS = (4, 8, 16)
-MOST_INPUT_ROWS = 4096
+MAX_INPUT_ROWS = 4096
 EFFECT_EVENTS = 24
 
 
@@ -134,4 +134,4 @@ class Probe:
             elif kind != "decay":
                 kept = getattr(self.statistics, kind)
                 rows = rows.reshape(-1, rows.shape[-1] if kind == "inputs" else rows[0].size)
-                kept[name] = np.concatenate([kept.get(name, rows[:0]), rows])[-MOST_INPUT_ROWS:]
+                kept[name] = np.concatenate([kept.get(name, rows[:0]), rows])[-MAX_INPUT_ROWS:]

@@ -14,7 +14,7 @@ with warnings.catch_warnings():
     from brevitas.quant import Int8WeightPerChannelFloat
 
 SMOOTHING_STRENGTH = 0.5
-MOST_SMOOTHING = 8  # either way, so that an input that was quiet in calibration may wake up later
+MAX_SMOOTHING = 8  # either way, so that an input that was quiet in calibration may wake up later
 CLIPPINGS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a row's largest weight, tried at 4 bits
 
 
@@ -100,4 +100,4 @@ def _smoothing(matrix: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     with activation_equalization_mode(model, SMOOTHING_STRENGTH):
         model(inputs)
     factors = model[0].scale.weight.reshape(-1)
-    return (factors / factors.median()).nan_to_num(1).clamp(1 / MOST_SMOOTHING, MOST_SMOOTHING)
+    return (factors / factors.median()).nan_to_num(1).clamp(1 / MAX_SMOOTHING, MAX_SMOOTHING)

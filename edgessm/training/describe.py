@@ -9,8 +9,8 @@ from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, V
 from edgessm.data import Events, Splits
 from edgessm.data.events import distinct
 from edgessm.errors import DataError, EdgessmError
+from edgessm.models import FAMILIES
 from edgessm.models.base import BackboneConfig
-from edgessm.models.families import FAMILIES
 from edgessm.models.saved import MAX_MODEL_BYTES, planned_bytes
 from edgessm.models.tasks import Spec, Task
 from edgessm.signature import Features, Ids, Record, Signature, Timing

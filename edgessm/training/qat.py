@@ -21,9 +21,8 @@ from edgessm.nn import State
 from edgessm.nn.state import Mark
 from edgessm.quant import Precision
 from edgessm.quant.angles import angle_codec, turned
-from edgessm.quant.dither import COUNTER
-from edgessm.quant.matrices import FEWEST_INPUTS, SMALLEST_PEAK
-from edgessm.quant.state import Codec, Writes, largest_code, state_codec, window_codec
+from edgessm.quant.matrices import MIN_INPUTS, MIN_PEAK
+from edgessm.quant.state import COUNTER, Codec, Writes, largest_code, state_codec, window_codec
 from edgessm.quant.weights import best_clippings
 from edgessm.training import Pass
 
@@ -178,7 +177,7 @@ class _RoundedProducts(TorchFunctionMode):
         self.clippings: dict[bytes, Tensor] = {}  # of the matrices that a model derives
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and args[0].shape[-1] >= FEWEST_INPUTS:
+        if func is F.linear and args[0].shape[-1] >= MIN_INPUTS:
             x, matrix, *bias = args
             args = (_rounded_rows(x, self.format.input_bits), self._rounded(matrix), *bias)
         return func(*args, **kwargs or {})
@@ -195,7 +194,7 @@ class _RoundedProducts(TorchFunctionMode):
 def _rounded_rows(x: Tensor, bits: int, clipping: Tensor | float = 1.0) -> Tensor:
     """Each row on a symmetric grid, which ends at the share `clipping` of its peak."""
     values, largest = x.detach(), largest_code(bits)
-    step = (values.abs().amax(dim=-1, keepdim=True) * clipping).clamp(min=SMALLEST_PEAK) / largest
+    step = (values.abs().amax(dim=-1, keepdim=True) * clipping).clamp(min=MIN_PEAK) / largest
     return straight_through(x, (values / step).round().clamp(-largest, largest) * step)
 
 
@@ -203,7 +202,7 @@ def _matrices(model: nn.Module) -> Iterator[Tensor]:
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.GRU):
             for weight in layer.parameters(recurse=False):
-                if weight.ndim == 2 and weight.shape[1] >= FEWEST_INPUTS:
+                if weight.ndim == 2 and weight.shape[1] >= MIN_INPUTS:
                     yield weight
 
 

@@ -17,8 +17,7 @@ from edgessm.data.summary import with_summary
 from edgessm.errors import CheckpointError, DataError, EdgessmError
 from edgessm.importers import load_model
 from edgessm.measure.records import digest_of
-from edgessm.models import saved
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES, saved
 from edgessm.models.tasks import Spec, TaskModel, build
 from edgessm.quant import Precision
 from edgessm.signature import Origin, Record

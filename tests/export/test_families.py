@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgessm.data import simulate
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.models.streaming import ModelSession
 from edgessm.quant import Quantizer
 from edgessm.tracing import trace

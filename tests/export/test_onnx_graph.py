@@ -10,7 +10,7 @@ from onnx import TensorProto
 from edgessm.export import onnx as onnx_graph
 from edgessm.export import write_onnx_graphs
 from edgessm.graph.node import linear
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.quant import Quantizer
 from edgessm.tracing import trace
 from tests.engines import engines_of, graph_of, point_process

@@ -6,7 +6,7 @@ from edgessm.bundle.manifest import C_PROJECT, INITIAL_STATE
 from edgessm.export.c import write_c_project
 from edgessm.export.cuda import write_cuda_project
 from edgessm.export.layout import describe, initial_state
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.quant import Quantizer
 from edgessm.quant.precision import Precision
 from edgessm.tracing import trace

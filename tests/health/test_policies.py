@@ -85,18 +85,18 @@ def test_scheduled_resets_keep_the_clock_and_spare_a_refused_event(bench, policy
 
 @pytest.mark.parametrize("kind", MONITORED)
 def test_any_damaged_byte_is_caught_at_once_or_never_matters(bench, kind):
-    policy, anatomy = bench.policies[kind], bench.trial.anatomy
+    policy, layout = bench.policies[kind], bench.trial.layout
     warm, _ = bench.warm(policy, 45)
     right = copy_of(warm)
     expected = bench.trial.run(policy, right, bench.part(45, 1)).outputs
-    spare = anatomy.parity_at + 64
+    spare = layout.parity_at + 64
     for at in range(len(warm)):
         state = copy_of(warm)
         state[at] ^= 1 << at % 8
         answers = bench.trial.run(policy, state, bench.part(45, 1))
         assert_same_bits(answers.outputs, expected)
-        assert (state[: anatomy.model_bytes] == right[: anatomy.model_bytes]).all()
-        if at < anatomy.model_bytes or spare <= at < spare + anatomy.model_bytes:
+        assert (state[: layout.model_bytes] == right[: layout.model_bytes]).all()
+        if at < layout.model_bytes or spare <= at < spare + layout.model_bytes:
             assert (answers.action[0], answers.reason[0]) == (Action.REPAIR, Reason.CHECKSUM)
 
 

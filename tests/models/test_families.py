@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 
 from edgessm.errors import EdgessmError
+from edgessm.models import FAMILIES
 from edgessm.models import s5 as modes
-from edgessm.models.families import FAMILIES
 from edgessm.nn import State, carry
 from tests.random_models import backbone_configs, random_backbone
 

@@ -7,8 +7,7 @@ from scipy.integrate import quad
 
 from edgessm.data import simulate
 from edgessm.errors import CheckpointError
-from edgessm.models import saved, streaming
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES, saved, streaming
 from edgessm.models.streaming import ModelSession
 from edgessm.models.tasks import TASKS, Spec, build
 from edgessm.models.tasks.point_process import TailProbability

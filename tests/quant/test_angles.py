@@ -4,7 +4,7 @@ import pytest
 from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Slot
 from edgessm.quant.angles import angle_codec
-from edgessm.quant.dither import COUNTER
+from edgessm.quant.state import COUNTER
 from tests.engines import engines_of, graph_of, interpret
 
 # Down to less than the accumulator's last bit, 2.3e-10, and up to several turns at once.

@@ -8,9 +8,9 @@ import pytest
 from edgessm.bundle.formats import StateFormat
 from edgessm.data import simulate
 from edgessm.graph.interpreter import Interpreter
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.quant import Precision, Quantizer
-from edgessm.quant.parts import Part
+from edgessm.quant.precision import Part
 from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, interpret, paths_of, point_process
 from tests.toys import error

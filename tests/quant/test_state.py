@@ -11,8 +11,7 @@ from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.angles import turned
-from edgessm.quant.dither import COUNTER, offsets
-from edgessm.quant.state import state_codec
+from edgessm.quant.state import COUNTER, offsets, state_codec
 from tests.engines import engines_of, graph_of
 from tests.toys import FEATURES, error, noise, periodic
 

@@ -15,7 +15,7 @@ from edgessm.data import Events, simulate, write_events
 from edgessm.data.splitting import complete
 from edgessm.errors import EdgessmError
 from edgessm.importers import load_model
-from edgessm.models.families import FAMILIES
+from edgessm.models import FAMILIES
 from edgessm.models.streaming import ModelSession
 from edgessm.quant import Precision, Quantizer
 from edgessm.quant.matrices import find_matrices

@@ -19,7 +19,7 @@ from edgessm.export.rendering import FAILURES, copy_sources, templates
 from edgessm.graph import Graph
 from edgessm.health import policy_layout as parts
 from edgessm.health.finite import float_runs
-from edgessm.health.policy_layout import Anatomy
+from edgessm.health.policy_layout import PolicyLayout
 from edgessm.kernels.c.blocks import BLOCK_EVENTS, Stage, blocks_pay, stages
 from edgessm.kernels.c.printer import C_TYPES, Printer, identifier
 from edgessm.kernels.loops import padded
@@ -35,14 +35,14 @@ SOURCES = Path(health.__file__).with_name("c")
 MOST_STACK_BYTES = 6 << 20  # threads commonly have 8 MiB
 
 
-def stack_bytes(anatomy: Anatomy) -> int:
+def stack_bytes(layout: PolicyLayout) -> int:
     """A look holds the decoded state twice, and a cure one more copy and its outputs."""
-    return 8 * anatomy.values + anatomy.model_room + 4 * _output_starts(anatomy)[-1]
+    return 8 * layout.values + layout.model_room + 4 * _output_starts(layout)[-1]
 
 
-def write_guard(anatomy: Anatomy, policies: Sequence[Policy], folder: Path) -> None:
+def write_guard(layout: PolicyLayout, policies: Sequence[Policy], folder: Path) -> None:
     """The `policies` that have monitors share the limits of the first of them."""
-    if (needed := stack_bytes(anatomy)) > MOST_STACK_BYTES:
+    if (needed := stack_bytes(layout)) > MOST_STACK_BYTES:
         raise ExportError(
             f"A reset policy would need {needed >> 20} MiB of stack for this model's state, and "
             f"the limit is {MOST_STACK_BYTES >> 20}. Call `reset` from your own code instead."
@@ -52,14 +52,14 @@ def write_guard(anatomy: Anatomy, policies: Sequence[Policy], folder: Path) -> N
         kinds=get_args(Kind),
         actions=Action,
         reasons=Reason,
-        sizes=_sizes(anatomy),
+        sizes=_sizes(layout),
         masks={
-            "ALL_LAYERS": (1 << len(anatomy.layers)) - 1,
+            "ALL_LAYERS": (1 << len(layout.layers)) - 1,
             "TALLY": parts.TALLY_BIT,
             "CHANGED": parts.CHANGED_BIT,
         },
-        anatomy=anatomy,
-        watches=[(w, limits.tensors.get(w.name, TensorLimits())) for w in anatomy.watches],
+        layout=layout,
+        watches=[(w, limits.tensors.get(w.name, TensorLimits())) for w in layout.watches],
         change=limits.change,
         policies=policies,
         limit=lambda value: "INFINITY" if value is None else f"{value:.8e}f",
@@ -69,30 +69,30 @@ def write_guard(anatomy: Anatomy, policies: Sequence[Policy], folder: Path) -> N
         shutil.copy(header, folder)
 
 
-def _output_starts(anatomy: Anatomy) -> list[int]:
-    return list(accumulate(map(math.prod, anatomy.outputs.values()), initial=0))
+def _output_starts(layout: PolicyLayout) -> list[int]:
+    return list(accumulate(map(math.prod, layout.outputs.values()), initial=0))
 
 
-def _sizes(anatomy: Anatomy) -> dict[str, int]:
-    *starts, outputs = _output_starts(anatomy)
-    clock = anatomy.clock
-    by_role = anatomy.manifest.meaning.by_role
+def _sizes(layout: PolicyLayout) -> dict[str, int]:
+    *starts, outputs = _output_starts(layout)
+    clock = layout.clock
+    by_role = layout.manifest.meaning.by_role
     return {
-        "MODEL_BYTES": anatomy.model_bytes,
-        "MODEL_ROOM": anatomy.model_room,
+        "MODEL_BYTES": layout.model_bytes,
+        "MODEL_ROOM": layout.model_room,
         "CLOCK_AT": clock.offset_bytes if clock else 0,
         "CLOCK_BYTES": clock.size_bytes if clock else 0,
-        "PARITY_AT": anatomy.parity_at,
-        "SPANS": len(anatomy.spans),
-        "VALUES": max(anatomy.values, 1),
-        "WATCHES": len(anatomy.watches),
-        "WATCH_ROOM": max(len(anatomy.watches), 1),
-        "EVENT_BYTES": anatomy.event_bytes,
+        "PARITY_AT": layout.parity_at,
+        "SPANS": len(layout.spans),
+        "VALUES": max(layout.values, 1),
+        "WATCHES": len(layout.watches),
+        "WATCH_ROOM": max(len(layout.watches), 1),
+        "EVENT_BYTES": layout.event_bytes,
         "OUTPUTS": outputs,
-        "HAS_SURPRISE": int(by_role(anatomy.outputs).get("surprise") == ()),
-        "SURPRISE_AT": by_role(dict(zip(anatomy.outputs, starts, strict=True))).get("surprise", 0),
+        "HAS_SURPRISE": int(by_role(layout.outputs).get("surprise") == ()),
+        "SURPRISE_AT": by_role(dict(zip(layout.outputs, starts, strict=True))).get("surprise", 0),
         "NOT_FINITE_CODE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
-        "LOOK_EVENTS": parts.LOOK_EVENTS,
+        "MONITOR_EVENTS": parts.MONITOR_EVENTS,
         "STRIKES": parts.STRIKES,
         "LOG_EVENTS": parts.LOG_EVENTS,
     }
@@ -130,12 +130,12 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
     """Returns the loops that it printed, whose weights are those of the file."""
     copy_sources("c", folder / "src")
     if manifest.policy:
-        write_guard(Anatomy(manifest), [manifest.policy], folder / "src")
+        write_guard(PolicyLayout(manifest), [manifest.policy], folder / "src")
     program = schedule(graph)
     start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
     context = _context(graph, manifest, program) | {
         "initial_state_at": start.offset_bytes,
-        "model_bytes": Anatomy(manifest).model_bytes,
+        "model_bytes": PolicyLayout(manifest).model_bytes,
         "sources": ["src/engine.c", *sorted(f"src/{p.name}" for p in folder.glob("src/path_*.c"))],
     }
     (folder / "bench").mkdir()
@@ -183,7 +183,7 @@ def _memory(
     kernels = [kernel for function in program.with_view().values() for kernel in function.kernels]
     # `_run` may hold the workspaces of a block and of a step at once.
     stack = sum(sorted(on_stack)[-2:]) + local_bytes(kernels) + KERNEL_STACK_BYTES
-    stack += stack_bytes(Anatomy(manifest)) if manifest.policy else 0
+    stack += stack_bytes(PolicyLayout(manifest)) if manifest.policy else 0
     return {
         "workspaces": workspaces,
         "homes": {x.home for x in workspaces.values()},

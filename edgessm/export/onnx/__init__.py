@@ -17,7 +17,7 @@ from edgessm.export.onnx.forms import with_fewer_nodes
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.semantics import Shape
-from edgessm.quant.matrices import LARGEST_CODE
+from edgessm.quant.matrices import MAX_CODE
 
 OPSET = 17
 IR_VERSION = 8
@@ -276,7 +276,7 @@ class OnnxWriter:
             return self.emit("MatMul", rows, self.constant(matrix, contents))
         # Each product has its own integers: ONNX Runtime rewrites them, and fails on shared ones.
         codes, zero = self.constant(matrix, contents, node), self.constant(np.int8(0), owner=node)
-        step, scale = (1 / LARGEST_CODE, self.value(*scales)) if scales else (1, 1)
+        step, scale = (1 / MAX_CODE, self.value(*scales)) if scales else (1, 1)
         rows = self.emit("QuantizeLinear", rows, step, zero)
         rows = self.emit("DequantizeLinear", rows, step, zero)
         return self.emit("MatMul", rows, self.emit("DequantizeLinear", codes, scale))

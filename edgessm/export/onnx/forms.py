@@ -7,7 +7,7 @@ import numpy as np
 
 from edgessm.graph import Entry, Node
 from edgessm.graph.node import apply
-from edgessm.quant.matrices import LARGEST_CODE
+from edgessm.quant.matrices import MAX_CODE
 
 _IN_BASE_E = {"exp2": "exp", "exp2m1": "expm1"}
 
@@ -17,7 +17,7 @@ _ROOT_MEAN_SQUARE = ("sqrt", ("add", ("mul", ("sum", ("mul", "x", "x")), "share"
 _CENTRED = ("sub", "x", ("mul", ("sum", "x"), "share"))
 _AFFINE_NORM = ("add", ("mul", ("rms_norm", _CENTRED), "weight"), "bias")
 _GELU = ("mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5))
-_STEPS = ("mul", "x", ("div", LARGEST_CODE, "peak"))
+_STEPS = ("mul", "x", ("div", MAX_CODE, "peak"))
 _PRODUCT = ("mul", ("linear_int8", _STEPS, "codes"), "scales")
 
 
@@ -45,7 +45,7 @@ def _rule(node: Node) -> Node:
         return fused("gelu", found["x"])
     if (found := _match(node, _PRODUCT)) and _are_scales(found["scales"], node):
         # The constant factors on both sides become the scales of its Q and DQ.
-        inputs = (found["x"] / found["peak"], found["codes"], found["scales"] * LARGEST_CODE)
+        inputs = (found["x"] / found["peak"], found["codes"], found["scales"] * MAX_CODE)
         return fused("linear_scaled", *inputs, arg=node.inputs[0].arg)
     return node
 

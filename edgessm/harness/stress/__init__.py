@@ -44,7 +44,7 @@ Outcomes = dict[str, dict[str, Outcome]]  # by fault, then by policy
 
 def inject_all(test: StressTest, bundle: Path, sweep: Sweep, on_progress: Progress) -> Outcomes:
     """Each fault has seeds of its own, so its outcomes do not depend on where it is injected."""
-    names = [fault.name for fault in faults_for(test.trial.anatomy)]
+    names = [fault.name for fault in faults_for(test.trial.layout)]
     # Each job runs the clean stream again, so there are no more of them than can run at once.
     shares = len(names) if sweep.scheduler is not None else sweep.processes_for(len(names))
     if shares == 1:
@@ -74,7 +74,7 @@ def inject_afresh(
 
 def _inject(test: StressTest, names: Sequence[str], on_progress: Progress) -> Outcomes:
     outcomes = {}
-    for fault in faults_for(test.trial.anatomy):
+    for fault in faults_for(test.trial.layout):
         if fault.name in names:
             on_progress(f"injecting: {fault.name}")
             outcomes[fault.name] = test.outcomes(fault)
@@ -157,7 +157,7 @@ def stress(
     test = StressTest(Trial(engine, settled), clean, settings)
     costs, faults = test.costs(), {}
     injected = inject_all(test, Path(bundle), sweep, on_progress)
-    for fault in faults_for(test.trial.anatomy):
+    for fault in faults_for(test.trial.layout):
         outcomes = injected[fault.name]
         faults[fault.name] = FaultResult(
             description=fault.description,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from edgessm.bundle.manifest import StateField
-from edgessm.health.policy_layout import Anatomy
+from edgessm.health.policy_layout import PolicyLayout
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
 
@@ -30,46 +30,44 @@ class Spoiled(NamedTuple):
 class Fault:
     name: str
     description: str
-    damage: Callable[[np.ndarray, Anatomy, Generator], None] | None = None
+    damage: Callable[[np.ndarray, PolicyLayout, Generator], None] | None = None
     spoil: Callable[[Outputs, Generator], Spoiled] | None = None
     needs_time: bool = False
     stored: bool = True  # False: the damage happens during a step, before the checksum is taken
     real: bool = False  # nothing is wrong with the events, so the right answer follows them
 
 
-def _flip_bit(state: np.ndarray, anatomy: Anatomy, rng: Generator) -> None:
-    state[rng.integers(anatomy.model_bytes)] ^= 1 << int(rng.integers(8))
+def _flip_bit(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
+    state[rng.integers(layout.model_bytes)] ^= 1 << int(rng.integers(8))
 
 
-def _scramble_block(state: np.ndarray, anatomy: Anatomy, rng: Generator) -> None:
-    block = _some_bytes(state, anatomy, BLOCK_BYTES, rng)
+def _scramble_block(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
+    block = _some_bytes(state, layout, BLOCK_BYTES, rng)
     block[:] = rng.integers(256, size=len(block))
 
 
-def _zero_page(state: np.ndarray, anatomy: Anatomy, rng: Generator) -> None:
-    _some_bytes(state, anatomy, PAGE_BYTES, rng)[:] = 0
+def _zero_page(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
+    _some_bytes(state, layout, PAGE_BYTES, rng)[:] = 0
 
 
-def _some_bytes(state: np.ndarray, anatomy: Anatomy, size: int, rng: Generator) -> np.ndarray:
-    return state[: anatomy.model_bytes][size * rng.integers(-(-anatomy.model_bytes // size)) :][
-        :size
-    ]
+def _some_bytes(state: np.ndarray, layout: PolicyLayout, size: int, rng: Generator) -> np.ndarray:
+    return state[: layout.model_bytes][size * rng.integers(-(-layout.model_bytes // size)) :][:size]
 
 
-def _plant_nan(state: np.ndarray, anatomy: Anatomy, rng: Generator) -> None:
-    halves = _upper_halves(state, _float_fields(anatomy), rng)
+def _plant_nan(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
+    halves = _upper_halves(state, _float_fields(layout), rng)
     halves[rng.integers(len(halves))] = 0x7FC0
 
 
-def _inflate(state: np.ndarray, anatomy: Anatomy, rng: Generator) -> None:
-    fields = _float_fields(anatomy)
+def _inflate(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
+    fields = _float_fields(layout)
     halves = _upper_halves(state, [f for f in fields if f.role == "recurrent"] or fields, rng)
     values = (halves.astype(np.uint32) << 16).view(np.float32) * np.float32(GLITCH_FACTOR)
     halves[:] = values.view(np.uint32) >> 16
 
 
-def _float_fields(anatomy: Anatomy) -> list[StateField]:
-    return [field for field in anatomy.fields if field.finite_check]
+def _float_fields(layout: PolicyLayout) -> list[StateField]:
+    return [field for field in layout.fields if field.finite_check]
 
 
 def _upper_halves(state: np.ndarray, fields: list[StateField], rng: Generator) -> np.ndarray:
@@ -170,8 +168,8 @@ FAULTS = (
 )
 
 
-def faults_for(anatomy: Anatomy) -> list[Fault]:
+def faults_for(layout: PolicyLayout) -> list[Fault]:
     """Those that can happen to this model."""
-    no_floats = () if _float_fields(anatomy) else (_plant_nan, _inflate)
-    timed = anatomy.clock is not None
+    no_floats = () if _float_fields(layout) else (_plant_nan, _inflate)
+    timed = layout.clock is not None
     return [f for f in FAULTS if f.damage not in no_floats and (timed or not f.needs_time)]

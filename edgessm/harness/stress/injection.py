@@ -135,7 +135,7 @@ class StressTest:
                 alerts=alerts,
                 error_per_thousand=1000 * self.errors(outputs, self._right).mean(),
                 latency_us=latency_us,
-                state_bytes=self.trial.anatomy.state_bytes(policy),
+                state_bytes=self.trial.layout.state_bytes(policy),
             )
         return costs
 
@@ -183,7 +183,7 @@ class StressTest:
     def _try(self, policy: Policy, fault: Fault, case: _Case) -> _Result:
         state, events = copy_of(self.states[str(policy)][case.at]), case.events
         if fault.damage:
-            fault.damage(state, self.trial.anatomy, self._rng(fault, case.at))
+            fault.damage(state, self.trial.layout, self._rng(fault, case.at))
         if not fault.stored:
             self.trial.seal(policy, state)
         answers, scored = self.trial.run(policy, state, events.columns), events.origins >= 0

@@ -223,7 +223,7 @@ class PhaseTest:
         self, intervention: Intervention, seed: int
     ) -> tuple[Outputs, np.ndarray, np.ndarray]:
         """Each event's outputs, state norm, and the reason of any monitor that fired at it."""
-        bender, size = Bender(self.rotors, intervention, seed), self.trial.anatomy.model_bytes
+        bender, size = Bender(self.rotors, intervention, seed), self.trial.layout.model_bytes
         state, watched = copy_of(self._warm[:size]), copy_of(self._warm)
         rows, norms, reasons = [], [], []
         for at in range(PHASE_EVENTS):

@@ -136,7 +136,7 @@ INLINE int step_monitored(const guarded *g, const policy *p, guard_stream *s, co
                           float *outputs) {
   tally *t = &s->tally;
   mend_guarded(g, p, s);
-  const int looks = t->strikes || t->events + 1 >= GUARD_LOOK_EVENTS;
+  const int looks = t->strikes || t->events + 1 >= GUARD_MONITOR_EVENTS;
   const int status = looks && GUARD_WATCHES > 0 ? step_and_read(g, p, s, event, outputs)
                                                 : step_finite(g, p, s, event, outputs);
   if (status) return status;

@@ -1,9 +1,14 @@
 """What a backbone can be trained for. Any family takes any task."""
 
 from edgessm.models.tasks.base import Batch, Losses, Spec, Task, TaskModel
-from edgessm.models.tasks.classes import Classifier, Tagger, TokenModel
-from edgessm.models.tasks.forecaster import Forecaster, TimedForecaster
 from edgessm.models.tasks.point_process import PointProcess
+from edgessm.models.tasks.supervised import (
+    Classifier,
+    Forecaster,
+    Tagger,
+    TimedForecaster,
+    TokenModel,
+)
 
 __all__ = ["TASKS", "Batch", "Losses", "Spec", "Task", "TaskModel", "build"]
 

@@ -6,15 +6,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from edgessm.data import Events
-from edgessm.models.tasks.base import Batch, Losses, Spec, TaskModel
-from edgessm.models.tasks.encoder import BASIS_SIZE
+from edgessm.models.tasks.base import BASIS_SIZE, Batch, Losses, Spec, TaskModel
 from edgessm.nn import Delay, Slot
 
 # From a score to the share of reference scores that are at least as high.
 
 
 _BODY_KNOTS, _TAIL_KNOTS = 10, 6
-_FEWEST_BEYOND = 10  # scores past the last knot, which set the slope of the tail
+_MIN_BEYOND = 10  # scores past the last knot, which set the slope of the tail
 _MIN_WIDTH = 0.02  # between knots, so that tied scores make a ramp and not a step
 _UNBOUNDED = 1e30
 
@@ -32,7 +31,7 @@ class TailProbability(nn.Module):
             self.register_buffer(name, torch.zeros(_BODY_KNOTS + _TAIL_KNOTS))
 
     def fit(self, scores: np.ndarray) -> None:
-        rarest = np.clip(_FEWEST_BEYOND / len(scores), 1e-4, 0.05)
+        rarest = np.clip(_MIN_BEYOND / len(scores), 1e-4, 0.05)
         body = np.linspace(1, 0.1, _BODY_KNOTS)
         shares = np.concatenate([body, np.geomspace(0.1, rarest, _TAIL_KNOTS + 1)[1:]])
         # The lowest score is an outlier, so the first knot lies a little above it.

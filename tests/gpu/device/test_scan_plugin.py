@@ -9,7 +9,7 @@ from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PROJECT, read_launches
 from edgessm.data import simulate
 from edgessm.export import write_onnx_graphs
 from edgessm.graph.interpreter import Interpreter
-from edgessm.quant.dither import COUNTER
+from edgessm.quant.state import COUNTER
 from edgessm.targets.packages import UnavailableError
 from tests.engines import LOG
 from tests.gpu.device.conftest import bundle_of
