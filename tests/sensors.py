@@ -3,7 +3,7 @@
 from functools import partialmethod
 
 from edgessm.targets import meters
-from edgessm.targets.meters.jetson import JetsonRails
+from edgessm.targets.meters.sensors import JetsonRails
 
 
 def write_tree(root, files):

@@ -1,11 +1,10 @@
 """Event files and simulated streams."""
 
-from edgessm.data.columns import Columns
-from edgessm.data.events import Events
+from edgessm.data.events import Events, Splits
 from edgessm.data.fitting import fit_to
 from edgessm.data.reading import read_events, read_splits
 from edgessm.data.simulation import simulate, simulate_hawkes, simulate_planted
-from edgessm.data.splitting import Splits
+from edgessm.data.table import Columns
 from edgessm.data.writing import write_events
 
 __all__ = [

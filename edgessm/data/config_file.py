@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from edgessm.data.limits import MAX_DEPTH
+from edgessm.data.formats.source import MAX_DEPTH
 from edgessm.data.table import listed
 from edgessm.errors import DataError
 

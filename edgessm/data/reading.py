@@ -9,13 +9,11 @@ import numpy as np
 import polars as pl
 
 from edgessm.data import values
-from edgessm.data.columns import Columns
 from edgessm.data.config_file import configured_files, is_run_config
-from edgessm.data.events import INPUTS, Events
+from edgessm.data.events import INPUTS, Events, Splits, complete, with_shared_names
+from edgessm.data.fitting import with_checked_key
 from edgessm.data.formats import BY_SUFFIX, read_table
-from edgessm.data.keys import with_checked_key
-from edgessm.data.splitting import Splits, complete, with_shared_names
-from edgessm.data.table import Table, listed
+from edgessm.data.table import Columns, Table, listed
 from edgessm.data.times import as_float, read_times
 from edgessm.errors import DataError
 

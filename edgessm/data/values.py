@@ -34,17 +34,17 @@ def ids(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """Integers keep their values. Anything else is a name: ids then index the sorted names."""
     words, dtype = text(table, name), table.frame[name].dtype
     spellings = words.unique()
-    names = [one_spelling(word) for word in spellings]
+    names = [canonical(word) for word in spellings]
     labels, numbered = None, [index_of(one) for one in names]
     if isinstance(dtype, pl.Enum) or None in numbered:
         declared = dtype.categories if isinstance(dtype, pl.Enum) else ()
-        labels = tuple(sorted({*names, *map(one_spelling, declared)}))
+        labels = tuple(sorted({*names, *map(canonical, declared)}))
         numbered = [bisect_left(labels, one) for one in names]
     found = words.replace_strict(spellings, pl.Series(numbered, dtype=pl.Int32))
     return found.to_numpy(writable=True), labels
 
 
-def one_spelling(name: str) -> str:
+def canonical(name: str) -> str:
     if ID_AS_FLOAT.fullmatch(name) and (number := float(name.replace(",", "."))).is_integer():
         return str(int(number))
     return unicodedata.normalize("NFC", name.strip())

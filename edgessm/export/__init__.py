@@ -18,8 +18,8 @@ from edgessm.graph.windows import MAX_WINDOW_EVENTS
 from edgessm.runtime import Engine, start
 from edgessm.runtime.native import NativeEngine
 from edgessm.runtime.vectors import record
+from edgessm.targets.board import Target
 from edgessm.targets.compiler import build_library, library_name
-from edgessm.targets.profiles import Target
 
 # Chooses the events of a bundle's test vectors, and records the native engine's answers.
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from edgessm.data.formats.safe_pickle import check_pickle
-from edgessm.data.limits import MAX_DEPTH, MAX_EXPANSION, most_unpacked_bytes
+from edgessm.data.formats.source import MAX_DEPTH, MAX_EXPANSION, max_unpacked_bytes
 from edgessm.errors import CheckpointError
 from edgessm.models import FAMILIES
 from edgessm.models.saved import MAX_MODEL_BYTES, planned_bytes, tensor_bytes
@@ -20,7 +20,7 @@ LEGACY_PICKLES = 5  # a mark, a version, the platform, the payload and its stora
 
 
 def check_model_bytes(size_bytes: int, file_bytes: int) -> None:
-    if size_bytes > most_unpacked_bytes(file_bytes):
+    if size_bytes > max_unpacked_bytes(file_bytes):
         raise CheckpointError(
             f"it expands to more than {MAX_EXPANSION} times its size. "
             "Save the model's state_dict() again, with torch.save or as safetensors."
@@ -74,7 +74,7 @@ def check_spec(payload: Mapping[Any, Any]) -> None:
         size_bytes = planned_bytes(spec, len(weights) + 100)
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError):
         return  # restoring it names the damage
-    if size_bytes > tensor_bytes(weights) + most_unpacked_bytes(0):
+    if size_bytes > tensor_bytes(weights) + max_unpacked_bytes(0):
         raise CheckpointError(
             "the saved model is damaged (its settings describe far more than its weights). "
             "Train it again."

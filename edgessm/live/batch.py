@@ -11,8 +11,8 @@ import polars as pl
 from edgessm.data import Columns, Events, fit_to
 from edgessm.data.reading import assemble
 from edgessm.data.table import Table, grouped_by
-from edgessm.data.values import one_spelling, text
-from edgessm.live.settings import MIN_JUMP_GAPS, Live
+from edgessm.data.values import canonical, text
+from edgessm.live.settings import MIN_JUMP_GAPS, LiveSettings
 from edgessm.signature import Signature, Timing
 
 # Events in the order that they came, each with its key and its line.
@@ -32,7 +32,7 @@ class LineTable(Table):
 
 
 @dataclass(frozen=True)
-class Batch:
+class LineBatch:
     table: Table  # the user's own values; its `rows` are the numbers of the lines
     keys: np.ndarray  # of text, and empty where the stream has no key
     inputs: dict[str, np.ndarray]  # what the model takes
@@ -40,16 +40,14 @@ class Batch:
     dated: bool  # whether they were written as dates
 
     @classmethod
-    def of(cls, table: Table, options: Columns, signature: Signature) -> "Batch":
+    def of(cls, table: Table, options: Columns, signature: Signature) -> "LineBatch":
         """Read the rows as a file's are read, and put them back in their order."""
         numbered = replace(table, rows=np.arange(len(table.rows)))  # lines restart in each file
         events = fit_to(assemble(numbered, options), signature, whole_file=False)
         assert events.table
         names = [""]
         if key := events.table.roles.get("sequence"):
-            names = [
-                one_spelling(x) for x in text(events.table, key[0])[events.bounds[:-1]].to_list()
-            ]
+            names = [canonical(x) for x in text(events.table, key[0])[events.bounds[:-1]].to_list()]
         keys = np.repeat(np.array(names, object), np.diff(events.bounds))
         times = events.columns.get("time", np.full(len(events), np.nan))
         batch = cls(events.table, keys, events.inputs(signature), times, events.dated)
@@ -59,9 +57,9 @@ class Batch:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __add__(self, later: "Batch") -> "Batch":
+    def __add__(self, later: "LineBatch") -> "LineBatch":
         frame = pl.concat([self.table.frame, later.table.frame], how="vertical_relaxed")
-        return Batch(
+        return LineBatch(
             replace(later.table, frame=frame, rows=np.append(self.table.rows, later.table.rows)),
             np.append(self.keys, later.keys),
             {name: np.concatenate([x, later.inputs[name]]) for name, x in self.inputs.items()},
@@ -69,17 +67,17 @@ class Batch:
             self.dated,
         )
 
-    def interleaved(self, newer: "Batch") -> "Batch":
+    def interleaved(self, newer: "LineBatch") -> "LineBatch":
         """Merge the lines of two files by time. Each keeps its order, whatever times it has."""
         times = [np.minimum.accumulate(self.times[::-1])[::-1], np.maximum.accumulate(newer.times)]
         return (self + newer).take(np.argsort(np.concatenate(times), kind="stable"))
 
-    def take(self, indices: np.ndarray) -> "Batch":
+    def take(self, indices: np.ndarray) -> "LineBatch":
         inputs = {name: x[indices] for name, x in self.inputs.items()}
         keys, times = self.keys[indices], self.times[indices]
-        return Batch(self.table.take(indices), keys, inputs, times, self.dated)
+        return LineBatch(self.table.take(indices), keys, inputs, times, self.dated)
 
-    def scaled(self, factor: float) -> "Batch":
+    def scaled(self, factor: float) -> "LineBatch":
         timed = {name: x * factor for name, x in self.inputs.items() if name in ("time", "gap")}
         return replace(self, inputs=self.inputs | timed, times=self.times * factor)
 
@@ -108,10 +106,10 @@ class Batch:
 MAX_HELD = 100_000
 
 
-class Present:
+class StreamClock:
     """The time of the last line, in the model's unit. A jump counts once another line follows."""
 
-    def __init__(self, latest: float | None, timing: Timing | None, live: Live) -> None:
+    def __init__(self, latest: float | None, timing: Timing | None, live: LiveSettings) -> None:
         self.latest = self._confirmed = math.nan if latest is None else latest
         self._confirmed_at_s = self._latest_at_s = time.monotonic()
         self._unit_s = live.unit_seconds or (1 if timing and timing.unit == "s" else math.inf)
@@ -132,17 +130,17 @@ class Present:
         return self._confirmed + is_quiet * (time.monotonic() - self._confirmed_at_s) / self._unit_s
 
 
-class Window:
+class ReorderWindow:
     """An event leaves when one that is `span` later comes in, however the lines are batched.
 
     No latest time is remembered, so one wrong date empties the window once and does not shut it.
     """
 
-    def __init__(self, span: float, held: Batch | None = None) -> None:
+    def __init__(self, span: float, held: LineBatch | None = None) -> None:
         self._span = span
         self.held = held  # in the order of arrival
 
-    def admit(self, batch: Batch) -> Batch | None:
+    def admit(self, batch: LineBatch) -> LineBatch | None:
         """Add events, and give those that are due to leave, in order of time."""
         if not self._span and not self.held:
             return batch
@@ -156,14 +154,14 @@ class Window:
                 leaving.append(heapq.heappop(heap)[1])
         return self._part(batch, np.array(leaving, int))
 
-    def release(self, now: float) -> Batch | None:
+    def release(self, now: float) -> LineBatch | None:
         """The events that one at `now` would push out."""
         if not self.held:
             return None
         due = np.flatnonzero(self.held.times <= now - self._span)
         return self._part(self.held, due[np.argsort(self.held.times[due], kind="stable")])
 
-    def _part(self, batch: Batch, leaving: np.ndarray) -> Batch | None:
+    def _part(self, batch: LineBatch, leaving: np.ndarray) -> LineBatch | None:
         if not leaving.size:
             self.held = batch
             return None

@@ -20,22 +20,22 @@ from edgessm.live.rotation import (
     GZIP,
     MARK_BYTES,
     SETTLED_S,
-    Entry,
+    FolderEntry,
     Position,
     Tail,
     files_beside,
     generations,
-    is_akin,
+    has_related_name,
     starts_with,
 )
-from edgessm.live.settings import Live, Notice, Notify
+from edgessm.live.settings import LiveSettings, Notice, Notify
 
 MAX_ROTATED_FILES = 32  # that are watched; the one that has been idle longest makes room
 MAX_EXAMPLES = 4
 MERGED_READS = 16  # are taken at once from files that were written side by side
 
 
-class Progress(BaseModel):
+class LogProgress(BaseModel):
     """How far a log has been read."""
 
     positions: list[Position] = []  # oldest first
@@ -48,8 +48,8 @@ class FollowedFile(LineSource):
     def __init__(
         self,
         path: Path,
-        progress: Progress | None,
-        live: Live,
+        progress: LogProgress | None,
+        live: LiveSettings,
         notify: Notify,
         own_files: Collection[Path] = (),
     ) -> None:
@@ -57,15 +57,15 @@ class FollowedFile(LineSource):
         self._path, self._live, self._notify = path, live, notify
         beside = [file.name for file in own_files if file.parent.resolve() == path.parent.resolve()]
         self._own_names = tuple(name for name in beside if not path.name.startswith(name))
-        self._progress = progress or Progress()
+        self._progress = progress or LogProgress()
         self._tails = [Tail(position) for position in self._progress.positions]
         self._current: Tail | None = None  # has the log's name, and would show a rotation
-        self._copies: set[Entry] = set()  # of what has been read
+        self._copies: set[FolderEntry] = set()  # of what has been read
         if not progress:
             self._start()
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> LogProgress:
         self._progress.positions = [tail.position for tail in self._tails]
         return self._progress
 
@@ -153,18 +153,18 @@ class FollowedFile(LineSource):
         if not pending:  # or else a file that is forgotten could be taken for new
             self._make_room()
 
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[FolderEntry]:
         """Without the run's own files, their journals and their rotations."""
         entries, log = files_beside(self._path), self._path
         return [x for x in entries if x.path == log or not x.path.name.startswith(self._own_names)]
 
-    def _log_among(self, entries: list[Entry]) -> Entry | None:
+    def _log_among(self, entries: list[FolderEntry]) -> FolderEntry | None:
         return next((entry for entry in entries if entry.path == self._path), None)
 
-    def _tail_of(self, entry: Entry | None) -> Tail | None:
+    def _tail_of(self, entry: FolderEntry | None) -> Tail | None:
         return next((x for x in self._tails if entry and x.position.inode == entry.inode), None)
 
-    def _find(self, tail: Tail, entries: list[Entry]) -> None:
+    def _find(self, tail: Tail, entries: list[FolderEntry]) -> None:
         """The same file under any name, or else a copy."""
         position = tail.position
         same = [entry for entry in entries if entry.inode == position.inode]
@@ -183,10 +183,10 @@ class FollowedFile(LineSource):
                 examples.append(same[0].path.name.removesuffix(GZIP))
                 del examples[:-MAX_EXAMPLES]
 
-    def _reattach(self, tail: Tail, candidates: Iterable[Entry]) -> list[Entry]:
+    def _reattach(self, tail: Tail, candidates: Iterable[FolderEntry]) -> list[FolderEntry]:
         """The first file that holds what was read. A blank start could be any other file's too."""
         if tail.position.is_blank:  # a deleted file's inode is soon given to any other
-            candidates = (entry for entry in candidates if is_akin(entry.path, self._path))
+            candidates = (entry for entry in candidates if has_related_name(entry.path, self._path))
         for entry in filter(tail.attach, candidates):
             assert tail.file
             if not (tail.position.is_blank and self._repeats_another(tail.file)):
@@ -197,7 +197,7 @@ class FollowedFile(LineSource):
     def _repeats_another(self, file: FileIO) -> bool:
         return any(tail.position.is_copied_in(file) for tail in self._tails)
 
-    def _possible_copies(self, tail: Tail) -> Iterator[Entry]:
+    def _possible_copies(self, tail: Tail) -> Iterator[FolderEntry]:
         entries = self._entries()  # anew, since a file may have been copied or moved just now
         yield from (entry for entry in entries if entry.inode == tail.position.inode)
         if tail.position.is_blank:
@@ -205,10 +205,10 @@ class FollowedFile(LineSource):
             return
         yield from (entry for entry in entries if entry.path == self._path)
         recent = [entry for entry in entries if entry.modified_ns >= self._progress.since_ns]
-        akin = [entry for entry in recent if is_akin(entry.path, self._path)]
+        akin = [entry for entry in recent if has_related_name(entry.path, self._path)]
         yield from sorted(akin, key=lambda entry: entry.modified_ns, reverse=True)
 
-    def _unclaimed(self, entries: list[Entry]) -> list[Entry]:
+    def _unclaimed(self, entries: list[FolderEntry]) -> list[FolderEntry]:
         claimed = {tail.position.inode for tail in self._tails}
         claimed |= {entry.inode for entry in entries if entry.path == self._path}
         return [
@@ -219,7 +219,7 @@ class FollowedFile(LineSource):
             and entry not in self._copies
         ]
 
-    def _take_in(self, entries: list[Entry]) -> list[Entry] | None:
+    def _take_in(self, entries: list[FolderEntry]) -> list[FolderEntry] | None:
         """Begin the new rotated files. Gives those that the log repeats; None if one moved."""
         pending = []
         for entry in self._unclaimed(entries):
@@ -244,7 +244,7 @@ class FollowedFile(LineSource):
                 return None
         return pending
 
-    def _may_be_copy_of_log(self, entry: Entry, file: FileIO) -> bool:
+    def _may_be_copy_of_log(self, entry: FolderEntry, file: FileIO) -> bool:
         """Whether the log, which may be about to be truncated, starts with all that this holds."""
         head = os.pread(file.fileno(), MARK_BYTES, 0)
         is_bare = head.count(b"\n") < 2 and b"{" not in head  # it has a CSV header at most
@@ -254,7 +254,7 @@ class FollowedFile(LineSource):
             return starts_with(log, file)
         return False
 
-    def _begin(self, entry: Entry) -> Tail | None:
+    def _begin(self, entry: FolderEntry) -> Tail | None:
         tail = Tail(Position(file=self._progress.files + 1))
         if not tail.attach(entry):
             return None
@@ -268,7 +268,7 @@ class FollowedFile(LineSource):
             tail.close()
             self._tails.remove(tail)
 
-    def _report_gaps(self, last: Tail, entries: list[Entry]) -> None:
+    def _report_gaps(self, last: Tail, entries: list[FolderEntry]) -> None:
         """After a rotation, name whatever may hide a part of the log."""
         log, known = self._path, {tail.position.inode for tail in self._tails}
         recent = [entry for entry in entries if entry.modified_ns >= self._progress.since_ns]
@@ -280,7 +280,7 @@ class FollowedFile(LineSource):
             )
         for entry in recent:
             is_unknown = entry.inode not in known and entry not in self._copies
-            if is_unknown and is_akin(entry.path, log):
+            if is_unknown and has_related_name(entry.path, log):
                 self._tell(f"{entry.path} is not read. Is it a part of {log}?")
 
     def _tell(self, message: str) -> None:

@@ -18,7 +18,7 @@ from edgessm.data.formats.source import STANDARD_STREAM
 from edgessm.data.writing import ECHOED_ROLES, ResultLayout, write_csv, write_json_lines, writer_for
 from edgessm.errors import DataError
 from edgessm.files import open_locked, write_all
-from edgessm.live.batch import Batch
+from edgessm.live.batch import LineBatch
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
 from edgessm.signature import Record
@@ -29,7 +29,7 @@ _INTEGER = r"-?(?:0|[1-9][0-9]*)"
 _NUMBER = _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 
 
-class Written(Record):
+class OutputMark(Record):
     """Where the rows of a snapshot end."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -49,7 +49,7 @@ def can_grow(path: Path) -> bool:
     return writer_for(path) in (write_csv, write_json_lines)
 
 
-class Output:
+class RowWriter:
     """A file is locked for the run, and opened anew once it has been rotated."""
 
     def __init__(self, path: Path, engine: Engine) -> None:
@@ -77,7 +77,7 @@ class Output:
         self.follow_rotation()
         return earlier
 
-    def cut_back(self, written: Written | None) -> bool:
+    def cut_back(self, written: OutputMark | None) -> bool:
         """Drop the rows that follow a snapshot. False if some of them may remain somewhere."""
         if not (self._is_file and written and written.is_in(self._stream)):
             return False
@@ -105,7 +105,7 @@ class Output:
             self._stream, self._has_written = self._open(), False
         self._size_bytes = self._size()
 
-    def write(self, batch: Batch, outputs: Outputs, came_as_json: bool) -> None:
+    def write(self, batch: LineBatch, outputs: Outputs, came_as_json: bool) -> None:
         """Standard output answers in the format of the input."""
         as_json = writer_for(self._path) is write_json_lines if self._path.suffix else came_as_json
         rows, text = self._rows(batch, outputs, as_json), io.BytesIO()
@@ -119,7 +119,7 @@ class Output:
         self._has_written = True
         self._size_bytes = self._size() if self._is_file else 0
 
-    def sync(self) -> Written | None:
+    def sync(self) -> OutputMark | None:
         """Put the rows on disk, and say where they end."""
         if not self._is_file:
             return None
@@ -127,7 +127,7 @@ class Output:
         status = os.fstat(file)
         length = min(MARK_BYTES, status.st_size)
         mark = os.pread(file, length, status.st_size - length)
-        return Written(inode=status.st_ino, size_bytes=status.st_size, mark=mark)
+        return OutputMark(inode=status.st_ino, size_bytes=status.st_size, mark=mark)
 
     def close(self) -> None:
         if self._path != STANDARD_STREAM:
@@ -142,7 +142,7 @@ class Output:
     def _size(self) -> int:
         return os.fstat(self._stream.fileno()).st_size
 
-    def _rows(self, batch: Batch, outputs: Outputs, typed: bool) -> pl.DataFrame:
+    def _rows(self, batch: LineBatch, outputs: Outputs, typed: bool) -> pl.DataFrame:
         table, engine = batch.table, self._engine
         events = Events(batch.inputs, np.array([0, len(batch)]), table.source, table=table)
         layout = ResultLayout(events, engine.signature, engine.outputs, typed)

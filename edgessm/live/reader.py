@@ -8,13 +8,12 @@ import numpy as np
 import polars as pl
 
 from edgessm.data import Columns
-from edgessm.data.fitting import check_times
+from edgessm.data.fitting import check_key, check_times
 from edgessm.data.formats.delimited import MAX_TITLE_LINES
-from edgessm.data.keys import check_key
 from edgessm.data.table import Table, listed
 from edgessm.data.times import read_times
 from edgessm.errors import DataError, EventError
-from edgessm.live.batch import Batch, LineTable
+from edgessm.live.batch import LineBatch, LineTable
 from edgessm.live.lines import (
     FILLER,
     Fields,
@@ -42,7 +41,7 @@ Refuse = Callable[[int, str], object]  # takes a line's number and the reason
 Numbered = list[tuple[int, Fields]]
 
 
-class Reader:
+class LineReader:
     def __init__(self, source: str, signature: Signature, options: Columns, refuse: Refuse) -> None:
         try:
             b"\n".decode(options.encoding or "utf-8")
@@ -57,7 +56,7 @@ class Reader:
         self._has_key = self._has_checked_columns = False
         self._above_header: list[tuple[int, str]] = []  # why each of those lines was none
 
-    def read(self, lines: Lines) -> Batch | None:
+    def read(self, lines: Lines) -> LineBatch | None:
         records = self._records_in_own_layout(lines)
         batch = self._batch(records, self._refuse)
         if batch and not self._has_checked_columns:
@@ -111,7 +110,7 @@ class Reader:
                 (self._skip_title if may_be_title else self._refuse)(number, str(error))
         return records
 
-    def reread(self, records: Iterable[tuple[int, str]], refuse: Refuse) -> Batch | None:
+    def reread(self, records: Iterable[tuple[int, str]], refuse: Refuse) -> LineBatch | None:
         """What `Batch.records` gave, perhaps in an earlier run."""
         return self._batch([(number, json_fields(text)) for number, text in records], refuse)
 
@@ -166,11 +165,11 @@ class Reader:
         if len(self._above_header) >= MAX_TITLE_LINES:
             self.finish()
 
-    def _batch(self, records: Numbered, refuse: Refuse) -> Batch | None:
+    def _batch(self, records: Numbered, refuse: Refuse) -> LineBatch | None:
         parts = list(self._good_parts(records, refuse)) if records else []
         return sum(parts[1:], parts[0]) if parts else None
 
-    def _good_parts(self, records: Numbered, refuse: Refuse) -> Iterator[Batch]:
+    def _good_parts(self, records: Numbered, refuse: Refuse) -> Iterator[LineBatch]:
         """Halve the records until each part can be read, or is one bad line."""
         try:
             yield self._events(records)
@@ -183,9 +182,9 @@ class Reader:
         yield from self._good_parts(records[: len(records) // 2], refuse)
         yield from self._good_parts(records[len(records) // 2 :], refuse)
 
-    def _events(self, records: Numbered) -> Batch:
+    def _events(self, records: Numbered) -> LineBatch:
         self._check_keyless(records)
-        batch = Batch.of(self._table(records, self._used), self._options, self._signature)
+        batch = LineBatch.of(self._table(records, self._used), self._options, self._signature)
         if self.dated not in (None, batch.dated):
             raise DataError(f"the time must be a {'date' if self.dated else 'number'}, as before.")
         if self._signature.features:
@@ -229,10 +228,12 @@ class Review:
         self._signature, self._meaning = engine.signature, engine.manifest.meaning
         self._notify = notify
         self.is_judged = is_judged  # enough events have shown that the unit is right
-        self._sample: Batch | None = None
+        self._sample: LineBatch | None = None
         self._anomalies: np.ndarray | None = np.empty(0)  # None once they have been remarked on
 
-    def admit(self, batch: Batch, latest: float, refuse: Callable[[int, str], object]) -> Batch:
+    def admit(
+        self, batch: LineBatch, latest: float, refuse: Callable[[int, str], object]
+    ) -> LineBatch:
         """The events whose times are not of the wrong size. `latest` is the last that was not."""
         wrong = {}
         if self._signature.timing and "time" in batch.inputs:
@@ -269,7 +270,7 @@ class Review:
                 self._notify(Notice("note", doubt))
         self._sample = None
 
-    def _gather(self, batch: Batch) -> None:
+    def _gather(self, batch: LineBatch) -> None:
         self._sample = sample = self._sample + batch if self._sample else batch
         if len(sample) - len(set(sample.keys)) >= SAMPLE_GAPS or len(sample) >= MAX_SAMPLE:
             self.finish()

@@ -54,7 +54,7 @@ class Position(Splitter):
         return self.split(chunk)
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     """A file in the log's folder."""
 
     path: Path
@@ -82,7 +82,7 @@ class Tail:
     file: FileIO | None = None
     is_packed: bool = False
 
-    def attach(self, entry: Entry) -> bool:
+    def attach(self, entry: FolderEntry) -> bool:
         """Go on in this file, if it holds what was read."""
         self.close()
         position, self.file, self.is_packed = self.position, entry.open(), entry.is_packed
@@ -144,11 +144,11 @@ def starts_with(file: FileIO, start: FileIO) -> bool:
     return os.pread(file.fileno(), len(end), offset) == end
 
 
-def files_beside(log: Path) -> list[Entry]:
+def files_beside(log: Path) -> list[FolderEntry]:
     """The log and its neighbours, as they were at one moment between rotations."""
 
-    def places(entries: list[Entry]) -> set[tuple[Path, int]]:
-        return {(entry.path, entry.inode) for entry in entries if is_akin(entry.path, log)}
+    def places(entries: list[FolderEntry]) -> set[tuple[Path, int]]:
+        return {(entry.path, entry.inode) for entry in entries if has_related_name(entry.path, log)}
 
     listing = _listing(log.parent)
     while places(listing) != places(again := _listing(log.parent)):
@@ -156,13 +156,13 @@ def files_beside(log: Path) -> list[Entry]:
     return again
 
 
-def is_akin(path: Path, log: Path) -> bool:
+def has_related_name(path: Path, log: Path) -> bool:
     """Whether its name has the log's stem and then its suffix, with anything around them."""
     _, stem, rest = path.name.partition(log.stem)
     return bool(stem) and log.suffix in rest
 
 
-def generations(log: Path, entries: list[Entry], examples: list[str]) -> list[Entry]:
+def generations(log: Path, entries: list[FolderEntry], examples: list[str]) -> list[FolderEntry]:
     """The rotated files, oldest first: those with a usual name, or one like an example's."""
     name, stem, suffix = map(re.escape, (log.name, log.stem, log.suffix))
     usual = [rf"{name}[._-]\d[\dT:._-]*", rf"{stem}(\.\d{{1,4}}|[._-]{_DATE}){suffix}"]
@@ -207,12 +207,12 @@ def _is_json_object(line: bytes) -> bool:
     return False
 
 
-def _listing(folder: Path) -> list[Entry]:
+def _listing(folder: Path) -> list[FolderEntry]:
     entries = []
     for path in folder.iterdir():
         with suppress(OSError):  # it went away, or is a link to where we may not look
             if S_ISREG((status := path.stat()).st_mode):
-                entries.append(Entry(path, status.st_ino, status.st_mtime_ns))
+                entries.append(FolderEntry(path, status.st_ino, status.st_mtime_ns))
     return entries
 
 

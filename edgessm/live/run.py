@@ -24,10 +24,10 @@ from edgessm.files import is_among
 from edgessm.live.evidence.recording import RecordedSequences, check_own_file, recording
 from edgessm.live.following import FollowedFile
 from edgessm.live.lines import LineSource, Pipe
-from edgessm.live.output import Output, can_grow
-from edgessm.live.runner import Runner
-from edgessm.live.settings import Live, Notice, Notify, print_notice
-from edgessm.live.store import Checkpoint, open_store
+from edgessm.live.output import RowWriter, can_grow
+from edgessm.live.runner import LiveLoop
+from edgessm.live.settings import LiveSettings, Notice, Notify, print_notice
+from edgessm.live.state import Snapshot, open_state
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import joined, part_of
@@ -68,7 +68,7 @@ def run(
     if output is not None:
         check_output(Path(output), Path(events), Path(bundle))
     check_own_file("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
-    settings = Live(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
+    settings = LiveSettings(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
     engine = load(Path(bundle), backend=backend)
     signature, engine.awaits_review = engine.signature, False  # the whole file gets one
     stream = read_events(events, (columns or Columns()).only_for(signature))
@@ -183,7 +183,7 @@ def run_live(
 
     `settings` are the fields of `Live`.
     """
-    live, events, output = Live(**settings), Path(events), Path(output)
+    live, events, output = LiveSettings(**settings), Path(events), Path(output)
     state = Path(live.state) if live.state else None
     _check_paths(Path(bundle), events, output, live)
     engine = load(bundle, backend)
@@ -191,8 +191,8 @@ def run_live(
         notify(Notice("note", stale))
     with ExitStack() as stack:
         recorder = stack.enter_context(recording(engine, live, columns, notify))
-        store = stack.enter_context(open_store(state))
-        runner = Runner(engine, store, source_name(events), columns or Columns(), live, notify)
+        store = stack.enter_context(open_state(state))
+        runner = LiveLoop(engine, store, source_name(events), columns or Columns(), live, notify)
         source: LineSource
         if events == STANDARD_STREAM:
             source = Pipe(_standard_input())
@@ -201,7 +201,7 @@ def run_live(
             own = [Path(path) for path in (output, state, live.evidence) if path]
             source = FollowedFile(events, progress, live, notify, own)
             stack.callback(source.close)
-        rows = stack.enter_context(closing(Output(output, engine)))
+        rows = stack.enter_context(closing(RowWriter(output, engine)))
         if news := _prepare_output(rows, runner.resumed, isinstance(source, Pipe), live):
             notify(Notice("note", news))
         runner.run(source, rows, recorder, stop or Event())
@@ -220,7 +220,7 @@ def run_live(
 
 
 def _prepare_output(
-    rows: Output, resumed: Checkpoint | None, is_piped: bool, live: Live
+    rows: RowWriter, resumed: Snapshot | None, is_piped: bool, live: LiveSettings
 ) -> str | None:
     """Take back only rows that are about to come again. Gives what the user should know."""
     if resumed is None:
@@ -250,7 +250,7 @@ def _standard_input() -> BufferedReader:
     return cast(BufferedReader, sys.stdin.buffer)
 
 
-def _check_paths(bundle: Path, events: Path, output: Path, live: Live) -> None:
+def _check_paths(bundle: Path, events: Path, output: Path, live: LiveSettings) -> None:
     check_output(output, events, bundle)
     if not can_grow(output):
         raise DataError(f"{output} cannot grow by the row. End its name with .csv or .jsonl.")

@@ -11,15 +11,15 @@ import numpy as np
 
 from edgessm.data import Columns
 from edgessm.errors import DataError
-from edgessm.live.batch import Batch, Present, Window
-from edgessm.live.evidence.recorder import Recorder
+from edgessm.live.batch import LineBatch, ReorderWindow, StreamClock
+from edgessm.live.evidence.recording import EvidenceRecorder
 from edgessm.live.following import FollowedFile
 from edgessm.live.lines import Lines, LineSource
-from edgessm.live.output import Output
-from edgessm.live.reader import Reader, Review
+from edgessm.live.output import RowWriter
+from edgessm.live.reader import LineReader, Review
 from edgessm.live.sessions import KeyedSessions, Undone
-from edgessm.live.settings import Live, Notice, Notify
-from edgessm.live.store import Checkpoint, Store
+from edgessm.live.settings import LiveSettings, Notice, Notify
+from edgessm.live.state import Snapshot, StateFile
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Fed, Outputs, width
 
@@ -27,18 +27,24 @@ MAX_VALUES = 2**20  # outputs held at once
 REPLAYED_AT_ONCE = 4096
 
 
-class Runner:
+class LiveLoop:
     def __init__(
-        self, engine: Engine, store: Store, name: str, columns: Columns, live: Live, notify: Notify
+        self,
+        engine: Engine,
+        store: StateFile,
+        name: str,
+        columns: Columns,
+        live: LiveSettings,
+        notify: Notify,
     ) -> None:
         self._engine, self._store, self._live, self._notify = engine, store, live, notify
         self._sessions = KeyedSessions(engine, store, live, notify)
-        self._reader = Reader(name, engine.signature, columns, self._refuse)
+        self._reader = LineReader(name, engine.signature, columns, self._refuse)
         self.counts: Counter[str] = Counter()  # of this run: events, refused and overdue
         self.resumed = store.checkpoint()
-        self._saved = saved = self.resumed or Checkpoint(fingerprint=engine.manifest.fingerprint)
+        self._saved = saved = self.resumed or Snapshot(fingerprint=engine.manifest.fingerprint)
         self._events, self._review = saved.events, Review(engine, notify, saved.judged)
-        self._present = Present(saved.latest, engine.signature.timing, live)
+        self._present = StreamClock(saved.latest, engine.signature.timing, live)
         self._reader.dated, self._reader.headers = saved.dated, dict(saved.headers)
         if saved.header:
             self._reader.use(saved.header)
@@ -49,10 +55,10 @@ class Runner:
         elif saved.events and engine.signature.timing:
             remembered = engine.signature.file_options.time_scale
             self._sessions_factor = saved.time_factor or remembered or 1.0
-        self._window = Window(live.reorder, self._reader.reread(saved.held, self._refuse))
+        self._window = ReorderWindow(live.reorder, self._reader.reread(saved.held, self._refuse))
 
     def run(
-        self, source: LineSource, output: Output, recorder: Recorder | None, stop: Event
+        self, source: LineSource, output: RowWriter, recorder: EvidenceRecorder | None, stop: Event
     ) -> None:
         """Until the input ends or `stop` is set."""
         self._source, self._output = source, output
@@ -88,7 +94,7 @@ class Runner:
         if self._live.overdue_gaps:
             self._report_overdue(now - self._live.reorder)
 
-    def _events_in(self, waiting: list[Lines]) -> Batch | None:
+    def _events_in(self, waiting: list[Lines]) -> LineBatch | None:
         batches = []
         for lines in waiting:
             if batch := self._reader.read(lines):
@@ -96,7 +102,7 @@ class Runner:
                 batches.append(batch)
         if not batches:
             return None
-        batch = reduce(Batch.interleaved, batches)
+        batch = reduce(LineBatch.interleaved, batches)
         if (self._live.reorder or self._live.overdue) and np.isnan(batch.times[0]):
             raise DataError("--reorder and --overdue need times. Name them with --time-column.")
         self._settle_scale(batch.times[0])
@@ -117,7 +123,7 @@ class Runner:
             held = self._window.release(math.inf) if self._window.held else None
             self._answer(held and held.scaled(1 / ratio))
 
-    def _answer(self, batch: Batch | None) -> None:
+    def _answer(self, batch: LineBatch | None) -> None:
         for part in self._parts(batch):
             (outputs, refused), undone = self._step(part)
             if self._recorder:  # first, so that every row that was seen can be explained
@@ -132,7 +138,7 @@ class Runner:
                 self._deliver(part, outputs)
             self._changed = True
 
-    def _parts(self, batch: Batch | None) -> Iterator[Batch]:
+    def _parts(self, batch: LineBatch | None) -> Iterator[LineBatch]:
         """Pieces whose outputs fit in memory."""
         if not batch:
             return
@@ -140,7 +146,7 @@ class Runner:
         for start in range(0, len(batch), size):
             yield batch.take(np.arange(start, min(start + size, len(batch))))
 
-    def _deliver(self, batch: Batch, outputs: Outputs) -> None:
+    def _deliver(self, batch: LineBatch, outputs: Outputs) -> None:
         assert self._reader.header
         self._output.write(batch, outputs, came_as_json=not self._reader.header.separator)
         self._review.watch(outputs)
@@ -150,7 +156,7 @@ class Runner:
         self._events += len(batch)
         self.counts["events"] += len(batch)
 
-    def _step(self, batch: Batch) -> tuple[Fed, Undone]:
+    def _step(self, batch: LineBatch) -> tuple[Fed, Undone]:
         def due(part: slice, outputs: Outputs) -> np.ndarray:
             return batch.times[part] + self._live.overdue_gaps * self._expected_gaps(outputs)
 
@@ -164,7 +170,7 @@ class Runner:
         forecast = forecast.reshape(len(forecast), -1)[:, 0].astype(np.float64)
         return np.where(forecast > 0, forecast, timing.typical_gap)
 
-    def _report_undone(self, batch: Batch, undone: Undone) -> None:
+    def _report_undone(self, batch: LineBatch, undone: Undone) -> None:
         for at, given_up in undone.items():
             line, key = int(batch.table.rows[at]), batch.keys[at]
             message = (
@@ -186,7 +192,7 @@ class Runner:
         """Rebuild the sessions from the history, since their states no longer mean anything."""
         self._store.drop_sessions()
         recorder, self._sessions.recorder = self._sessions.recorder, None
-        self._present = Present(None, self._engine.signature.timing, self._live)
+        self._present = StreamClock(None, self._engine.signature.timing, self._live)
         self._review.is_judged, replayed, skipped = False, 0, Counter[str]()
         for records in self._store.history(REPLAYED_AT_ONCE):
             for part in self._parts(self._reader.reread(records, lambda _, x: skipped.update([x]))):
@@ -208,7 +214,7 @@ class Runner:
             source, held, headers = self._source, self._window.held, self._reader.headers
             progress = source.progress if isinstance(source, FollowedFile) else None
             files = {position.file for position in progress.positions} if progress else set()
-            checkpoint = Checkpoint(
+            checkpoint = Snapshot(
                 fingerprint=self._engine.manifest.fingerprint,
                 events=self._events,
                 is_running=is_running,

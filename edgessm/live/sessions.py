@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from edgessm.bundle.manifest import CLOCK
-from edgessm.live.batch import Batch
-from edgessm.live.evidence.recorder import Recorder
+from edgessm.live.batch import LineBatch
+from edgessm.live.evidence.recording import EvidenceRecorder
 from edgessm.live.evidence.recovery import HARMFUL
 from edgessm.live.evidence.store import Originals
-from edgessm.live.settings import MIN_JUMP_GAPS, Live, Notice, Notify
-from edgessm.live.store import Store
+from edgessm.live.settings import MIN_JUMP_GAPS, LiveSettings, Notice, Notify
+from edgessm.live.state import StateFile
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Fed, Outputs, Refusals, Streams
 from edgessm.runtime.rows import joined, part_of
@@ -29,7 +29,9 @@ Undone = dict[int, float]  # the time that was given up, by the index of the eve
 
 
 class Jumps:
-    def __init__(self, streams: Streams, store: Store, typical_gap: float, max_jump: float) -> None:
+    def __init__(
+        self, streams: Streams, store: StateFile, typical_gap: float, max_jump: float
+    ) -> None:
         self._streams, self._store = streams, store
         self._far_gap = max_jump * typical_gap
         self._near_gap = min(max_jump, MIN_JUMP_GAPS) * typical_gap
@@ -100,7 +102,9 @@ DEFAULT_BYTES = 2**28
 
 
 class KeyedSessions:
-    def __init__(self, engine: Engine, store: Store, live: Live, notify: Notify) -> None:
+    def __init__(
+        self, engine: Engine, store: StateFile, live: LiveSettings, notify: Notify
+    ) -> None:
         self._store, self._notify, self._is_finite = store, notify, engine.is_finite.after
         fitting = max(1, DEFAULT_BYTES // max(1, engine.state_bytes))
         self._capacity = live.max_keys or min(DEFAULT_KEYS, fitting)
@@ -114,9 +118,9 @@ class KeyedSessions:
         self._unsaved = np.zeros(self._capacity, bool)
         self._due = np.zeros(self._capacity)  # the time by which an event should come, or NaN
         self._calls = 0
-        self.recorder: Recorder | None = None
+        self.recorder: EvidenceRecorder | None = None
 
-    def feed(self, batch: Batch, due: Due | None) -> tuple[Fed, Undone]:
+    def feed(self, batch: LineBatch, due: Due | None) -> tuple[Fed, Undone]:
         """Step each event in its key's session."""
         pieces = []
         refused: Refusals = {}

@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 from edgessm.errors import EdgessmError
 
-FOLLOWING_OVERDUE = 20.0
+DEFAULT_OVERDUE_GAPS = 20.0
 
 MIN_JUMP_GAPS = 8  # in typical gaps; only the key's very next event can contradict such a jump
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveSettings:
     """Each field is the option of `edgessm run` that has its name."""
 
     follow: bool = False
@@ -42,7 +42,7 @@ class Live:
 
     @property
     def overdue_gaps(self) -> float:
-        return FOLLOWING_OVERDUE * self.follow if self.overdue is None else self.overdue
+        return DEFAULT_OVERDUE_GAPS * self.follow if self.overdue is None else self.overdue
 
 
 class Notice(NamedTuple):

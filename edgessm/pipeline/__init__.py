@@ -22,7 +22,7 @@ from edgessm.pipeline.build import Build, add_policy, check_can_reset
 from edgessm.pipeline.check import ClipSession, clip_length
 from edgessm.pipeline.load import Model, load_source, step_graph
 from edgessm.quant import Plan, Precision, Quantizer
-from edgessm.targets.profiles import find_target
+from edgessm.targets.board import find_target
 from edgessm.tracing.adapter import UserModel
 from edgessm.tracing.arguments import Example
 

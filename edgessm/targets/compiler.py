@@ -16,8 +16,8 @@ from pathlib import Path
 from edgessm.bundle import Manifest
 from edgessm.errors import EdgessmError, ExportError
 from edgessm.files import replacing
+from edgessm.targets.board import Target
 from edgessm.targets.packages import pip_install
-from edgessm.targets.profiles import Target
 
 C_FLAGS = ["-O2", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
 # Left alone, zig would use this CPU's instructions everywhere.

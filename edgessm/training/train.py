@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from edgessm.data import Columns, Events, Splits, fit_to, read_splits
+from edgessm.data.events import complete
 from edgessm.data.fitting import number_classes
-from edgessm.data.splitting import complete
 from edgessm.data.summary import with_summary
 from edgessm.errors import CheckpointError, DataError, EdgessmError
 from edgessm.importers import load_model

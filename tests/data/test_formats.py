@@ -11,7 +11,8 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgessm.data import limits, read_events, read_splits
+from edgessm.data import read_events, read_splits
+from edgessm.data.formats import source as limits
 from edgessm.errors import DataError
 
 TIME = np.array([[0.0, 0.5, 2.0], [0.0, 1.0, 1.5]])

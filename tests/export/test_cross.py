@@ -11,8 +11,8 @@ import edgessm
 from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import TWIN
 from edgessm.errors import ExportError
+from edgessm.targets.board import find_target
 from edgessm.targets.compiler import find_compiler, library_name
-from edgessm.targets.profiles import find_target
 from tests.engines import point_process
 from tests.export.test_other_cpus import REPLAY, replay_here
 

@@ -20,7 +20,7 @@ from edgessm.runtime.native import NativeSession
 from edgessm.targets import meters
 from edgessm.targets.meters import MeterError
 from edgessm.targets.meters import meter as trace
-from edgessm.targets.meters.jetson import JetsonRails
+from edgessm.targets.meters.sensors import JetsonRails
 from tests.sensors import plug_in_steady_jetson
 
 

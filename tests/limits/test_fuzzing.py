@@ -18,7 +18,7 @@ from edgessm.importers import load_model
 from edgessm.models import saved
 from edgessm.pipeline.report import print_inspection
 from edgessm.targets.compiler import C_FLAGS
-from edgessm.targets.meters.jetson import parse_rails
+from edgessm.targets.meters.sensors import parse_rails
 from tests.engines import point_process
 from tests.golden_cases import GOLDEN
 from tests.limits.damage import with_a_value_changed, with_bytes_changed, with_cells_changed

@@ -13,7 +13,7 @@ from edgessm.errors import DataError
 from edgessm.live import batch as window
 from edgessm.live import run as run_live
 from edgessm.live.lines import MAX_LINE_BYTES, Lines, Splitter
-from edgessm.live.reader import Reader
+from edgessm.live.reader import LineReader
 from edgessm.signature import Features, Signature, Timing
 
 BAD_LINES = {
@@ -84,7 +84,7 @@ def test_csv_is_read_as_a_file_is(live):
 def test_features_come_as_a_list_or_by_name():
     def read(labels, *lines):
         refused, features = [], Features(count=2, labels=labels)
-        reader = Reader(
+        reader = LineReader(
             "-", Signature(features=features), Columns(), lambda n, _: refused.append(n)
         )
         batch = reader.read(Splitter().split("\n".join([*lines, ""]).encode()))

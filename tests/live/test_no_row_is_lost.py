@@ -26,7 +26,7 @@ from edgessm.cli.run import _stopping_on_signals
 from edgessm.data import Columns
 from edgessm.files import write_all
 from edgessm.live import following, output
-from edgessm.live.store import Store
+from edgessm.live.state import StateFile
 from tests.live.conftest import copy_and_truncate
 
 NAMES = ["e.log.{}", "e.{}.log", "e.log-202701{:02}", "e-2027-01-{:02}.log", "e_part{}.log.bak"]
@@ -142,7 +142,7 @@ class Trial:
             write_all(stream, content[: self.rng.randrange(len(content))])
             raise Killed
 
-        def commit_or_die(store, checkpoint, commit=Store.commit):
+        def commit_or_die(store, checkpoint, commit=StateFile.commit):
             if self.rng.random() < 0.3:
                 raise Killed
             commit(store, checkpoint)
@@ -150,7 +150,7 @@ class Trial:
         if ending == "kill in a row":
             patch.setattr(output, "write_all", write_some)
         if ending == "kill in a snapshot":
-            patch.setattr(Store, "commit", commit_or_die)
+            patch.setattr(StateFile, "commit", commit_or_die)
 
     @contextmanager
     def stalled_reader(self, patch, ending):

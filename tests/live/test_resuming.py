@@ -17,7 +17,7 @@ import pytest
 import edgessm
 from benchmarks.live_kills import trial
 from edgessm.errors import BundleError, DataError, EdgessmError
-from edgessm.live.store import open_store
+from edgessm.live.state import open_state
 from edgessm.signature import Ids, Signature, Timing
 from tests.engines import point_process
 from tests.live.conftest import copy_and_truncate, following
@@ -55,7 +55,7 @@ def test_a_state_file_is_ours_alone(live, events):
     live.append(events)
     live.run(state=live.state)
     rows = live.output.read_bytes()
-    with open_store(live.state), pytest.raises(BundleError, match="in use"):
+    with open_state(live.state), pytest.raises(BundleError, match="in use"):
         live.run(state=live.state)
     for change, message in (
         ("user_version = 3", "newer format 3"),

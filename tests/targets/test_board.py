@@ -3,8 +3,7 @@
 import pytest
 
 from edgessm.errors import ExportError
-from edgessm.targets.board import Board, identify_board
-from edgessm.targets.profiles import find_target
+from edgessm.targets.board import Board, find_target, identify_board
 
 
 def mock_root(root, l4t=None, chip=None, model=None, tree="proc/device-tree"):

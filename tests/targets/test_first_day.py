@@ -20,7 +20,7 @@ from edgessm.runtime import onnx_runtime, tensorrt_build
 from edgessm.targets import gpu, packages
 from edgessm.targets.board import Board, Gpu
 from edgessm.targets.packages import UnavailableError
-from edgessm.targets.remote import environment
+from edgessm.targets.remote import agent as environment
 
 ORIN = Board("aarch64", "jetson-orin", l4t="36.4.3")
 JETPACK_6 = {"numpy": "1.21.5", "matplotlib": "3.5.1", "jinja2": "3.0.3", "tensorrt": "10.3.0"}

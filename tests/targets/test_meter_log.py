@@ -67,6 +67,6 @@ def test_the_log_is_awaited_until_it_passes_the_work(tmp_path, monkeypatch):
     assert meter.record(lambda: None).watts(now_s - 4, now_s) == pytest.approx(3)
 
     flush(8)
-    monkeypatch.setattr(log, "LONGEST_LAG_S", -1)
+    monkeypatch.setattr(log, "MAX_LAG_S", -1)
     with pytest.raises(EdgessmError, match="stopped growing"):
         meter.record(lambda: None)

@@ -17,8 +17,14 @@ from edgessm.targets import meters
 from edgessm.targets.board import largest_cache_bytes, power_mode, temperature_c
 from edgessm.targets.compiler import find_compiler
 from edgessm.targets.meters import MeterError, NoMeterError, Trace, find_meter
-from edgessm.targets.meters.counters import Nvml, Rapl
-from edgessm.targets.meters.jetson import JetsonRails, Tegrastats, parse_rails, total_rails
+from edgessm.targets.meters.sensors import (
+    JetsonRails,
+    Nvml,
+    Rapl,
+    Tegrastats,
+    parse_rails,
+    total_rails,
+)
 from tests.sensors import ina3221, plug_in_steady_jetson, write_tree
 
 

@@ -12,7 +12,7 @@ import edgessm
 from edgessm import nn
 from edgessm.cli import app
 from edgessm.data import Events, simulate, write_events
-from edgessm.data.splitting import complete
+from edgessm.data.events import complete
 from edgessm.errors import EdgessmError
 from edgessm.importers import load_model
 from edgessm.models import FAMILIES

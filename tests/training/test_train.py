@@ -9,7 +9,7 @@ import torch
 
 import edgessm
 from edgessm.data import Events, fit_to, read_events, simulate_hawkes
-from edgessm.data.splitting import complete
+from edgessm.data.events import complete
 from edgessm.errors import EdgessmError
 from edgessm.models.saved import restore
 from edgessm.models.streaming import ModelSession

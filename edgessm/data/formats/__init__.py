@@ -7,7 +7,6 @@ from pathlib import Path
 
 import polars as pl
 
-from edgessm.data.columns import Columns
 from edgessm.data.formats.arrays import read_numpy, read_safetensors
 from edgessm.data.formats.delimited import read_delimited
 from edgessm.data.formats.parquet import read_parquet
@@ -16,17 +15,17 @@ from edgessm.data.formats.source import (
     ARCHIVES,
     LFS_POINTER,
     NUMPY_ARCHIVE,
-    Source,
+    SourceFile,
     is_binary,
     kind_of,
     read_source,
     source_name,
 )
 from edgessm.data.formats.uea import read_ts
-from edgessm.data.table import Table
+from edgessm.data.table import Columns, Table
 from edgessm.errors import DataError
 
-Reader = Callable[[Source, Columns], Table]
+Reader = Callable[[SourceFile, Columns], Table]
 
 BY_SUFFIX: dict[str, Reader] = {
     ".csv": read_delimited,
@@ -73,7 +72,7 @@ def read_table(path: Path, options: Columns, split: str) -> Table:
         ) from error
 
 
-def _reader(source: Source, options: Columns) -> Reader:
+def _reader(source: SourceFile, options: Columns) -> Reader:
     def marked(marks: dict[bytes, Reader]) -> Reader | None:
         return next(
             (read for start, read in marks.items() if re.match(start, source.content)), None

@@ -9,17 +9,15 @@ import numpy as np
 import polars as pl
 import safetensors.numpy
 
-from edgessm.data.columns import Columns
-from edgessm.data.formats.source import Source
-from edgessm.data.limits import check_columns
-from edgessm.data.table import Table, listed, roles_by_name
+from edgessm.data.formats.source import SourceFile, check_columns
+from edgessm.data.table import Columns, Table, listed, roles_by_name
 from edgessm.errors import DataError
 from edgessm.units import plain
 
 NUMPY_PACKINGS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}  # others unpack past their stated size
 
 
-def read_numpy(source: Source, options: Columns) -> Table:
+def read_numpy(source: SourceFile, options: Columns) -> Table:
     loaded = np.load(io.BytesIO(source.content), allow_pickle=False)
     if isinstance(loaded, np.ndarray):
         fields = {name: loaded[name] for name in loaded.dtype.names or ()}
@@ -31,11 +29,11 @@ def read_numpy(source: Source, options: Columns) -> Table:
     return _table(dict(loaded), source, options)
 
 
-def read_safetensors(source: Source, options: Columns) -> Table:
+def read_safetensors(source: SourceFile, options: Columns) -> Table:
     return _table(safetensors.numpy.load(source.content), source, options)
 
 
-def _table(arrays: dict[str, np.ndarray], source: Source, options: Columns) -> Table:
+def _table(arrays: dict[str, np.ndarray], source: SourceFile, options: Columns) -> Table:
     """Arrays of one stream, [events, ...], or of a batch, [sequences, length, ...]."""
     if not any(array.size for array in arrays.values()):
         raise DataError(f"{source.name} has no events.")

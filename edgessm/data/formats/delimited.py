@@ -16,10 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from edgessm.data.columns import OPTIONS, Columns
-from edgessm.data.formats.source import Source
-from edgessm.data.limits import MAX_LINE_BYTES, check_columns
-from edgessm.data.table import REPEATED, Table, roles_by_name
+from edgessm.data.formats.source import MAX_LINE_BYTES, SourceFile, check_columns
+from edgessm.data.table import OPTIONS, REPEATED, Columns, Table, roles_by_name
 from edgessm.errors import DataError
 from edgessm.units import plain
 
@@ -157,7 +155,7 @@ CELL_BYTES = 16  # in a column of text, even for a cell that a short row leaves 
 BATCH_ROWS = 500  # few enough to be freed before the garbage collector takes an interest
 
 
-def read_delimited(source: Source, options: Columns) -> Table:
+def read_delimited(source: SourceFile, options: Columns) -> Table:
     text = source.text(options).encode()  # in memory, a quarter of a StringIO's size
     _check_line_lengths(text, source.name)
     lines = io.TextIOWrapper(io.BytesIO(text), encoding="utf-8")
@@ -212,7 +210,7 @@ def fitted(cells: list[str], width: int, separator: str) -> list[str]:
 
 
 def _batches(
-    rows: Iterator[list[str]], names: list[str], layout: Layout, source: Source
+    rows: Iterator[list[str]], names: list[str], layout: Layout, source: SourceFile
 ) -> Iterator[pl.DataFrame]:
     """Without a header, there are as many columns as the longest row has cells."""
     yield pl.DataFrame(schema=dict.fromkeys(names, pl.String))

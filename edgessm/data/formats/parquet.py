@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from edgessm.data.columns import Columns
-from edgessm.data.formats.source import Source
-from edgessm.data.limits import MAX_EVENT_FILE_BYTES, most_unpacked_bytes
-from edgessm.data.table import Table, roles_by_name
+from edgessm.data.formats.source import MAX_EVENT_FILE_BYTES, SourceFile, max_unpacked_bytes
+from edgessm.data.table import Columns, Table, roles_by_name
 from edgessm.units import plain
 
 # How much a Parquet file unpacks to, by the headers of its pages.
@@ -94,8 +92,8 @@ class _Thrift(io.BytesIO):
 
 
 SHORT_NAME_BYTES = 32  # these count as one cell
-TRIAL_HEADROOM = 4  # buffers grow by doubling, and Polars needs memory of its own
-TRIAL = """
+CAP_HEADROOM = 4  # buffers grow by doubling, and Polars needs memory of its own
+CAPPED_READ = """
 import io, resource, sys
 import polars as pl
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -106,7 +104,7 @@ print(pl.read_parquet(io.BytesIO(sys.stdin.buffer.read())).estimated_size())
 """
 
 
-def read_parquet(source: Source, options: Columns) -> Table:
+def read_parquet(source: SourceFile, options: Columns) -> Table:
     scan = pl.scan_parquet(io.BytesIO(source.content))
     rows = scan.select(pl.len()).collect().item()
     source.check_unpacked(rows * sum(map(_cells, scan.collect_schema().dtypes())))
@@ -114,22 +112,22 @@ def read_parquet(source: Source, options: Columns) -> Table:
     source.check_unpacked(sum(page.values for page in found))
     source.check_unpacked(sum(page.size_bytes for page in found))
     possible_bytes = sum(page.values * page.size_bytes for page in found if page.shares_prefixes)
-    if possible_bytes > most_unpacked_bytes(len(source.content)):
-        source.check_unpacked(_bytes_on_trial(source.content, possible_bytes))
+    if possible_bytes > max_unpacked_bytes(len(source.content)):
+        source.check_unpacked(_decoded_bytes(source.content, possible_bytes))
     frame = scan.collect()
     roles = roles_by_name(options)
     source.check_unpacked(sum(_spelled_bytes(one) for one in frame if plain(one.name) in roles))
     return Table.numbered(frame, source.name)
 
 
-def _bytes_on_trial(content: bytes, possible_bytes: int) -> int:
+def _decoded_bytes(content: bytes, possible_bytes: int) -> int:
     """Only decoding shows the length of text that shares prefixes.
 
     Polars aborts when it runs out of memory, so it tries in a process of its own, under a cap.
     """
-    allowed_bytes = min(most_unpacked_bytes(len(content)), MAX_EVENT_FILE_BYTES)
+    allowed_bytes = min(max_unpacked_bytes(len(content)), MAX_EVENT_FILE_BYTES)
     trial = subprocess.run(
-        [sys.executable, "-c", TRIAL, str(TRIAL_HEADROOM * allowed_bytes)],
+        [sys.executable, "-c", CAPPED_READ, str(CAP_HEADROOM * allowed_bytes)],
         input=content,
         capture_output=True,
         cwd=Path(pl.__file__).parents[1],  # which `-c` imports from, in place of the user's folder

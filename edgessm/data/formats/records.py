@@ -10,25 +10,23 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from edgessm.data.columns import Columns
 from edgessm.data.formats.safe_pickle import load_data
-from edgessm.data.formats.source import Source
-from edgessm.data.limits import check_columns
-from edgessm.data.table import Table
+from edgessm.data.formats.source import SourceFile, check_columns
+from edgessm.data.table import Columns, Table
 from edgessm.errors import DataError
 
 EASYTPP_ROLES = {"time_since_start": "time", "time_since_last_event": "gap", "type_event": "type"}
 SPLIT_KEYS = {"train": "train", "dev": "dev", "validation": "dev", "test": "test"}
-RAREST_KEY = 1 / 16  # of the records; a rarer key is no column, which keeps the table linear
+MIN_KEY_SHARE = 1 / 16  # of the records; a rarer key is no column, which keeps the table linear
 SPACE = re.compile(r"\s*")
 
 
-def read_json(source: Source, options: Columns) -> Table:
+def read_json(source: SourceFile, options: Columns) -> Table:
     documents = list(_documents(source.text(options)))
     return _table(documents[0] if len(documents) == 1 else documents, source)
 
 
-def read_pickle(source: Source, options: Columns) -> Table:
+def read_pickle(source: SourceFile, options: Columns) -> Table:
     return _table(load_data(source), source)
 
 
@@ -40,7 +38,7 @@ def _documents(text: str) -> Iterator[Any]:
         yield document
 
 
-def _table(content: Any, source: Source) -> Table:
+def _table(content: Any, source: SourceFile) -> Table:
     splits = {}
     if isinstance(content, dict):
         listed = {key: content[key] for key in SPLIT_KEYS if isinstance(content.get(key), list)}
@@ -53,7 +51,7 @@ def _table(content: Any, source: Source) -> Table:
     return replace(table, splits=tuple(splits))
 
 
-def _choose(splits: dict[str, list[Any]], source: Source) -> list[Any]:
+def _choose(splits: dict[str, list[Any]], source: SourceFile) -> list[Any]:
     if len(splits) > 1 and source.split not in splits:
         raise DataError(f"{source.name} has no {source.split} split, only {' and '.join(splits)}.")
     return splits.get(source.split) or next(iter(splits.values()), [])
@@ -65,19 +63,19 @@ def _is_sequence(record: Any) -> bool:
     return isinstance(record, list)
 
 
-def _from_events(records: list[Any], source: Source) -> Table:
+def _from_events(records: list[Any], source: SourceFile) -> Table:
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise DataError(f"{source.name}, record {number}: an event must be an object.")
     _check_count(sum(map(len, records)), source)
     counts = Counter(key for record in records for key in record)
-    keys = [key for key, count in counts.items() if count >= RAREST_KEY * len(records)]
+    keys = [key for key, count in counts.items() if count >= MIN_KEY_SHARE * len(records)]
     check_columns(len(keys), source.name)
     columns = {str(key): _series([record.get(key) for record in records], source) for key in keys}
     return replace(Table.numbered(pl.DataFrame(columns), source.name), row_noun="record")
 
 
-def _from_sequences(sequences: list[Any], source: Source) -> Table:
+def _from_sequences(sequences: list[Any], source: SourceFile) -> Table:
     columns: dict[str, list[Any]] = {role: [] for role in EASYTPP_ROLES.values()}
     bounds = [0]
     for number, sequence in enumerate(sequences, 1):
@@ -103,7 +101,7 @@ def _parallel_lists(sequence: Any, place: str) -> dict[str, list[Any]]:
     return lists
 
 
-def _series(cells: list[Any], source: Source) -> pl.Series:
+def _series(cells: list[Any], source: SourceFile) -> pl.Series:
     """Numbers, lists of numbers, or else text. What is nested more deeply counts as empty."""
     kinds = set(map(type, cells)) - {type(None)}
     if kinds <= {float} or kinds == {bool}:
@@ -116,7 +114,7 @@ def _series(cells: list[Any], source: Source) -> pl.Series:
     return pl.Series(words, dtype=pl.String)
 
 
-def _check_count(count: int, source: Source, per_byte: int = 1) -> None:
+def _check_count(count: int, source: SourceFile, per_byte: int = 1) -> None:
     """A pickle can refer to one list many times over, and so describe far more than it holds."""
     if count > per_byte * len(source.content):
         raise DataError(f"{source.name} repeats its content by reference. Save it as CSV.")

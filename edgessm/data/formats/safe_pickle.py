@@ -10,8 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from edgessm.data.formats.source import Source
-from edgessm.data.limits import MAX_DEPTH, MAX_EXPANSION, most_unpacked_bytes
+from edgessm.data.formats.source import MAX_DEPTH, MAX_EXPANSION, SourceFile, max_unpacked_bytes
 
 # How much a pickle describes, found without loading it.
 #
@@ -46,7 +45,7 @@ class _Object:
 
 def check_pickle(stream: IO[bytes], file_bytes: int) -> None:
     """Read one pickle to its end, and raise if loading it would be out of proportion."""
-    machine, most_bytes = _Machine(file_bytes), most_unpacked_bytes(file_bytes)
+    machine, most_bytes = _SizeMachine(file_bytes), max_unpacked_bytes(file_bytes)
     for opcode, argument, _ in pickletools.genops(stream):
         try:
             machine.run(opcode, argument)
@@ -56,7 +55,7 @@ def check_pickle(stream: IO[bytes], file_bytes: int) -> None:
             raise OversizedPickle(f"it expands to more than {MAX_EXPANSION} times its size")
 
 
-class _Machine:
+class _SizeMachine:
     def __init__(self, file_bytes: int) -> None:
         self.unfolded_bytes = 0  # what references and calls add to the file's own bytes
         self._file_bytes = file_bytes
@@ -143,7 +142,7 @@ def _shape_count(so_far: int, items: list[_Object]) -> int:
     return so_far
 
 
-def load_data(source: Source) -> Any:
+def load_data(source: SourceFile) -> Any:
     check_pickle(io.BytesIO(source.content), len(source.content))
     return _DataUnpickler(io.BytesIO(source.content), encoding="latin-1").load()
 

@@ -11,15 +11,50 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from edgessm.data.columns import Columns
-from edgessm.data.limits import check_size
+from edgessm.data.table import Columns
 from edgessm.errors import DataError
+
+# How much a file may hold or describe. docs/limits.md states these figures.
+
+
+MAX_EVENT_FILE_BYTES = 4 * 2**30
+MAX_LINE_BYTES = 16 * 2**20
+MAX_COLUMNS = 2**16
+MAX_DEPTH = 100
+# Event files shrink about 4 to 30 times. A small one may do better, and then does no harm.
+MAX_EXPANSION = 200
+HARMLESS_BYTES = 64 * 2**20
+
+
+def max_unpacked_bytes(packed_bytes: int) -> int:
+    return max(HARMLESS_BYTES, MAX_EXPANSION * packed_bytes)
+
+
+def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
+    """Refuse events that are too large, in themselves or for the file that they are packed in."""
+    if packed_bytes is not None and size_bytes > max_unpacked_bytes(packed_bytes):
+        raise DataError(
+            f"{name} expands to more than {MAX_EXPANSION} times its size. "
+            "If that is as it should be, save it as a plain CSV file with every row complete."
+        )
+    if size_bytes > MAX_EVENT_FILE_BYTES:
+        most = MAX_EVENT_FILE_BYTES >> 30
+        raise DataError(f"{name} holds more than {most} GiB. Split it into parts.")
+
+
+def check_columns(count: int, name: str) -> None:
+    if count > MAX_COLUMNS:
+        raise DataError(
+            f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Give each event a row of its own, and leave out the columns that are not needed."
+        )
+
 
 STANDARD_STREAM = Path("-")
 SUGGESTED_ENCODINGS = ("utf-8", "cp1252", "cp949", "cp932", "gbk", "latin-1")
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     """A file's content, with any gzip layer removed."""
 
     name: str
@@ -62,7 +97,7 @@ class Source(NamedTuple):
         return f"Name the file's encoding, such as {' or '.join(possible[:2])}."
 
 
-def read_source(path: Path, split: str) -> Source:
+def read_source(path: Path, split: str) -> SourceFile:
     name = source_name(path)
     if path == STANDARD_STREAM:
         content = _read(sys.stdin.buffer, name)
@@ -75,7 +110,7 @@ def read_source(path: Path, split: str) -> Source:
             content = _read(unpacking, name, packed)
     if not content.removeprefix(codecs.BOM_UTF8).strip():
         raise DataError(f"{name} is empty.")
-    return Source(name, Path(path.name.lower().removesuffix(".gz")).suffix, content, split)
+    return SourceFile(name, Path(path.name.lower().removesuffix(".gz")).suffix, content, split)
 
 
 def source_name(path: Path) -> str:

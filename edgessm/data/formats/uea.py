@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from edgessm.data.columns import Columns
-from edgessm.data.formats.source import Source
-from edgessm.data.table import Table
+from edgessm.data.formats.source import SourceFile
+from edgessm.data.table import Columns, Table
 from edgessm.errors import DataError
 
 POINT = re.compile(r"\(([^(),]*),([^(),]*)\)")  # (time,value)
@@ -17,16 +16,16 @@ AFTER_POINTS = re.compile(r"(?<=\))\s*:")  # a time of day has colons too
 MISSING = {"?", "nan"}
 
 
-class Series(NamedTuple):
+class _TsSeries(NamedTuple):
     line: int
     times: list[str]
     channels: list[list[str]]
     target: str | None
 
 
-def read_ts(source: Source, options: Columns) -> Table:
+def read_ts(source: SourceFile, options: Columns) -> Table:
     header: dict[str, list[str]] = {}
-    found: list[Series] = []
+    found: list[_TsSeries] = []
     for number, line in enumerate(source.text(options).splitlines(), 1):
         line = line.strip()
         if line.startswith("@"):
@@ -48,7 +47,7 @@ def _is_set(header: dict[str, list[str]], tag: str) -> bool:
     return [word.lower() for word in header.get(tag, [])[:1]] == ["true"]
 
 
-def _series(line: str, number: int, header: dict[str, list[str]]) -> Series:
+def _series(line: str, number: int, header: dict[str, list[str]]) -> _TsSeries:
     target = None
     if _is_set(header, "@classlabel") or _is_set(header, "@targetlabel"):
         line, _, target = line.rpartition(":")
@@ -58,15 +57,15 @@ def _series(line: str, number: int, header: dict[str, list[str]]) -> Series:
         channels = [[value for _, value in channel] for channel in points]
         aligned = all([time.strip() for time, _ in channel] == times for channel in points)
         whole = sum(map(len, points)) == max(line.count("("), line.count(")"))
-        return Series(number, times if aligned and whole else [], channels, target)
+        return _TsSeries(number, times if aligned and whole else [], channels, target)
     channels = [channel.split(",") for channel in line.split(":")]
     while all(channel and channel[-1].strip().lower() in MISSING for channel in channels):
         for channel in channels:
             channel.pop()
-    return Series(number, [str(step) for step in range(len(channels[0]))], channels, target)
+    return _TsSeries(number, [str(step) for step in range(len(channels[0]))], channels, target)
 
 
-def _check_shape(series: Series, first: Series, name: str) -> None:
+def _check_shape(series: _TsSeries, first: _TsSeries, name: str) -> None:
     place = f"{name}, line {series.line}"
     if len(series.channels) != len(first.channels):
         raise DataError(
@@ -77,7 +76,7 @@ def _check_shape(series: Series, first: Series, name: str) -> None:
         raise DataError(f"{place}: each channel needs one value at each of the series' times.")
 
 
-def _observed(series: Series, name: str) -> Series:
+def _observed(series: _TsSeries, name: str) -> _TsSeries:
     """Without the steps at which no channel has a value. The others keep their times."""
     missing = np.array([[x.strip().lower() in MISSING for x in row] for row in series.channels])
     kept = np.flatnonzero(~missing.all(axis=0))
@@ -90,7 +89,7 @@ def _observed(series: Series, name: str) -> Series:
     return series._replace(times=times, channels=channels)
 
 
-def _frame(found: list[Series], header: dict[str, list[str]]) -> pl.DataFrame:
+def _frame(found: list[_TsSeries], header: dict[str, list[str]]) -> pl.DataFrame:
     sequence = np.repeat(np.arange(len(found)), [len(one.times) for one in found])
     columns = [
         pl.Series("sequence", sequence),

@@ -15,8 +15,8 @@ import numpy as np
 
 from edgessm.bundle import Manifest, resembles_bundle
 from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
+from edgessm.data.events import complete
 from edgessm.data.fitting import number_classes
-from edgessm.data.splitting import complete
 from edgessm.errors import DataError, EdgessmError
 from edgessm.harness.sweep import Sent
 from edgessm.meaning import Meaning

@@ -16,9 +16,10 @@ from edgessm.data.times import as_float, read_times
 from edgessm.data.writing import PER_ID
 from edgessm.errors import CheckError, DataError, EdgessmError
 from edgessm.live.evidence.recovery import resets
-from edgessm.live.evidence.store import History, Store, digests, replay
+from edgessm.live.evidence.store import EventLog, History, digests, replay
 from edgessm.meaning import FLAGS, REPORT
 from edgessm.measure.error import ErrorMeter
+from edgessm.report.tables import percent, print_table, say
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
@@ -53,7 +54,7 @@ class Lineage(NamedTuple):
     history: History  # its last event is the one in question
 
 
-def lineage(store: Store, key: str, number: int, events: int) -> Lineage | None:
+def lineage(store: EventLog, key: str, number: int, events: int) -> Lineage | None:
     """At least `events` before event `number`, unless the state had another source before them.
 
     None if the checkpoint before the event has been dropped.
@@ -94,7 +95,7 @@ class StoredEvent(Record):
     x: tuple[float, ...] | None
 
 
-def describe(store: Store, number: int) -> StoredEvent:
+def describe(store: EventLog, number: int) -> StoredEvent:
     query = "SELECT key, line, type, written, id, time, x FROM events WHERE number = ?"
     ((key, line, name, written, type_id, time, x),) = store.database.ask(query, number)
     if name is None and (ids := store.engine.signature.ids):
@@ -111,7 +112,7 @@ def describe(store: Store, number: int) -> StoredEvent:
     )
 
 
-def find(store: Store, event: int | None, time: Time | None, key: str | None) -> int:
+def find(store: EventLog, event: int | None, time: Time | None, key: str | None) -> int:
     """The event of that number, or else the last of all, of the key, or up to the time."""
     if event is not None and time is not None:
         raise DataError("Pass either --event or --time.")
@@ -132,7 +133,7 @@ def find(store: Store, event: int | None, time: Time | None, key: str | None) ->
     return number
 
 
-def _at_time(store: Store, time: Time, of_key: dict[str, str]) -> int:
+def _at_time(store: EventLog, time: Time, of_key: dict[str, str]) -> int:
     if store.about.get("timed_by") != "time":
         raise DataError(f"The events in {store.database.path} have no times. Pass --event.")
     if number := _last(store, of_key | {"written = ?": str(time)}):
@@ -147,7 +148,7 @@ def _at_time(store: Store, time: Time, of_key: dict[str, str]) -> int:
     raise DataError(f"--time {time}: {store.database.path} holds no event as early as that.")
 
 
-def _last(store: Store, conditions: dict, order: str = "number DESC") -> int | None:
+def _last(store: EventLog, conditions: dict, order: str = "number DESC") -> int | None:
     query = f"SELECT number FROM events WHERE {' AND '.join(conditions) or 1} ORDER BY {order}"
     return store.database.value(f"{query} LIMIT 1", *conditions.values())
 
@@ -202,7 +203,7 @@ def explain(
         raise EdgessmError("--depth and --top take a whole number from 1 up.")
     engine = bundle if isinstance(bundle, Engine) else load(bundle, backend)
     name, part = _choose(engine, output)
-    evidence = Store(Path(store), engine, writes=False)
+    evidence = EventLog(Path(store), engine, writes=False)
     with closing(evidence.database):
         target = describe(evidence, find(evidence, event, time, None if key is None else str(key)))
         past, served = _confirmed_past(evidence, target, depth)
@@ -243,7 +244,7 @@ def _choose(engine: Engine, output: str | None) -> tuple[str, slice]:
     return name, slice(labels.index(label), labels.index(label) + 1)
 
 
-def _confirmed_past(store: Store, target: StoredEvent, depth: int) -> tuple[Lineage, Outputs]:
+def _confirmed_past(store: EventLog, target: StoredEvent, depth: int) -> tuple[Lineage, Outputs]:
     """What led to an event, and outputs on the way that are, for it, the ones that were served."""
     past = lineage(store, target.key, target.number, depth + TWIN_WARM_UP_EVENTS)
     if past is None:
@@ -277,7 +278,7 @@ def _ranker(
 
 
 def _causes(
-    store: Store, numbers: np.ndarray, changes: np.ndarray, top: int | None
+    store: EventLog, numbers: np.ndarray, changes: np.ndarray, top: int | None
 ) -> tuple[Cause, ...]:
     """Of equal effects, the later event comes first."""
     effects, causes = np.linalg.norm(changes, axis=1), []
@@ -291,3 +292,51 @@ def _causes(
         )
         causes.append(cause)
     return tuple(causes)
+
+
+# An explanation as text.
+
+
+SHOWN_VALUES = 8
+
+
+def print_explanation(result: Explanation) -> None:
+    target = result.event
+    facts = ({"key": repr(target.key)} if target.key else {}) | _facts(target)
+    say(f"Event {target.number}: {', '.join(f'{name} {x}' for name, x in facts.items())}")
+    say(f"{result.output} = {_numbers(result.value)}, and replay gives the same bits.")
+    if not result.causes:
+        say("Its state held no earlier event that the store has.")
+        return
+    ranker = "the engine itself"
+    if result.ranked_by == "twin":
+        ranker = f"the float32 twin, which is within {percent(result.twin_error or 0)}"
+    elif result.twin_error is not None:
+        ranker += f", since the float32 twin is {percent(result.twin_error)} off"
+    say(f"Replayed without each of the {result.candidates:,} events before it, on {ranker}.\n")
+    rows = [_row(cause, is_signed=len(result.value) == 1) for cause in result.causes]
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    print_table(header, ([row.get(name, "") for name in header] for row in rows))
+
+
+def _row(cause: Cause, is_signed: bool) -> dict[str, object]:
+    effect = "replay fails"
+    if cause.effect is not None:
+        effect = f"{cause.change:+.4g}" if is_signed else f"{cause.effect:.4g}"
+    return {"effect": effect, "event": cause.event.number, "age": cause.age, **_facts(cause.event)}
+
+
+def _facts(event: StoredEvent) -> dict[str, str]:
+    facts = {"line": event.line, "time": event.time, "gap": event.gap, "type": event.type}
+    shown = {name: _plain(x) for name, x in facts.items() if x is not None}
+    return shown | ({"x": _numbers(event.x)} if event.x else {})
+
+
+def _plain(value: float | str) -> str:
+    if isinstance(value, str):
+        return value if value.isprintable() else repr(value)
+    return repr(value).removesuffix(".0")
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    return " ".join(f"{x:.4g}" for x in values[:SHOWN_VALUES]) + " …" * (len(values) > SHOWN_VALUES)

@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import chain
 from os import PathLike
@@ -14,16 +16,193 @@ import numpy as np
 
 from edgessm.bundle.policy import Reason
 from edgessm.data import Columns, Events
-from edgessm.data.values import one_spelling, text
-from edgessm.errors import DataError
-from edgessm.live.evidence.recorder import Recorder
-from edgessm.live.evidence.recovery import Rebuilt, budget, from_checkpoint, from_fresh
-from edgessm.live.evidence.store import Originals
-from edgessm.live.settings import Live, Notice, Notify
+from edgessm.data.values import canonical, text
+from edgessm.errors import DataError, EdgessmError, EventError, StateError
+from edgessm.live.evidence.recovery import (
+    HARMFUL,
+    MAX_REPLAY,
+    FailedStep,
+    HarmfulEventError,
+    Rebuilt,
+    Recovery,
+    from_checkpoint,
+    from_fresh,
+    replay_budget,
+    resets,
+    risks,
+)
+from edgessm.live.evidence.store import MIB, EventLog, Originals, check_limit
+from edgessm.live.settings import LiveSettings, Notice, Notify
 from edgessm.runtime import Engine, Session
-from edgessm.runtime.engine import Outputs, split
+from edgessm.runtime.engine import Fed, Outputs, Streams, split
 from edgessm.runtime.inputs import Checked, check_values
-from edgessm.runtime.rows import part_of
+from edgessm.runtime.rows import joined, part_of
+from edgessm.signature import Record
+
+# Stepping streams while their events go to the store, which makes good a state that is lost.
+
+
+CHECKPOINT_EVENTS = 256  # of one key, from a checkpoint to the next; at most twice as many
+PIECE_BYTES = 2**24  # of the states that are copied, so that a piece of events can be undone
+COMMIT_EVENTS = 2**14
+MAX_TRACKED_KEYS = 100_000
+
+
+class EvidenceMark(Record):
+    """How far a run had recorded."""
+
+    writer: str
+    events: int
+
+
+class EvidenceRecorder:
+    def __init__(
+        self, path: Path, engine: Engine, retain_mib: float | None, max_replay: int | None
+    ) -> None:
+        self.max_replay = MAX_REPLAY if max_replay is None else max_replay
+        if not isinstance(self.max_replay, int) or not 0 <= self.max_replay <= 10**9:
+            raise EdgessmError(f"--max-replay {max_replay}: pass a whole number from 0 up.")
+        check_limit(retain_mib, engine)
+        self.store, self._engine = EventLog(path, engine, writes=True), engine
+        self.store.limit(retain_mib)
+        self.on_rebuild: Callable[[str, Rebuilt, Reason], object] = lambda *_: None
+        self.time_factor = 1.0  # from the user's times to the model's
+        self._writer, self._opened_at = uuid.uuid4().hex, self.store.last
+        self._committed = self.store.last
+        self._trails: dict[str, tuple[int, int]] = {}  # as from `Store.trail`
+        features = engine.signature.features
+        event_bytes = 1 + engine.state_bytes + 4 * (features.count if features else 0)
+        piece_bytes = min(PIECE_BYTES, self.store.about["retain_mib"] * MIB / 8)
+        self._piece_events = max(1, min(CHECKPOINT_EVENTS, int(piece_bytes / event_bytes)))
+
+    def feed(self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals) -> Fed:
+        """As `streams.feed`, for inputs that have passed `check_values`."""
+        pieces = list(self.pieces(streams, slots, inputs, given))
+        refused = {start + at: why for start, fed in pieces for at, why in fed.refused.items()}
+        return Fed(joined([fed.outputs for _, fed in pieces]), refused)
+
+    def pieces(
+        self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals
+    ) -> Iterator[tuple[int, Fed]]:
+        """Where each piece starts, and its result. An event that meets trouble comes alone."""
+        self._introduce(inputs)
+        start, size = 0, self._piece_events
+        while start < len(slots):
+            part = slice(start, start + size)
+            fed, clean = self._attempt(
+                streams, slots[part], part_of(inputs, part), given.take(part)
+            )
+            if fed is None:
+                size = max(1, clean)
+                continue
+            if self.store.last - self._committed >= COMMIT_EVENTS:
+                self.commit()
+            yield start, fed
+            start, size = start + clean, min(4 * size, self._piece_events)
+
+    def run(self, streams: Streams, inputs: Outputs, given: Originals) -> Outputs:
+        """As `session.run` in the first stream, but the events before a refused one are taken."""
+        served, count = [], len(given.keys)
+        for start, (outputs, refused) in self.pieces(streams, np.zeros(count, int), inputs, given):
+            served.append(part_of(outputs, slice(0)) if refused else outputs)
+            if refused:
+                index = start if count > 1 else None
+                if refused[0] == HARMFUL:
+                    raise HarmfulEventError(index, joined(served))
+                if not self._engine.is_finite.after(streams.states()[0]):
+                    raise StateError(index, joined(served))
+                raise EventError(refused[0], index)
+        return joined(served)
+
+    def keep(self, key: str, state: np.ndarray, rebuilt: Rebuilt | None = None) -> None:
+        """Take a checkpoint. Call this whenever a state is changed by anything but an event."""
+        self.store.keep(key, state, *((rebuilt.since, rebuilt.floor) if rebuilt else (None, None)))
+        self._trails[key] = self.store.last, 0
+
+    def commit(self) -> None:
+        self.store.database.commit()
+        self._committed = self.store.last
+
+    def sync(self) -> EvidenceMark:
+        self.store.database.sync()
+        return EvidenceMark(writer=self._writer, events=self.store.last)
+
+    def resume(self, mark: EvidenceMark) -> None:
+        """Take back the events that are about to come again, unless another run has written."""
+        if mark.writer == self.store.about.get("writer"):
+            self.store.rewind(mark.events)
+            self._writer, self._opened_at = mark.writer, self.store.last
+
+    def close(self) -> None:
+        self.store.database.close()
+
+    def _introduce(self, inputs: Outputs) -> None:
+        timed_by = next((name for name in ("time", "gap") if name in inputs), None)
+        if (earlier := self.store.about.get("timed_by", timed_by)) != timed_by:
+            raise DataError(
+                f"The events in {self.store.database.path} have a {earlier}, and these a "
+                f"{timed_by}. Give each a {earlier}, or name another store."
+            )
+        facts = {"writer": self._writer, "backend": self._engine.backend}
+        self.store.note(timed_by=timed_by, time_factor=self.time_factor, **facts)
+
+    def _attempt(
+        self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals
+    ) -> tuple[Fed | None, int]:
+        """The result and its length; or else None, and how many events may be free of trouble."""
+        keys = dict(zip(slots.tolist(), given.keys, strict=True))
+        before = streams.states()[list(keys)]
+        self._anchor(keys.values(), before)
+        fed = streams.feed(slots, **inputs)
+        after = streams.states()[list(keys)]
+        meaning = self.store.engine.manifest.meaning
+        troubled = [*fed.refused, *np.flatnonzero(resets(fed.outputs, meaning))[:1].tolist()]
+        if not troubled and self._engine.is_finite.after(after):
+            self.store.append(given, inputs, fed.outputs, risks(fed.outputs, len(slots), meaning))
+            self._advance(Counter(given.keys), after)
+            return fed, len(slots)
+        if len(slots) > 1:
+            streams.states()[list(keys)] = before
+            return None, min(troubled, default=len(slots) // 2)
+        trouble = FailedStep(self.store, given.keys[0], inputs, fed, before[0], after[0])
+        outcome = trouble.resolve(self.max_replay)
+        streams.states()[slots[0]] = outcome.state
+        self._record_outcome(given, inputs, outcome)
+        return outcome.fed, 1
+
+    def _record_outcome(self, given: Originals, event: Outputs, outcome: Recovery) -> None:
+        key, (outputs, refused) = given.keys[0], outcome.fed
+        if outcome.rebuilt:
+            self.keep(key, outcome.rebuilt.state, outcome.rebuilt)
+            self.on_rebuild(key, outcome.rebuilt, outcome.reason)
+        if not refused:
+            meaning = self.store.engine.manifest.meaning
+            risk = np.maximum(risks(outputs, 1, meaning), outcome.reason >= Reason.NOT_FINITE)
+            self.store.append(given, event, outputs, risk)
+            self._advance({key: 1}, outcome.state[None])
+        if not refused and not outcome.rebuilt:  # replay may not repeat what the policy did
+            self.keep(key, outcome.state)
+
+    def _anchor(self, keys: Iterable[str], states: np.ndarray) -> None:
+        """Renew each checkpoint that is another run's, or that will be dropped before long."""
+        if len(self._trails) > MAX_TRACKED_KEYS:
+            self._trails.clear()
+        oldest = max(self.store.dropped, self.store.last - self.store.horizon / 2)
+        for key, state in zip(keys, states, strict=True):
+            is_new = key not in self._trails
+            if is_new:
+                self._trails[key] = self.store.trail(key)
+            after, _ = self._trails[key]
+            if after < oldest or (is_new and after <= self._opened_at):
+                self.keep(key, state)
+
+    def _advance(self, counts: Mapping[str, int], states: np.ndarray) -> None:
+        for (key, count), state in zip(counts.items(), states, strict=True):
+            after, followed = self._trails[key]
+            self._trails[key] = after, followed + count
+            if followed + count >= CHECKPOINT_EVENTS:
+                self.keep(key, state)
+
 
 # What `--evidence` adds to a run, of a file or of a live stream.
 
@@ -33,8 +212,8 @@ OptionalPath = str | PathLike[str] | None
 
 @contextmanager
 def recording(
-    engine: Engine, settings: Live, columns: Columns | None, notify: Notify
-) -> Iterator[Recorder | None]:
+    engine: Engine, settings: LiveSettings, columns: Columns | None, notify: Notify
+) -> Iterator[EvidenceRecorder | None]:
     if settings.evidence is None:
         yield None
         return
@@ -47,7 +226,9 @@ def recording(
             )
 
     path = Path(settings.evidence)
-    with closing(Recorder(path, engine, settings.retain_mib, settings.max_replay)) as recorder:
+    with closing(
+        EvidenceRecorder(path, engine, settings.retain_mib, settings.max_replay)
+    ) as recorder:
         recorder.on_rebuild = report
         recorder.time_factor = (columns or Columns()).only_for(engine.signature).time_factor
         yield recorder
@@ -72,7 +253,7 @@ def check_own_file(
 class RecordedSequences:
     """The sequences of a file, one after another, each under its key."""
 
-    def __init__(self, recorder: Recorder, events: Events) -> None:
+    def __init__(self, recorder: EvidenceRecorder, events: Events) -> None:
         assert events.table
         self._recorder, self._table, engine = recorder, events.table, recorder.store.engine
         self._streams, self._signature = engine.streams(1), engine.signature
@@ -81,7 +262,7 @@ class RecordedSequences:
         self._keys = text(self._table, key[0]) if key else None
 
     def run(self, part: slice, is_start: bool) -> Outputs:
-        key = "" if self._keys is None else one_spelling(self._keys[part.start])
+        key = "" if self._keys is None else canonical(self._keys[part.start])
         if is_start:
             self._streams.reset()
             self._recorder.keep(key, self._streams.states()[0])
@@ -111,7 +292,7 @@ class EvidenceStore:
         commit_seconds: float = 0.0,
     ) -> None:
         self.engine, self._commit_seconds = engine, commit_seconds
-        self.recorder = Recorder(Path(path), engine, retain_mib, max_replay)
+        self.recorder = EvidenceRecorder(Path(path), engine, retain_mib, max_replay)
         self.recorder.on_rebuild = self._note_rebuild
         self._sessions = WeakValueDictionary[str, RecordingSession]()
         self._committed_at_s = -math.inf
@@ -165,7 +346,7 @@ class RecordingSession(Session):
     def replay_budget(self) -> int:
         """How many events a rebuild from a fresh state could retrieve now."""
         most = self._recorder.max_replay
-        return budget(self._recorder.store.retrievable(self.key, most).risks, most)
+        return replay_budget(self._recorder.store.retrievable(self.key, most).risks, most)
 
     def run(self, **columns: Any) -> Outputs:
         self._columns = columns

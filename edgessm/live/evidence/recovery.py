@@ -8,7 +8,7 @@ import numpy as np
 
 from edgessm.bundle.policy import Action, Reason
 from edgessm.errors import EventError, StateError
-from edgessm.live.evidence.store import Store, replay
+from edgessm.live.evidence.store import EventLog, replay
 from edgessm.meaning import REPORT, Meaning
 from edgessm.runtime.engine import Fed, Outputs
 
@@ -35,7 +35,7 @@ def risks(outputs: Outputs, count: int, meaning: Meaning) -> np.ndarray:
     return np.fmax(np.fmin(risk, 1), 0)
 
 
-def budget(recent_risks: np.ndarray, most: int) -> int:
+def replay_budget(recent_risks: np.ndarray, most: int) -> int:
     """A function of the stored events alone, so that a resumed run decides as an unbroken one."""
     ages = np.arange(len(recent_risks))[::-1]
     level = (recent_risks * 0.5 ** (ages / HALF_LIFE_EVENTS)).max(initial=0)
@@ -56,7 +56,7 @@ class Rebuilt(NamedTuple):
         return f"rebuilt from {start} and {self.events:,} stored events"
 
 
-def rebuilds(store: Store, key: str, reason: Reason, most: int) -> Iterator[Rebuilt]:
+def rebuilds(store: EventLog, key: str, reason: Reason, most: int) -> Iterator[Rebuilt]:
     """Healthy states, which are made only as they are asked for.
 
     Replay is deterministic, so a fault that comes again from a checkpoint is the events' doing. A
@@ -69,7 +69,7 @@ def rebuilds(store: Store, key: str, reason: Reason, most: int) -> Iterator[Rebu
         yield from from_fresh(store, key, most)
 
 
-def from_checkpoint(store: Store, key: str) -> Iterator[Rebuilt]:
+def from_checkpoint(store: EventLog, key: str) -> Iterator[Rebuilt]:
     if checkpoint := store.checkpoint(key):
         history = store.history(key, checkpoint.after)
         replayed = replay(store.engine, checkpoint.state, history.inputs)
@@ -77,10 +77,10 @@ def from_checkpoint(store: Store, key: str) -> Iterator[Rebuilt]:
             yield Rebuilt(replayed.state, len(history))
 
 
-def from_fresh(store: Store, key: str, most: int) -> Iterator[Rebuilt]:
+def from_fresh(store: EventLog, key: str, most: int) -> Iterator[Rebuilt]:
     """On the budget's latest events, then on half as many, and so on, to get past a harmful one."""
     engine, history = store.engine, store.retrievable(key, most)
-    count = min(budget(history.risks, most), len(history))
+    count = min(replay_budget(history.risks, most), len(history))
     if (policy := engine.manifest.policy) and policy.period_events:
         count = min(count, policy.period_events // 2)  # they count towards the next reset
     for halvings in range(count.bit_length() + 1):
@@ -105,7 +105,7 @@ class HarmfulEventError(StateError):
         self.served = served
 
 
-class Outcome(NamedTuple):
+class Recovery(NamedTuple):
     fed: Fed
     state: np.ndarray
     reason: Reason
@@ -117,21 +117,21 @@ def resets(outputs: Outputs, meaning: Meaning) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Trouble:
-    store: Store
+class FailedStep:
+    store: EventLog
     key: str
     event: Outputs
     fed: Fed
     before: np.ndarray
     after: np.ndarray
 
-    def resolve(self, max_replay: int) -> Outcome:
+    def resolve(self, max_replay: int) -> Recovery:
         """Answer from a rebuilt state, or else as the policy did, or else refuse the event."""
         engine, fed = self.store.engine, self.fed
         meaning, was_finite = engine.manifest.meaning, engine.is_finite.after(self.before)
         was_reset = bool(resets(fed.outputs, meaning).any())
         if fed.refused and was_finite and np.array_equal(self.before, self.after):
-            return Outcome(fed, self.before, Reason.NONE)  # only its time was wrong
+            return Recovery(fed, self.before, Reason.NONE)  # only its time was wrong
         reason = Reason(int(fed.outputs["reason"][0])) if was_reset else Reason.NOT_FINITE
         best = None
         for rebuilt in rebuilds(self.store, self.key, reason, max_replay) if max_replay else ():
@@ -141,12 +141,12 @@ class Trouble:
             healthy = healthy and not resets(outputs, meaning).any()
             if healthy and (rebuilt.events or not self._is_late()):
                 outputs |= {name: fed.outputs[name] for name in REPORT if was_reset}
-                return Outcome(Fed(outputs, {}), state, reason, rebuilt)
+                return Recovery(Fed(outputs, {}), state, reason, rebuilt)
         if was_reset and engine.is_finite.after(self.after):
-            return Outcome(fed, self.after, reason)
+            return Recovery(fed, self.after, reason)
         if best and not was_finite:
-            return Outcome(self._refusal(is_harmful=not self._is_late()), best.state, reason, best)
-        return Outcome(self._refusal(was_finite and not self._is_late()), self.before, reason)
+            return Recovery(self._refusal(is_harmful=not self._is_late()), best.state, reason, best)
+        return Recovery(self._refusal(was_finite and not self._is_late()), self.before, reason)
 
     def _refusal(self, is_harmful: bool) -> Fed:
         blank = {name: np.full_like(x, np.nan) for name, x in self.fed.outputs.items()}

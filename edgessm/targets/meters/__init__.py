@@ -4,10 +4,9 @@ from os import PathLike
 from pathlib import Path
 
 from edgessm.data import Columns
-from edgessm.targets.meters.counters import Nvml, Rapl
-from edgessm.targets.meters.jetson import JetsonRails, Tegrastats
 from edgessm.targets.meters.log import MeterLog
 from edgessm.targets.meters.meter import Meter, MeterError, Processor, Trace
+from edgessm.targets.meters.sensors import JetsonRails, Nvml, Rapl, Tegrastats
 
 __all__ = ["Meter", "MeterError", "NoMeterError", "Processor", "Trace", "find_meter"]
 

@@ -24,8 +24,8 @@ UNITS = {
     "current": {"currenta": 1, "amps": 1, "currentma": 1e-3, "currentua": 1e-6},
     "energy": {"energyj": 1, "joules": 1, "energymj": 1e-3, "energywh": 3600},
 }
-FEWEST_ROWS = 4
-LONGEST_LAG_S = 30  # loggers buffer their output
+MIN_ROWS = 4
+MAX_LAG_S = 30  # loggers buffer their output
 RETRY_S = 0.5
 
 
@@ -36,7 +36,7 @@ class MeterLog(Meter):
         self._path, self._options, self.rails = path, options, (path.name,)
         times_s = read_log(path, options).times_s
         self.update_interval_s = float(np.median(np.diff(times_s)))
-        if abs(age_s := time.time() - times_s[-1]) > LONGEST_LAG_S:
+        if abs(age_s := time.time() - times_s[-1]) > MAX_LAG_S:
             raise MeterError(
                 f"{path} ends {abs(age_s):,.0f} s {'before' if age_s > 0 else 'after'} this "
                 "machine's time. Start the logger first, and have it write Unix seconds or dates "
@@ -47,7 +47,7 @@ class MeterLog(Meter):
         work()
         ended_s = time.time()
         while (trace := read_log(self._path, self._options)).times_s[-1] < ended_s:
-            if time.time() > ended_s + LONGEST_LAG_S:
+            if time.time() > ended_s + MAX_LAG_S:
                 raise MeterError(f"{self._path} has stopped growing. Keep the logger running.")
             time.sleep(RETRY_S)
         return trace
@@ -83,8 +83,8 @@ def _read_whole_rows(path: Path, options: Columns) -> Table:
     reading = Columns(remembered=hints, encoding=options.encoding)
     headings = [name for names in UNITS.values() for name in names]
     table = read_table(path, replace(reading, x=headings), "test")
-    if table.frame.height < FEWEST_ROWS:
-        raise MeterError(f"{path} has under {FEWEST_ROWS} readings. Start the logger first.")
+    if table.frame.height < MIN_ROWS:
+        raise MeterError(f"{path} has under {MIN_ROWS} readings. Start the logger first.")
     return replace(table.take(np.arange(table.frame.height - 1)), options=reading)
 
 

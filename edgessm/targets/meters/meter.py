@@ -17,7 +17,7 @@ from edgessm.errors import EdgessmError
 # A meter's readings, as the energy used up to each moment.
 
 
-LONGEST_HOLE = 0.5  # of a window; across a longer one its energy would be a guess
+MAX_HOLE_SHARE = 0.5  # of a window; across a longer one its energy would be a guess
 
 
 class MeterError(EdgessmError):
@@ -57,7 +57,9 @@ class Trace:
         last = np.searchsorted(times_s, stop_s)
         if first < 0 or last == len(times_s):
             raise MeterError("Its readings do not span the measurement. Check that it kept going.")
-        if (hole_s := np.diff(times_s[first : last + 1]).max()) > LONGEST_HOLE * (stop_s - start_s):
+        if (hole_s := np.diff(times_s[first : last + 1]).max()) > MAX_HOLE_SHARE * (
+            stop_s - start_s
+        ):
             raise MeterError(f"It gave no reading for {hole_s:.2g} s. Raise --seconds.")
         before, after = np.interp([start_s, stop_s], times_s, self.joules)
         if after <= before:
@@ -74,7 +76,7 @@ class Trace:
 
 Processor = Literal["cpu", "gpu"]
 
-SHORTEST_POLL_S = 0.01  # polling costs energy too
+MIN_POLL_S = 0.01  # polling costs energy too
 
 
 class Meter(ABC):
@@ -107,7 +109,7 @@ class PolledMeter(Meter):
             times_s.append(time.time())
 
         def poll() -> None:
-            while not done.wait(max(self.update_interval_s / 2, SHORTEST_POLL_S)):
+            while not done.wait(max(self.update_interval_s / 2, MIN_POLL_S)):
                 take_reading()
             take_reading()
 

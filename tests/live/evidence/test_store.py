@@ -16,7 +16,7 @@ from edgessm.live.evidence.recording import EvidenceStore
 
 STEPPER = """
 import itertools, sys, edgessm
-from edgessm.live.evidence.session import EvidenceStore
+from edgessm.live.evidence.recording import EvidenceStore
 store = EvidenceStore(edgessm.load(sys.argv[1]), sys.argv[2])
 session = store.session("a")
 assert "torch" not in sys.modules

@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import Field, ValidationError
 
 from edgessm.errors import BundleError
-from edgessm.live.evidence.recorder import Mark
-from edgessm.live.following import Progress
+from edgessm.live.evidence.recording import EvidenceMark
+from edgessm.live.following import LogProgress
 from edgessm.live.lines import Header
-from edgessm.live.output import Written
+from edgessm.live.output import OutputMark
 from edgessm.signature import Record
 
 APPLICATION_ID = int.from_bytes(b"ESSM", "big")
@@ -33,7 +33,7 @@ CREATE TABLE IF NOT EXISTS fallbacks
 """
 
 
-class Checkpoint(Record):
+class Snapshot(Record):
     """Where a run stood when its sessions were saved."""
 
     fingerprint: str
@@ -45,22 +45,22 @@ class Checkpoint(Record):
     dated: bool | None = None
     judged: bool = False  # whether the unit of time has been checked
     latest: float | None = None  # the last line's time
-    progress: Progress | None = None
+    progress: LogProgress | None = None
     held: list[tuple[int, str]] = []
-    written: Written | None = None
-    recorded: Mark | None = None  # in the evidence store
+    written: OutputMark | None = None
+    recorded: EvidenceMark | None = None  # in the evidence store
 
 
-class Store:
+class StateFile:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._untrimmed: dict[str, int] = {}  # how many events each of these keys should keep
 
-    def checkpoint(self) -> Checkpoint | None:
+    def checkpoint(self) -> Snapshot | None:
         row = self._database.execute("SELECT json FROM checkpoint").fetchone()
-        return row and Checkpoint.model_validate_json(row[0])
+        return row and Snapshot.model_validate_json(row[0])
 
-    def commit(self, checkpoint: Checkpoint) -> None:
+    def commit(self, checkpoint: Snapshot) -> None:
         """Make all that was written since the last commit durable, at one stroke."""
         self._trim_history()
         self._database.execute("DELETE FROM checkpoint")
@@ -140,7 +140,7 @@ class Store:
 
 
 @contextmanager
-def open_store(path: Path | None) -> Iterator[Store]:
+def open_state(path: Path | None) -> Iterator[StateFile]:
     """Without a path, SQLite keeps a temporary file that goes with the process."""
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -150,7 +150,7 @@ def open_store(path: Path | None) -> Iterator[Store]:
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             database.execute("BEGIN EXCLUSIVE")
             _prepare(database, str(name))
-            yield Store(database)
+            yield StateFile(database)
     except (sqlite3.DatabaseError, ValidationError) as error:
         if "locked" in str(error):
             raise BundleError(f"{name} is in use. Stop the other run, or name another.") from None
