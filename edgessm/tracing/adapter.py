@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +15,19 @@ from edgessm.graph.interpreter import Interpreter
 from edgessm.graph.node import Node, const
 from edgessm.models.base import StreamModel
 from edgessm.signature import Cadence, Signature
-from edgessm.tracing.arguments import Example, Interface, Options, signature_of, unexplained
+from edgessm.tracing.arguments import (
+    OTHER_EVENTS,
+    Arguments,
+    Example,
+    Interface,
+    Options,
+    signature_of,
+    unexplained,
+)
 from edgessm.tracing.layout import Output, Recording, find_time_axis, tensors_of, trace_along
 from edgessm.tracing.modules import unchanged
 from edgessm.tracing.stepping import Step, Stepped, agree, find_step
+from edgessm.tracing.timeline import TRACE_EVENTS
 
 MAX_POOLED_ERROR = 0.01  # of its usual size; a running float32 sum strays far less
 
@@ -150,11 +160,8 @@ def adapt(
     model = UserModel(
         signature, Named(module, recording, outputs), Named(original, recording, outputs)
     )
-    model.has_batch = (
-        not step
-        and options.time_axis is None
-        and len(next(iter(recording.arguments.shapes.values()))) > 2 - (not signature.features)
-    )
+    batched = _rank(recording.arguments) > (2 if signature.features else 1)
+    model.has_batch = batched and not step and options.time_axis is None
     return model.eval()
 
 
@@ -163,63 +170,36 @@ def _record(interface: Interface) -> tuple[Recording, Step | None]:
     options = interface.options
     step = find_step(interface) if options.carry or interface.required else None
     if step and (options.carry or interface.stated_shapes):
-        return _record_step(interface, step)
-    further = [] if step else interface.required
+        return _record_step(interface, step), step
+    further, layouts = [] if step else interface.required, []
     if unknown := [name for name in further if name not in interface.shapes]:
         raise unexplained(unknown[0], "what it is")
     try:
-        recording = _record_sequence(interface, step, further)
+        layouts = interface.layouts(step.start if step else {}, further)
+        recording = _record_sequence(interface, layouts, step)
     except ExportError:
-        if step := step or find_step(interface):
-            return _record_step(interface, step)
-        raise
-    if recording.spans_time and not (step and recording.outputs[0].pooled):
+        step = step or find_step(interface)
+        if not step or _returns_final_state(interface, layouts, step):
+            raise
+        if not (stepped := _record_step(interface, step)).slots:
+            raise
+        return stepped, step
+    if recording.slots and not (step and recording.outputs[0].pooled):
         _question_returned_state(interface, recording)
         return recording, None
-    if step := step or find_step(interface):
-        return _record_step(interface, step)
-    if interface.optional and not (options.inputs or interface.examples or options.carry == {}):
-        name = interface.optional[0]
-        raise ExportError(
-            f"The model keeps no state, and forward also takes {', '.join(interface.optional)}. "
-            f"If the caller feeds an output back, say which with --carry {name}:OUTPUT, such as "
-            f"{name}:y0. If not, pass --carry none."
-        )
+    if (step := step or find_step(interface)) and (stepped := _record_step(interface, step)).slots:
+        return stepped, step
+    _question_unused_arguments(interface)
     return recording, None
 
 
-def _question_returned_state(interface: Interface, recording: Recording) -> None:
-    """A sequence's final state is pooled. One that has a row for each step may be a step's."""
-    per_step = {output.key for output in recording.outputs[1:] if not output.pooled}
-    if not (per_step and interface.optional and (step := find_step(interface))):
-        return
-    if per_step.isdisjoint(step.hidden) or recording.cadence != Cadence():
-        return
-    module, arguments, output = interface.module, recording.arguments, recording.outputs[0]
-    given = arguments.trial(recording.events)
-    events = {name: x.movedim(arguments.time_axes[name], 0)[None] for name, x in given.items()}
-    with unchanged(module):
-        stepped = Stepped(module, replace(step, initial=None))(**events)[output.key]
-    with unchanged(module):
-        whole = output.rows(tensors_of(arguments.call(module, given))[output.key])
-    if not agree(stepped, whole):
-        name = next(iter(step.sources))
-        raise ExportError(
-            f"forward takes sequences, but gives other results when {step.hidden[0]} is fed back "
-            f"as {name} at each event. Pass --carry {name}:{step.hidden[0]} or --carry none."
-        )
-
-
-def _record_sequence(interface: Interface, step: Step | None, further: list[str]) -> Recording:
-    layouts = interface.layouts(step.start if step else {}, further)
-    recording = find_time_axis(interface.module, layouts, step.hidden if step else ())
-    arguments = recording.arguments
-    only_a_batch = not (arguments.time_axis or recording.spans_time)
-    if (
-        only_a_batch
-        and interface.options.time_axis is None
-        and len(next(iter(arguments.shapes.values()))) > 2
-    ):
+def _record_sequence(
+    interface: Interface, layouts: list[Arguments], step: Step | None
+) -> Recording:
+    options, hidden = interface.options, step.hidden if step else ()
+    recording = find_time_axis(interface.module, layouts, hidden, bool(options.features))
+    only_a_batch = not (recording.arguments.time_axis or recording.spans_time)
+    if only_a_batch and options.time_axis is None and _rank(recording.arguments) > 2:
         raise ExportError(
             "The module takes any number of rows along axis 0, and no other length. If each row "
             "is a whole event, pass --time-axis 0. Otherwise it must take sequences of any length."
@@ -227,8 +207,57 @@ def _record_sequence(interface: Interface, step: Step | None, further: list[str]
     return recording
 
 
-def _record_step(interface: Interface, step: Step) -> tuple[Recording, Step]:
-    return trace_along(Stepped(interface.module, step), step.arguments), step
+def _record_step(interface: Interface, step: Step) -> Recording:
+    return trace_along(Stepped(interface.module, step), step.arguments)
+
+
+def _rank(arguments: Arguments) -> int:
+    return len(next(iter(arguments.shapes.values())))
+
+
+def _returns_final_state(interface: Interface, layouts: list[Arguments], step: Step) -> bool:
+    """Whether a longer sequence leaves a state of the same size. Such a module is no mere step."""
+
+    def sizes(layout: Arguments, events: int) -> list[int]:
+        with unchanged(interface.module):
+            result = layout.call(interface.module, layout.trial(events * layout.quantum))
+        return [x.numel() for key, x in tensors_of(result).items() if key in step.hidden]
+
+    return any(step.hidden and sizes(x, TRACE_EVENTS) == sizes(x, OTHER_EVENTS) for x in layouts)
+
+
+def _question_unused_arguments(interface: Interface) -> None:
+    """One step of a recurrence runs without its state too, and then forgets every event."""
+    options = interface.options
+    if interface.optional and not (options.inputs or interface.examples or options.carry == {}):
+        name = interface.optional[0]
+        raise ExportError(
+            f"The model keeps no state, and forward also takes {', '.join(interface.optional)}. "
+            f"If the caller feeds an output back, say which with --carry {name}:OUTPUT, such as "
+            f"{name}:y0. If not, pass --carry none."
+        )
+
+
+def _question_returned_state(interface: Interface, recording: Recording) -> None:
+    """A layer over sequences gives a row for each step and one final state. Doubt any other."""
+    (first, *others), arguments = recording.outputs, recording.arguments
+    doubtful = {output.key for output in others if first.pooled or not output.pooled}
+    step = find_step(interface) if doubtful and interface.optional else None
+    if not step or doubtful.isdisjoint(step.hidden):
+        return
+    module, given = interface.module, arguments.trial(recording.events * arguments.frame)
+    events = {name: x.movedim(arguments.time_axes[name], 0)[None] for name, x in given.items()}
+    with unchanged(module):
+        whole = first.rows(tensors_of(arguments.call(module, given))[first.key])
+    with unchanged(module), suppress(RuntimeError):  # the step may take another shape
+        stepped = Stepped(module, replace(step, initial=None))(**events)[first.key]
+        if agree(stepped[:, -whole.shape[1] :], whole):
+            return
+    name, output = next(iter(step.sources)), step.hidden[0]
+    raise ExportError(
+        f"forward takes sequences, but gives other results when {output} is fed back as {name} "
+        f"at each event. Pass --carry {name}:{output} or --carry none."
+    )
 
 
 def _named(
@@ -240,11 +269,8 @@ def _named(
         names = ["logits" if tokens or outputs[0].pooled else "y"]
     if stated is not None:
         names = [name.strip() for name in stated.split(",")]
-        names = (
-            names[: len(outputs)]
-            if step and len(names) == len(outputs) + len(step.hidden)
-            else names
-        )
+        if step and len(names) == len(outputs) + len(step.hidden):  # the state was named too
+            names = names[: len(outputs)]
         if not len(names) == len(set(names)) == len(outputs):
             raise ExportError(f"--set outputs={stated}: give {len(outputs)} different names.")
     return dict(zip(names, outputs, strict=True))

@@ -86,9 +86,12 @@ def tensors_of(result: Any) -> dict[str, Tensor]:
 
 
 def find_time_axis(
-    module: nn.Module, layouts: Sequence[Arguments], hidden: Collection[str] = ()
+    module: nn.Module, layouts: Sequence[Arguments], hidden: Collection[str], features_last: bool
 ) -> Recording:
-    """Trace along each axis that takes any length. Along the batch, a module keeps no state."""
+    """Trace along each axis that takes any length. Along the batch, a module keeps no state.
+
+    With `features_last`, work along the last axis alone is taken for work within an event.
+    """
     traces: dict[int, Recording | ExportError] = {}
     for layout in layouts:
         try:
@@ -102,7 +105,7 @@ def find_time_axis(
         others = [0]
     axis, *later = others or [0]
     streams = [x for x in later if isinstance(traces[x], Recording) and _spans_time(traces[x])]
-    if streams:
+    if streams and not (features_last and not _spans_time(traces[axis])):
         raise ExportError(
             f"Time could be axis {axis} or axis {streams[0]} of the input, and the engines would "
             "differ. Say which with --time-axis."

@@ -62,7 +62,7 @@ class RefusedError(ExportError):
     """Lists the operators that cannot be exported, each line of the user's code once."""
 
     def __init__(self, faults: list[Fault]) -> None:
-        first = {(fault.line or fault.layer, fault.reason): fault for fault in reversed(faults)}
+        first = {(fault.line or fault.layer, fault.operator): fault for fault in reversed(faults)}
         super().__init__(
             "\n".join(str(fault) for fault in dict.fromkeys(faults) if fault in first.values())
         )

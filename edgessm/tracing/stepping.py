@@ -82,7 +82,8 @@ class Stepped(nn.Module):
             for at in range(len(leaves := tree_leaves(value))):
                 self.add_module(_slot_name(name, at, len(leaves)), Slot("recurrent"))
 
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+    def forward(self, *first: Tensor, **others: Tensor) -> dict[str, Tensor]:
+        inputs = dict(zip(self.step.roles, first, strict=False)) | others
         step, rows, dtype = self.step, [], _float_type(self.module)
         state = tree_map_only(
             Tensor,
@@ -198,13 +199,14 @@ def _with_state(interface: Interface, step: Step) -> Step | None:
     first = tree_map_only(Tensor, torch.clone, result)
     changed = [key for key, now in _attributes(module).items() if now != before.get(key)]
     again = call_by_name(module, tree_map_only(Tensor, torch.clone, given))
-    step = replace(step, attributes=() if agree(first, again) else tuple(changed))
+    # An attribute that no later call reads becomes a slot that no output needs, and is dropped.
+    step = replace(step, attributes=tuple(changed))
     sources = (
         _stated_sources(interface, step, first)
         if interface.options.carry
         else _paired(interface, step, first)
     )
-    if not (sources or step.attributes):
+    if not (sources or changed) and agree(first, again):
         return None
     parts, tensors = _parts(first), tensors_of(first)
     state = {id(x) for key in sources.values() for x in tree_leaves(parts[key])}
@@ -289,7 +291,8 @@ def _initial(module: nn.Module, step: Step) -> dict[str, Any] | None:
     with unchanged(module):
         actual = step.advance(module, step.event(), tree_map_only(Tensor, torch.clone, initial))
         floats = all(x.is_floating_point() for x in tree_leaves(initial) if torch.is_tensor(x))
-        return initial if floats and agree(actual, expected) else None
+        steady = _layout(actual[1]) == _layout(initial)
+        return initial if floats and steady and agree(actual, expected) else None
 
 
 def _parts(result: Any) -> dict[Any, Any]:

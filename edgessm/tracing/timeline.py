@@ -368,8 +368,9 @@ class Timeline:
             rows, rows[0], rtol=1e-5, atol=1e-6 * abs(rows[np.isfinite(rows)]).max(initial=0)
         ):
             return Traced(first, axis.step_shape)
-        slope = rows[1] - rows[0]
-        if not np.allclose(np.diff(rows, axis=0), slope, rtol=1e-3, atol=0):
+        if not np.isfinite(rows).all() or not np.allclose(
+            np.diff(rows, axis=0), slope := rows[1] - rows[0], rtol=1e-3, atol=0
+        ):
             raise AcrossTimeError("one of its operands is a table of the positions in the sequence")
         ones = like.like(ops.const(np.ones(like.steps)), [like.count], dim=0, inner=1, lag=0)
         position = reshape(

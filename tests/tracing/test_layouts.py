@@ -1,5 +1,7 @@
 """Finding the time axis, and modules that compute one step."""
 
+from collections import deque
+
 import pytest
 import torch
 from torch import nn
@@ -194,6 +196,22 @@ class Buffered(nn.Linear):
         return self.level * 3
 
 
+class DelayLine(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.recent = deque([torch.zeros(1, 2)] * 3, maxlen=3)
+
+    def forward(self, x):
+        oldest = self.recent[0]
+        self.recent.append(super().forward(x))
+        return oldest
+
+
+class LastOfEach(Remembering):
+    def forward(self, x):
+        return super().forward(x[:, -1])
+
+
 class Continuing(nn.GRU):
     hidden = None
 
@@ -204,9 +222,40 @@ class Continuing(nn.GRU):
 
 @pytest.mark.parametrize(
     ("module", "shape"),
-    [(Remembering(), (1, 4)), (Buffered(), (1, 4)), (Continuing(4, 3), (1, 1, 4))],
+    [
+        (Remembering(), (1, 4)),
+        (Buffered(), (1, 4)),
+        (DelayLine(), (1, 4)),
+        (LastOfEach(), (1, 1, 4)),
+        (Continuing(4, 3), (1, 1, 4)),
+    ],
 )
 @torch.no_grad()
 def test_state_in_an_attribute(module, shape):
     actual = streamed(graph_of(module), X)["y"]
     assert_same_steps(actual, torch.cat([module(event.reshape(shape)) for event in X]))
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) / self.calls
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [(Counting(4, 2), "same at every step"), (nn.GRU(4, 2, bidirectional=True), "future events")],
+)
+def test_what_only_looks_like_a_step_is_refused(module, message):
+    with pytest.raises(ExportError, match=message):
+        graph_of(module)
+
+
+def test_stated_features_are_the_last_axis():
+    def forward(net, x):
+        return net.filters(x.reshape(-1, 1, x.shape[-1])).reshape(*x.shape[:2], -1)
+
+    module = Net(forward, filters=nn.Conv1d(1, 3, 2, stride=2))
+    assert_same_steps(streamed(graph_of(module, features=4), X)["y"], module(X[None]))
