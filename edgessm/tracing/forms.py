@@ -256,8 +256,7 @@ def _product(op: Operation, a: Timed | Traced, b: Timed | Traced) -> Timed:
         (left, right), x = met(op.line, [a, b])
         left, right = (y._replace(shape=(1, *y.shape)[-4:]) for y in (left, right))
         return _broadcast(x, op.rule(left, right), op.shape)
-    x = a if isinstance(a, Timed) else b
-    assert isinstance(x, Timed)
+    (x,) = (operand for operand in (a, b) if isinstance(operand, Timed))
     return x.like(op.rule(a, b), op.shape)
 
 

@@ -217,7 +217,7 @@ def _bind(
     """The graph's inputs, in the order of a signature. All float inputs are parts of `x`."""
     sizes = {name: arguments.frame * size for name, size in arguments.features.items()}
     stops = dict(zip(sizes, accumulate(sizes.values()), strict=True))
-    roles, inputs = set(arguments.roles.values()), {}
+    roles, inputs = set(arguments.roles.values()), dict[str, Node]()
     for role in ("type", "token"):
         inputs |= {role: ops.leaf("input", role, (), "int32")} if role in roles else {}
     inputs |= {"x": ops.leaf("input", "x", [sum(sizes.values())], "float32")} if sizes else {}

@@ -215,7 +215,7 @@ class _Body:
             if kind in self.first:
                 found = [x for x in in_order([self.first[kind]]) if x.op == "moment"]
                 rows = {x: self.rows[_source(x.arg)] for x in found}
-                value = self._at_start(1, *substituted([self.first[kind]], rows), value)
+                value = self._at_start(1, substituted([self.first[kind]], rows)[0], value)
             self.built[kind, 0] = value
         return self.built[self.kind[root], 0]
 

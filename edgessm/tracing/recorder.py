@@ -341,7 +341,6 @@ def _definition(name: str, func: Any) -> Callable[..., Any] | None:
         return func.decompose
     if func.overloadpacket.__name__ == name:
         return decomposition_table.get(func)
-    pure = decomposition_table.get(
-        getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
-    )
+    overload: Any = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
+    pure = decomposition_table.get(overload)  # of the same operator, out of place
     return pure and (lambda x, *args, **kwargs: x.copy_(pure(x, *args, **kwargs)))

@@ -146,8 +146,8 @@ def product(a: Traced, b: Traced) -> Node:
         return _transposed(Traced(reshape(_times_weights(left, right), shape), shape)).node
     if columns == 1:
         return ops.reduce("sum", real(a) * reshape(real(b), [*batch, 1, inner]), -1)
-    left = reshape(real(a), [*a.shape, 1])
-    return ops.reduce("sum", left * reshape(real(b), [*batch, 1, inner, columns]), -2)
+    rows = reshape(real(a), [*a.shape, 1])
+    return ops.reduce("sum", rows * reshape(real(b), [*batch, 1, inner, columns]), -2)
 
 
 def _is_weight(x: Traced) -> bool:

@@ -85,6 +85,7 @@ class SequenceRecorder(Recorder):
                 return self._spread(tensor, value, like), False
             return self.loops.at_end(value), True
         except UnsupportedError as reason:
+            value = value.node if isinstance(value, Timed) else value
             site = next((found.site for found in reversed(moments_in([value]))), self.fault(reason))
             node = refused(site._replace(reason=str(reason)), with_sources([value]), value.shape)
             return self.loops.at_end(node), True

@@ -29,7 +29,7 @@ class Convolution(NamedTuple):
 
     @staticmethod
     def of(rank: int, options: Sequence[Any]) -> "Convolution":
-        return Convolution(*(_each(x, rank) if isinstance(x, Sequence) else x for x in options))
+        return Convolution._make(_each(x, rank) if isinstance(x, Sequence) else x for x in options)
 
 
 @rule("convolution")

@@ -103,7 +103,7 @@ def _pick(op: Operation, x: Timed, index: Any) -> Timed:
     if 2 * len(runs[at]) < x.count:
         raise AcrossTimeError("it picks steps by their positions")
     start, offset = int(runs[at][0]), sum(map(len, runs[:at]))
-    sources = (positions - start).tolist()
+    sources = [int(at) - start for at in positions]
     x = op.line.cut(op.line.settled(x), start, len(runs[at]))
     return op.line.mirrored(x, sources[:offset], sources[offset + x.count :])
 

@@ -89,7 +89,8 @@ class Timed:
 
     def like(self, node: Node, shape: Sequence[int] | None = None, **changes: Any) -> "Timed":
         """Another tensor on the same time axis."""
-        other = replace(self, shape=tuple(shape or self.shape), **{"head": None} | changes)
+        changes.setdefault("head", None)
+        other = replace(self, shape=tuple(shape or self.shape), **changes)
         return replace(other, node=reshape(node, (other.steps, *other.step_shape)))
 
     def resized(self, node: Node, count: int, **changes: Any) -> "Timed":
@@ -191,8 +192,8 @@ class Timeline:
             yield self._counter(event + 1), event, rows
         for event in sorted(events):
             start = event * x.steps - x.lag - depth
-            rows = range(start, start + depth + x.steps)
-            copied = [at if at < start + depth else x.copies.get(at, at) for at in rows]
+            new = range(start + depth, start + depth + x.steps)
+            copied = [*range(start, new.start), *(x.copies.get(at, at) for at in new)]
             yield self._flushed(), event - self.events + 1, [at - start for at in copied]
 
     def _arrival(self, x: Timed, position: int) -> int:
@@ -352,7 +353,7 @@ class Timeline:
         x, term = self.settled(x), stand_in(x.step_shape)
         slot = self.slot("total", "exact", self.start_of(x, join, start))
         total = join(slot.read(), term)
-        return x.like(*self.repeat(x, {term: as_float(x.node)}, {slot.name: total}, [total]))
+        return x.like(self.repeat(x, {term: as_float(x.node)}, {slot.name: total}, [total])[0])
 
     def start_of(self, x: Timed, join: Callable[[Node, Node], Node], start: float) -> np.ndarray:
         """The total of the steps that are known in advance."""
