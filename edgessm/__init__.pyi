@@ -11,6 +11,7 @@ from edgessm.harness.drift import drift as drift
 from edgessm.harness.drift import drift_sweep as drift_sweep
 from edgessm.harness.drift.page import drift_report as drift_report
 from edgessm.harness.evaluate import evaluate as evaluate
+from edgessm.harness.inspect import inspect as inspect
 from edgessm.harness.stress import stress as stress
 from edgessm.harness.stress.page import stress_report as stress_report
 from edgessm.harness.tune import tune as tune
@@ -21,7 +22,6 @@ from edgessm.live.run import run as run
 from edgessm.live.run import run_live as run_live
 from edgessm.measure.forgetting import check_forgetting as check_forgetting
 from edgessm.pipeline import convert as convert
-from edgessm.pipeline.inspect import inspect as inspect
 from edgessm.runtime import load as load
 from edgessm.targets.remote import Remote as Remote
-from edgessm.training.train import train as train
+from edgessm.training import train as train

@@ -76,8 +76,8 @@ def export(
     columns: "Columns | None" = None,
 ) -> None:
     """Turn a model into a step engine, and check that it tracks the original."""
+    from edgessm.harness.inspect import print_export
     from edgessm.pipeline import convert
-    from edgessm.pipeline.report import print_export
     from edgessm.report.tables import progress, say, stages
 
     with stages() as show:

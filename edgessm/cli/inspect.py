@@ -17,8 +17,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show what a model or a bundle is, its state, and what was assumed."""
-    from edgessm.pipeline.inspect import inspect
-    from edgessm.pipeline.report import print_inspection
+    from edgessm.harness.inspect import inspect, print_inspection
 
     result = inspect(
         source, settings=options.parse_settings(settings), prefix=prefix, weights=weights

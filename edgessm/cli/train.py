@@ -13,8 +13,7 @@ from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
     from edgessm.data import Columns
-    from edgessm.training import Progress
-    from edgessm.training.train import Trained
+    from edgessm.training import Progress, Trained
 
 
 @with_column_options
@@ -48,7 +47,7 @@ def train(
 
     With --init, the precision options put the rounding of that export in the loop.
     """
-    from edgessm.training.train import train
+    from edgessm.training import train
 
     if data is None and init is None:
         raise EdgessmError("give a family and the data, as in `edgessm train mhp events.csv`.")

@@ -10,7 +10,7 @@ from edgessm.data import simulate_hawkes, write_events
 from edgessm.harness.bench import Benchmark, bench
 from edgessm.harness.drift import Drift, drift
 from edgessm.pipeline import Exported, convert
-from edgessm.training.train import Trained, train
+from edgessm.training import Trained, train
 
 EVENTS = 30_000
 EPOCHS = 2

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import edgessm
 from edgessm.bundle import folder
 from edgessm.errors import BundleError, CheckpointError, EdgessmError
+from edgessm.harness.inspect import print_inspection
 from edgessm.importers import load_model
 from edgessm.models import saved
-from edgessm.pipeline.report import print_inspection
 from edgessm.targets.compiler import C_FLAGS
 from edgessm.targets.meters.sensors import parse_rails
 from tests.engines import point_process

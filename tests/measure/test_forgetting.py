@@ -7,8 +7,8 @@ import edgessm
 from edgessm.data import simulate
 from edgessm.errors import EdgessmError, EventError
 from edgessm.graph import Slot
+from edgessm.harness.inspect import print_inspection
 from edgessm.measure.forgetting import probe_forgetting
-from edgessm.pipeline.report import print_inspection
 from edgessm.quant import Quantizer
 from tests.engines import LOG, engines_of, graph_of, point_process
 

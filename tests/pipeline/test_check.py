@@ -7,10 +7,10 @@ import torch
 import edgessm
 from edgessm.data import Events
 from edgessm.errors import CheckError, ExportError
+from edgessm.harness.inspect import print_export
 from edgessm.measure.stream import Stream
 from edgessm.models.base import StreamModel
 from edgessm.pipeline.calibration import divide
-from edgessm.pipeline.report import print_export
 from edgessm.quant import weights
 from edgessm.signature import Features, Ids, Signature
 

@@ -9,9 +9,9 @@ import edgessm
 from edgessm.bundle.formats import MatrixFormat
 from edgessm.data import Events
 from edgessm.data.summary import with_summary
+from edgessm.harness.inspect import print_export
 from edgessm.importers import load_model
 from edgessm.models.streaming import ModelSession
-from edgessm.pipeline.report import print_export
 from edgessm.signature import Features, Signature
 
 CLIP = 20

@@ -12,11 +12,11 @@ import edgessm
 import edgessm.nn as blocks
 from edgessm.errors import ExportError
 from edgessm.graph.windows import Windows, windowed
+from edgessm.harness.inspect import print_inspection
 from edgessm.importers import load_model
 from edgessm.models.streaming import ModelSession
 from edgessm.pipeline.check import WindowSession
 from edgessm.pipeline.load import load_source, step_graph
-from edgessm.pipeline.report import print_inspection
 from tests.golden_cases import GOLDEN
 from tests.stepping import stepped
 

@@ -11,8 +11,8 @@ import edgessm
 from edgessm.bundle.formats import MatrixFormat, StateFormat
 from edgessm.data import Events
 from edgessm.export.layout import describe
+from edgessm.harness.inspect import print_export
 from edgessm.pipeline.load import load_source, step_graph
-from edgessm.pipeline.report import print_export
 from edgessm.quant import Precision, Quantizer
 from tests.toys import Abreast, Leaky
 

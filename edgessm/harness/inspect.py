@@ -1,9 +1,12 @@
-"""A bundle and its check, as tables."""
+"""`edgessm inspect`: what a model or a bundle is. `export` ends with the same tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from edgessm.bundle import open_bundle, resembles_bundle
 from edgessm.bundle.manifest import (
     Check,
     Forecast,
@@ -15,6 +18,7 @@ from edgessm.bundle.manifest import (
     in_any_layer,
 )
 from edgessm.bundle.policy import Policy
+from edgessm.errors import EdgessmError
 from edgessm.report.tables import (
     FORGETTING_NOTE,
     detail_lines,
@@ -23,7 +27,66 @@ from edgessm.report.tables import (
     print_table,
     say,
 )
-from edgessm.signature import Signature
+from edgessm.signature import Record, Signature
+from edgessm.targets.packages import naming_missing_packages
+
+# `edgessm inspect`: what a model or a bundle is, what it keeps, and what was assumed.
+
+
+if TYPE_CHECKING:
+    from edgessm.importers import LoadedModel
+    from edgessm.pipeline.load import Model
+    from edgessm.tracing.arguments import Example
+
+
+class Inspection(Record):
+    """For a model, `engine` describes its float32 export. The rest is known of models only."""
+
+    engine: Manifest
+    state_bytes: int
+    layout: str | None = None
+    parameters: int | None = None
+    settings: dict[str, Any] = {}
+
+
+@naming_missing_packages()
+def inspect(
+    source: "Model",
+    *,
+    settings: Mapping[str, object] | None = None,
+    prefix: str | None = None,
+    weights: str | PathLike[str] | None = None,
+    example: "Example | None" = None,
+) -> Inspection:
+    if not (isinstance(source, str | PathLike) and resembles_bundle(Path(source))):
+        from edgessm.pipeline.load import load_source  # a bundle is inspected without torch
+
+        return _inspect_model(
+            load_source(source, settings, prefix, None, None, weights, example)[0]
+        )
+    if settings or prefix or weights:
+        raise EdgessmError("A bundle's settings are fixed. Pass such options to `export`.")
+    manifest = open_bundle(Path(source))
+    return Inspection(engine=manifest, state_bytes=manifest.state_bytes)
+
+
+def _inspect_model(loaded: "LoadedModel") -> Inspection:
+    from edgessm.export.layout import describe
+    from edgessm.pipeline.load import step_graph
+
+    facts = {"family": loaded.family, "assumed": {k: str(v) for k, v in loaded.assumed.items()}}
+    manifest = describe(step_graph(loaded), loaded.name).model_copy(update=facts)
+    return Inspection(
+        engine=manifest,
+        state_bytes=manifest.state_bytes,
+        layout=loaded.layout,
+        parameters=sum(parameter.numel() for parameter in loaded.model.parameters()),
+        settings=loaded.settings,
+    )
+
+
+# A bundle and its check, as tables.
+
 
 # The long-run checks of an export, and its predictions beside what was measured.
 
@@ -59,10 +122,6 @@ def forecast_row(forecast: Forecast) -> list[str]:
     errors = (forecast.measured, forecast.predicted, forecast.at_horizon)
     shown = [percent(x) if forecast.unit == "share" else f"{x * 360:.2g}°" for x in errors]
     return [forecast.layer, f"{forecast.events:,}", *shown]
-
-
-if TYPE_CHECKING:
-    from edgessm.pipeline.inspect import Inspection
 
 
 def print_export(manifest: Manifest, in_full: bool = False) -> None:
