@@ -206,6 +206,11 @@ def swap_mixers(module: nn.Module, settings: Mapping[str, object] | None = None)
     return blocks.get(module, module)
 
 
+def needs_cuda(module: nn.Module) -> bool:
+    """Whether a layer calls mamba_ssm's kernels, so that the module cannot run on a CPU."""
+    return any(type(layer).__module__.startswith("mamba_ssm") for layer in module.modules())
+
+
 def _is_mixer(module: nn.Module) -> bool:
     ours = type(module).__module__.startswith("edgessm.")
     return _library_of(module) is not None and hasattr(module, "in_proj") and not ours

@@ -1,33 +1,57 @@
-"""`edgessm export`: from a model to a checked bundle."""
+"""`edgessm export`: from a model to a checked bundle.
 
-import tempfile
+The stages are `load` (and trace), `calibration`, `precision_search` (which chooses the formats),
+`build`, and `check` with `long_run_checks`.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
+
+import numpy as np
 
 from edgessm.bundle import Manifest, drafting, write_manifest
 from edgessm.bundle.formats import AngleForm, Rounding
-from edgessm.bundle.manifest import Withheld
+from edgessm.bundle.policy import Policy
 from edgessm.data import Columns, Events
 from edgessm.errors import ExportError
 from edgessm.export import cross_compile
 from edgessm.graph.windows import Windows, clip_by_clip, windowed
 from edgessm.health import parse_policy
-from edgessm.measure.stream import Stream, in_plausible_spans, off_centre, refuses_late_events
-from edgessm.models.base import StreamModel
-from edgessm.pipeline import check as checking
-from edgessm.pipeline.build import Build, add_policy, check_can_reset
-from edgessm.pipeline.check import ClipSession, clip_length
+from edgessm.measure.error import root
+from edgessm.measure.records import ORIGIN, write_note
+from edgessm.measure.silence import Silence
+from edgessm.models.saved import origin_of
+from edgessm.pipeline.build import (
+    ExportJob,
+    add_policy,
+    check_can_reset,
+    write_float32,
+    write_quantized,
+)
+from edgessm.pipeline.calibration import calibrate, split_stream
+from edgessm.pipeline.check import (
+    CheckPlan,
+    check_backends,
+    clip_length,
+    enforce_budget,
+    float64_error,
+    plan_check,
+    pools_over_sequence,
+)
 from edgessm.pipeline.load import Model, load_source, step_graph
-from edgessm.quant import Plan, Precision, Quantizer
+from edgessm.pipeline.long_run_checks import check_long_runs
+from edgessm.pipeline.precision_search import initial_plan, list_demands
+from edgessm.quant import Precision, Quantizer
+from edgessm.runtime.native import NativeEngine
 from edgessm.targets.board import find_target
-from edgessm.tracing.adapter import UserModel
 from edgessm.tracing.arguments import Example
 
 HORIZON_EVENTS = 10_000_000
-CLIPS_PER_SESSION = 3  # in the check of an engine that starts afresh by itself
 
 
 @dataclass(frozen=True)
@@ -85,9 +109,9 @@ def convert(
     to run inside the engine.
     """
     state_bits, angle_bits, weight_bits, round_every, budget = map(
-        _plain, (state_bits, angle_bits, weight_bits, round_every, budget)
+        _as_python, (state_bits, angle_bits, weight_bits, round_every, budget)
     )
-    horizon, check_events, window, hop = map(_plain, (horizon, check_events, window, hop))
+    horizon, check_events, window, hop = map(_as_python, (horizon, check_events, window, hop))
     asked = Precision(
         precision, state_bits, angle_bits, weight_bits, rounding, angle_form, round_every
     )
@@ -98,42 +122,40 @@ def convert(
     layout = {"time_axis": time_axis, "shapes": shapes, "constants": constants}
     layout["carry"] = {} if carry == "none" else carry
     settings = {**(settings or {}), **{key: x for key, x in layout.items() if x is not None}}
+
     on_progress("reading the model")
     loaded, events = load_source(model, settings, prefix, data, columns, weights, example)
-    pools = checking.pools(loaded.model, windows)
+    pools = pools_over_sequence(loaded.model, windows)
     check_can_reset(policy, starts_afresh=pools or windows is not None)
-    path = Path(bundle or f"{loaded.name}.edgessm")
+    signature = loaded.model.signature
+    if signature.features and not (signature.summary or events or asked.is_exact):
+        asked = replace(asked, scale_unknown=bool(limit) and check_events != 0)
 
-    with (
-        drafting(path) as draft,
-        tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as scratch,
-    ):
+    path = Path(bundle or f"{loaded.name}.edgessm")
+    with drafting(path) as draft, TemporaryDirectory(prefix=".", dir=draft.parent) as scratch:
         on_progress("tracing")
         graph = step_graph(loaded, events)
         graph = windowed(graph, windows) if windows else graph
-        reference, stream = checking.plan_check(loaded.model, graph, events, check_events, windows)
-        if clip_events := (clip_length(loaded, graph) if pools else None):
-            reference = ClipSession(reference, graph, clip_events)
-            graph = clip_by_clip(graph, clip_events)
-            stream = stream and replace(stream, resets=stream.resets[::CLIPS_PER_SESSION])
-        harder: list[Stream] = []
-        if stream and events is None:
-            asked, stream, harder = _without_events(loaded.model, asked, limit, stream)
-        manifest, quantizer, plan = Build(
+        clip_events = clip_length(loaded, graph) if pools else None
+        check_plan = plan_check(
+            loaded.model, graph, events, check_events, windows, clip_events, asked.scale_unknown
+        )
+        job = ExportJob(
             name=path.resolve().name.removesuffix(".edgessm"),
-            graph=graph,
+            graph=clip_by_clip(graph, clip_events) if clip_events else graph,
             module=None if windows else loaded.model,
-            reference=reference,
             events=events,
-            stream=stream,
             asked=asked,
             budget=limit,
             horizon=horizon,
             folder=draft,
             scratch=Path(scratch),
             on_progress=on_progress,
-            harder=harder,
-        ).run()
+        )
+        manifest = _export(job, check_plan, policy)
+        if device:
+            on_progress(f"compiling for {device.name}")
+            cross_compile(draft, manifest, device)
         facts = {
             "family": loaded.family,
             "assumed": {key: str(value) for key, value in loaded.assumed.items()},
@@ -142,39 +164,47 @@ def convert(
             "hop": windows and windows.hop,
             "pools": pools,
             "clip_events": clip_events,
-            "withheld": _withheld(quantizer, plan, asked) if asked.scale_unknown else None,
         }
-        if policy.kind != "never":
-            on_progress("calibrating the reset policy")
-            manifest = add_policy(policy, quantizer.apply(plan), manifest, events, draft)
-        if device:
-            on_progress(f"compiling for {device.name}")
-            cross_compile(draft, manifest, device)
         manifest = write_manifest(draft, manifest.model_copy(update=facts))
     return Exported(path, manifest)
 
 
-def _without_events(
-    model: StreamModel, asked: Precision, budget: float | None, stream: Stream
-) -> tuple[Precision, Stream, list[Stream]]:
-    """For a simulated stream: the safe formats, the stream to check on, and harder ones."""
-    signature, harder = model.signature, []
-    if signature.features and not signature.summary and budget and not asked.is_exact:
-        asked, harder = replace(asked, scale_unknown=True), [off_centre(stream)]
-    # A user's module keeps the long pass, which is what shows a lost memory.
-    if refuses_late_events(signature) and not (len(stream.resets) or isinstance(model, UserModel)):
-        stream, harder = in_plausible_spans(stream), [*harder, stream]
-    return asked, stream, harder
+@np.errstate(all="ignore")  # values that are not finite are for the check to report
+def _export(job: ExportJob, check_plan: CheckPlan | None, policy: Policy) -> Manifest:
+    """The stages after the trace. Without a `check_plan`, nothing is calibrated or checked."""
+    split = check_plan and split_stream(check_plan.stream, fits_weights=job.fits_weights)
+    with ThreadPoolExecutor(1) as background:  # the compiler works during calibration
+        compiling = background.submit(write_float32, job)
+        quantizer = Quantizer(job.graph, split and calibrate(job, split))
+        plan = initial_plan(quantizer, job.asked, job.budget if split else None)
+    twin = compiling.result()
+
+    if check_plan and split:
+        float64 = float64_error(job.module, twin, split.check) if job.module else None
+        silence = None if job.asked.is_exact else Silence.of(twin, split.check)
+        demands = list_demands(twin, [split.check, *check_plan.harder], job.budget, silence)
+        plan, manifest = write_quantized(job, quantizer, plan, twin, demands)
+
+        job.on_progress(f"checking {split.check.length:,} events")
+        engine = twin if job.asked.is_exact else NativeEngine(job.folder, manifest)
+        outlook = check_long_runs(job, quantizer, plan, engine, twin, split.check)
+        hum = root(silence.hums(engine.session())) if silence else None
+        del engine, twin, compiling, demands  # their weights make room for every back end's
+        check = check_backends(job, manifest, check_plan, split, float64, hum)
+        enforce_budget(check, job.budget, outlook, job.asked.is_exact)
+        manifest = manifest.model_copy(update={"check": check, "outlook": outlook})
+    else:
+        plan, manifest = write_quantized(job, quantizer, plan, twin, demands=[])
+
+    if origin := origin_of(job.module):
+        write_note(job.folder / ORIGIN, origin)
+    if policy.kind != "never":
+        job.on_progress("calibrating the reset policy")
+        manifest = add_policy(job, policy, quantizer.apply(plan), manifest)
+    return manifest
 
 
-def _withheld(quantizer: Quantizer, plan: Plan, asked: Precision) -> Withheld:
-    informed = Quantizer(quantizer.graph)
-    narrowest = informed.code_bytes(informed.plan(replace(asked, scale_unknown=False)))
-    weights, state = (a - b for a, b in zip(quantizer.code_bytes(plan), narrowest, strict=True))
-    return Withheld(weight_bytes=weights, state_bytes=state)
-
-
-def _plain(option: Any) -> Any:
+def _as_python(option: Any) -> Any:
     """A NumPy or torch scalar as Python's, and a count that is written like 1e5 as an integer."""
     value = option.item() if getattr(option, "shape", None) == () else option
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,8 +1,7 @@
-"""Sets events aside for calibration, and watches a float graph on them."""
+"""Calibration: which events it takes, and the statistics of the float graph on them."""
 
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,30 +12,78 @@ from edgessm import nn
 from edgessm.clock import Clock, advance
 from edgessm.errors import ExportError
 from edgessm.export import write_onnx_engine
-from edgessm.graph import Graph
 from edgessm.meaning import Meaning
 from edgessm.measure.error import Spread, run_chunk
 from edgessm.measure.stream import Stream
 from edgessm.models.base import StreamModel
+from edgessm.pipeline.build import ExportJob
 from edgessm.quant.state import scale_axis
 from edgessm.quant.statistics import EFFECT_EVENTS, Probe, Statistics
 from edgessm.runtime import start
 from edgessm.runtime.engine import width
 from edgessm.tracing.adapter import UserModel
 
-# How much a model's outputs move when a value of its state does.
-#
-# A few channels usually carry nearly all of it, so knowing which lets the rest stay narrow.
+MAX_CALIBRATION_EVENTS = 4096
+CALIBRATION_BLOCKS = 4  # spread over the file, since its start may be unlike the rest
+MIN_SPLIT_EVENTS = 1000
+CHUNK_VALUES = 1 << 20
+
+SENSITIVITY_SHARE = 1 / 16  # of the stream's events
+MAX_STRETCHES = 32  # of the stream, side by side in a batch
+MAX_STRETCH_WINDOWS = 8  # the first only warms the state up
 
 
-MOST_STRETCHES = 32  # of the stream, side by side in a batch
-WINDOWS = 8  # in each stretch; the first only warms the state up
-SHARE = 1 / 16  # of the stream's events
+class StreamSplit(NamedTuple):
+    calibration: Stream
+    check: Stream
+    held_out: bool  # whether the two share no events
 
 
-def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
-    """For each value of each recurrent slot: the squared error of the outputs, summed over the
-    next `EFFECT_EVENTS` events, from an error as large as the peak of the value's channel.
+def split_stream(stream: Stream, fits_weights: bool = True) -> StreamSplit:
+    """Weights that were fitted to some events look better on those, so the check takes others.
+
+    Calibration gets the start of each quarter of the file, and at most half of it.
+    """
+    lap = stream.lap_events
+    if not fits_weights or lap < MIN_SPLIT_EVENTS:
+        return StreamSplit(stream, stream, held_out=False)
+    quarter = -(-lap // CALIBRATION_BLOCKS)
+    chosen = np.arange(lap) % quarter < min(lap // 2, MAX_CALIBRATION_EVENTS) // CALIBRATION_BLOCKS
+    if len(stream.resets) >= 2 * CALIBRATION_BLOCKS:  # then sequences are kept whole
+        whole = np.repeat(chosen[stream.resets], np.diff(stream.resets, append=lap))
+        chosen = chosen if whole.all() else whole
+    return StreamSplit(_selected(stream, chosen), _selected(stream, ~chosen), held_out=True)
+
+
+def calibrate(job: ExportJob, split: StreamSplit) -> Statistics:
+    """Watch the states, and the matrices' inputs if weights are to be fitted to them."""
+    probe, stream = Probe(job.graph, matrix_inputs=job.fits_weights), split.calibration
+    probe.statistics.allows_gptq = split.held_out
+    if job.module and not job.asked.is_exact:
+        for name, effect in _sensitivities(job.module, stream).items():
+            if name in probe.statistics.states:
+                probe.statistics.states[name].effect = effect
+    if probe.graph.entries["step"].outputs:
+        folder = job.scratch / "probe"
+        engine = start(folder, write_onnx_engine(probe.graph, folder), "onnx")  # needs no compiler
+        session = engine.session()
+        first = replace(stream, length=min(stream.length, MAX_CALIBRATION_EVENTS))
+        for chunk in first.chunks(max(CHUNK_VALUES // width(engine.outputs), 1)):
+            probe.record(run_chunk(session, chunk))
+    return probe.statistics
+
+
+def _selected(stream: Stream, chosen: np.ndarray) -> Stream:
+    sequences = np.searchsorted(stream.resets, np.flatnonzero(chosen), side="right")
+    resets = np.flatnonzero(np.diff(sequences, prepend=0))
+    return replace(stream, columns={n: x[chosen] for n, x in stream.columns.items()}, resets=resets)
+
+
+def _sensitivities(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
+    """How much the outputs depend on each value of each recurrent slot.
+
+    This is the outputs' squared error over the next `EFFECT_EVENTS` events, after an error as large
+    as the peak of the value's channel. A few channels usually dominate; the rest can stay narrow.
     """
     if isinstance(model, UserModel):  # it carries no state from one call to the next
         return {}
@@ -64,7 +111,7 @@ def effects(model: StreamModel, stream: Stream) -> dict[str, np.ndarray]:
 
 
 def _projected(outputs: dict[str, Tensor], meaning: Meaning, random: torch.Generator) -> Tensor:
-    """The square of this sum's gradient is, on average, that of the outputs' relative errors."""
+    """A random projection (Hutchinson's): its squared gradient estimates the relative error's."""
     total = torch.zeros(())
     for name in meaning.predictions(outputs):
         rows = outputs[name].reshape(outputs[name].shape[:2].numel(), -1)
@@ -75,9 +122,10 @@ def _projected(outputs: dict[str, Tensor], meaning: Meaning, random: torch.Gener
 
 
 def _windows(model: StreamModel, stream: Stream) -> list[dict[str, Tensor]]:
-    affordable = int(stream.length * SHARE) // EFFECT_EVENTS
-    windows = int(np.clip(affordable, 3, WINDOWS))
-    stretches = int(np.clip(affordable // windows, 1, MOST_STRETCHES))
+    """Successive batches of windows. Each row follows its own stretch of the stream."""
+    affordable = int(stream.length * SENSITIVITY_SHARE) // EFFECT_EVENTS
+    windows = int(np.clip(affordable, 3, MAX_STRETCH_WINDOWS))
+    stretches = int(np.clip(affordable // windows, 1, MAX_STRETCHES))
     starts = np.arange(stretches)[:, None] * (min(stream.length, 10**6) // stretches)
     rows = starts + np.arange(windows * EFFECT_EVENTS)
     columns = {name: x[rows % len(x)] for name, x in stream.columns.items()}
@@ -92,57 +140,3 @@ def _windows(model: StreamModel, stream: Stream) -> list[dict[str, Tensor]]:
     }
     pieces = zip(*(x.split(EFFECT_EVENTS, dim=1) for x in tensors.values()), strict=True)
     return [dict(zip(tensors, window, strict=True)) for window in pieces]
-
-
-MOST_EVENTS = 4096
-CHUNK_VALUES = 1 << 20
-MIN_DIVIDED_EVENTS = 1000
-BLOCKS = 4  # that calibration takes from a file, since its start may be unlike the rest
-
-
-class Division(NamedTuple):
-    calibration: Stream
-    check: Stream
-    held_out: bool
-
-
-def divide(stream: Stream) -> Division:
-    """Weights that were fitted to some events look better on those, so the check takes others.
-
-    Calibration gets the start of each quarter of the file, and at most half of it.
-    """
-    lap = stream.lap_events
-    if lap < MIN_DIVIDED_EVENTS:
-        return Division(stream, stream, held_out=False)
-    quarter = -(-lap // BLOCKS)
-    chosen = np.arange(lap) % quarter < min(lap // 2, MOST_EVENTS) // BLOCKS
-    if len(stream.resets) >= 2 * BLOCKS:  # then sequences are kept whole
-        whole = np.repeat(chosen[stream.resets], np.diff(stream.resets, append=lap))
-        chosen = chosen if whole.all() else whole
-    return Division(_part(stream, chosen), _part(stream, ~chosen), held_out=True)
-
-
-def _part(stream: Stream, chosen: np.ndarray) -> Stream:
-    sequences = np.searchsorted(stream.resets, np.flatnonzero(chosen), side="right")
-    resets = np.flatnonzero(np.diff(sequences, prepend=0))
-    return replace(stream, columns={n: x[chosen] for n, x in stream.columns.items()}, resets=resets)
-
-
-def calibrate(
-    graph: Graph, model: StreamModel | None, stream: Stream, real: bool, scratch: Path
-) -> Statistics:
-    """With the `model` that `graph` is the trace of, also find what each state value affects.
-
-    Matrix inputs are recorded only on `real` events: simulated ones may be of any other size.
-    """
-    probe = Probe(graph, matrix_inputs=real)
-    for name, effect in (effects(model, stream) if model else {}).items():
-        if name in probe.statistics.states:
-            probe.statistics.states[name].effect = effect
-    if probe.graph.entries["step"].outputs:
-        manifest = write_onnx_engine(probe.graph, scratch)  # which needs no compiler
-        engine = start(scratch, manifest, "onnx")
-        session, first = engine.session(), replace(stream, length=min(stream.length, MOST_EVENTS))
-        for chunk in first.chunks(max(CHUNK_VALUES // width(engine.outputs), 1)):
-            probe.record(run_chunk(session, chunk))
-    return probe.statistics

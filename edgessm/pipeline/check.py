@@ -1,9 +1,10 @@
-"""The check after an export: every back end against the float model, over a long stream."""
+"""The check stage: every back end against the float model, over a long stream."""
 
 import math
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +18,19 @@ from edgessm.graph.windows import READY, Windows, has_fixed_origin
 from edgessm.importers import LoadedModel
 from edgessm.measure.error import Runner, track
 from edgessm.measure.latency import step_latencies_us
-from edgessm.measure.stream import Stream, simulate_for
+from edgessm.measure.stream import (
+    SIMULATED_SPAN_EVENTS,
+    Stream,
+    in_plausible_spans,
+    off_centre,
+    refuses_late_events,
+    simulate_for,
+)
 from edgessm.models.base import StreamModel
 from edgessm.models.tasks import TaskModel
-from edgessm.pipeline.load import LAYOUT
+from edgessm.pipeline.build import ExportJob
+from edgessm.pipeline.calibration import StreamSplit
+from edgessm.pipeline.load import LoadedModule
 from edgessm.runtime import Engine, start_all
 from edgessm.runtime.rows import length_of
 from edgessm.targets.board import processor_name
@@ -28,11 +38,153 @@ from edgessm.tracing.adapter import UserModel, as_batch, as_written
 from edgessm.tracing.fidelity import WholeSequenceSession, reference_session
 from edgessm.tracing.modules import copy_module
 
-# Engines that start afresh on windows or clips, and the torch model run in the same way.
+MIN_CHECK_EVENTS, MAX_CHECK_EVENTS = 256, 100_000
+MAX_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
+POOLED_CHECK_EVENTS = 10_000  # a user's module that pools is compared one event at a time
+MIN_WINDOWS, MAX_WINDOWS = 50, 2_000
+CLIPS_PER_SESSION = 3  # for an engine that restarts by itself
+
+
+class CheckPlan(NamedTuple):
+    reference: Runner  # the float model
+    stream: Stream
+    harder: list[Stream]  # the formats must hold the budget on these too, against the twin
+
+
+def plan_check(
+    model: StreamModel,
+    graph: Graph,
+    events: Events | None,
+    length: int | None,
+    windows: Windows | None,
+    clip_events: int | None,
+    scale_unknown: bool,
+) -> CheckPlan | None:
+    """What to compare the engine of `graph` with, and on what. None for a `length` of 0."""
+    reference: Runner = (
+        WindowSession(model, graph, windows) if windows else reference_session(model)
+    )
+    if length == 0:
+        return None
+    length = length or _default_length(model, graph, windows)
+    if windows and length < windows.length:
+        raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
+    stream = check_stream(graph, events, length, pools_over_sequence(model, windows))
+    if clip_events:
+        reference = ClipSession(reference, graph, clip_events)
+        stream = replace(stream, resets=stream.resets[::CLIPS_PER_SESSION])
+    harder = [off_centre(stream)] if scale_unknown else []
+    if events is None and refuses_late_events(model.signature) and not len(stream.resets):
+        harder.append(stream)
+        # A user's module keeps its one long pass, since only that shows a lost memory.
+        stream = (
+            _within_one_span(stream) if isinstance(model, UserModel) else in_plausible_spans(stream)
+        )
+    return CheckPlan(reference, stream, harder)
+
+
+def check_stream(graph: Graph, events: Events | None, length: int, clips: bool) -> Stream:
+    """A model of `clips` pools over all its events, so it is reset between sequences."""
+    if events is None:
+        events = simulate_for(graph.signature, min(length, 1_000_000), clips)
+    return Stream.looping(events, graph.signature, length, reset=clips)
+
+
+def pools_over_sequence(model: StreamModel, windows: Windows | None) -> bool:
+    """Whether the outputs are means over all events so far, which no long stream can test."""
+    means = any(isinstance(layer, nn.RunningMean) for layer in model.modules())
+    return not windows and (means or (isinstance(model, UserModel) and model.accumulates))
+
+
+def clip_length(loaded: LoadedModel, graph: Graph) -> int | None:
+    """The events after which a pooling model may restart, if it answers for whole sequences."""
+    model, summary = loaded.model, graph.signature.summary
+    if isinstance(model, UserModel):
+        answers_for_clips = all(x.pooled for x in model.outputs.values())
+        answers_for_clips &= not model.recording.cadence.delay
+    else:  # a user's StreamModel does not say what its means are for
+        answers_for_clips = isinstance(model, TaskModel) or not isinstance(loaded, LoadedModule)
+    if summary and answers_for_clips and not has_fixed_origin(graph):
+        return summary.clip_events
+    return None
+
+
+def check_backends(
+    job: ExportJob,
+    manifest: Manifest,
+    plan: CheckPlan,
+    split: StreamSplit,
+    float64_error: float | None,
+    hum: float | None,
+) -> Check:
+    """Run every back end beside the reference, on the events that calibration left."""
+    reference, stream = plan.reference, split.check
+    if isinstance(reference, WholeSequenceSession):  # one pass answers all later chunks
+        reference.run(**next(stream.chunks(stream.length)).columns)
+        reference.reset()
+    engines = start_all(job.folder, manifest)
+    sessions = [engine.session() for engine in engines]
+    tracked = track(reference, sessions, stream, manifest)
+    results = tuple(
+        Tracking(
+            backend=engine.backend,
+            events=stream.length,
+            errors=errors.whole(),
+            errors_last_tenth=errors.last_tenth(),
+            details=errors.details(),
+            latency_us=float(np.median(step_latencies_us(engine, stream, seconds=0.1))),
+        )
+        for engine, errors in zip(engines, tracked, strict=True)
+    )
+    return Check(
+        source=Path(job.events.source).name if job.events else "simulated events",
+        simulated=job.events is None,
+        calibration_events=split.calibration.lap_events if job.fits_weights else None,
+        held_out=split.held_out if job.fits_weights else None,
+        hum=hum,
+        float64_error=float64_error,
+        float64_events=0 if float64_error is None else _float64_events(stream),
+        device=processor_name(),
+        results=results,
+    )
+
+
+def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | None:
+    """How far the float32 engine is from the model in float64, over the start of the stream."""
+    reference = reference_session(copy_module(model).double(), torch.float64)
+    first = replace(stream, length=_float64_events(stream))
+    try:
+        (errors,) = track(reference, [exact.session()], first, exact.manifest)
+    except (RuntimeError, ExportError):  # a user's module may insist on float32
+        return None
+    return max(errors.whole().values())
+
+
+def enforce_budget(check: Check, budget: float | None, outlook: Outlook, is_float32: bool) -> None:
+    """Raise `CheckError` if a back end is off by more than the budget."""
+    risks = {f.check: f for f in reversed(outlook.findings) if not f.passed}.values()
+    hints = "".join(f"\n  {f.check} in {f.layer}: {f.detail}. {f.remedy}" for f in risks)
+    remedy = "Leave the bits to the export, raise --budget, or pass --budget none."
+    if is_float32:
+        remedy = "It is float32, so it computes something else, or the model amplifies rounding."
+    for result in check.results:
+        events = check.source if check.simulated else f"events of {check.source}"
+        run = f"Over {result.events:,} {events}"
+        if not math.isfinite(result.worst_error):
+            raise CheckError(
+                f"{run}, the model or its {result.backend} engine gave values that are not finite. "
+                f"Nothing was written. Try --data, or a lower --check-events.{hints}"
+            )
+        if budget is not None and result.worst_error > budget:
+            raise CheckError(
+                f"{run}, the {result.backend} engine is {result.worst_error:.2%} off the float "
+                f"model in {_worst_part(result)}, and the budget is {budget:.2%}. Nothing was "
+                f"written. {remedy}{hints}"
+            )
 
 
 class WindowSession:
-    """Takes a stream whose times are given as gaps."""
+    """The reference for `windowed`: the model, run afresh on each window. Takes gaps, not times."""
 
     def __init__(self, model: StreamModel, graph: Graph, windows: Windows) -> None:
         self.model, self.timing, self.windows = as_written(model), model.signature.timing, windows
@@ -70,21 +222,8 @@ class WindowSession:
         return {name: x[0, -1].numpy() for name, x in self.model(**inputs).items()}
 
 
-def clip_length(loaded: LoadedModel, graph: Graph) -> int | None:
-    """For a model that pools: how often it may start afresh, if it answers for whole sequences."""
-    model, summary = loaded.model, graph.signature.summary
-    if isinstance(model, UserModel):
-        answers_for_clips = all(x.pooled for x in model.outputs.values())
-        answers_for_clips &= not model.recording.cadence.delay
-    else:  # a user's StreamModel does not say what its means are for
-        answers_for_clips = isinstance(model, TaskModel) or loaded.layout != LAYOUT
-    if summary and answers_for_clips and not has_fixed_origin(graph):
-        return summary.clip_events
-    return None
-
-
 class ClipSession:
-    """The reference for `clip_by_clip`. Takes a stream whose times are given as gaps."""
+    """The reference for `clip_by_clip`: a session that restarts itself. Takes gaps, not times."""
 
     def __init__(self, session: Runner, graph: Graph, length: int) -> None:
         self.session, self.timing, self.length = session, graph.signature.timing, length
@@ -120,40 +259,10 @@ class ClipSession:
         return outputs
 
 
-FULL_CHECK_EVENTS = 100_000
-FEWEST_CHECK_EVENTS = 256
-MOST_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
-POOLED_CHECK_EVENTS = 10_000  # a user's module that pools is compared one event at a time
-FEWEST_WINDOWS, MOST_WINDOWS = 50, 2_000
-
-
-def plan_check(
-    model: StreamModel,
-    graph: Graph,
-    events: Events | None,
-    length: int | None,
-    windows: Windows | None,
-) -> tuple[Runner, Stream | None]:
-    """The float reference for `graph`, and the stream to compare on. A `length` of 0 gives none."""
-    reference = WindowSession(model, graph, windows) if windows else reference_session(model)
-    if length is None:
-        length = _default_length(model, graph, windows)
-    if windows and 0 < length < windows.length:
-        raise ExportError(f"--check-events {length} completes no window of {windows.length}.")
-    stream = check_stream(graph, events, length, pools(model, windows)) if length else None
-    return reference, stream
-
-
-def pools(model: StreamModel, windows: Windows | None) -> bool:
-    """Whether the outputs are means over all events so far, which no long stream can test."""
-    means = any(isinstance(layer, nn.RunningMean) for layer in model.modules())
-    return not windows and (means or (isinstance(model, UserModel) and model.accumulates))
-
-
 def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -> int:
-    length = check_length(graph)
+    length = _affordable_events(graph)
     if windows:
-        count = min(max(length // windows.hop // windows.lanes, FEWEST_WINDOWS), MOST_WINDOWS)
+        count = min(max(length // windows.hop // windows.lanes, MIN_WINDOWS), MAX_WINDOWS)
         return windows.length + (count - 1) * windows.hop
     if not isinstance(model, UserModel):
         return length
@@ -162,92 +271,23 @@ def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -
     )
 
 
-def check_length(graph: Graph) -> int:
+def _affordable_events(graph: Graph) -> int:
     weights = sum(n.inputs[1].size for n in graph.entries["step"].nodes() if n.op == "linear")
-    affordable = float(f"{MOST_CHECK_WORK / max(weights, 1):.1e}")
-    return int(min(max(affordable, FEWEST_CHECK_EVENTS), FULL_CHECK_EVENTS))
+    affordable = float(f"{MAX_CHECK_WORK / max(weights, 1):.1e}")
+    return int(min(max(affordable, MIN_CHECK_EVENTS), MAX_CHECK_EVENTS))
 
 
-def check_stream(graph: Graph, events: Events | None, length: int, clips: bool) -> Stream:
-    """A model of `clips` pools over all its events, so it is reset between sequences."""
-    if events is None:
-        events = simulate_for(graph.signature, min(length, 1_000_000), clips)
-    return Stream.looping(events, graph.signature, length, reset=clips)
-
-
-def float64_error(model: StreamModel, exact: Engine, stream: Stream) -> float | None:
-    """How far the float32 engine is from the model in float64, over the start of the stream."""
-    reference = reference_session(copy_module(model).double(), torch.float64)
-    first = replace(stream, length=_float64_events(stream))
-    try:
-        (errors,) = track(reference, [exact.session()], first, exact.manifest)
-    except (RuntimeError, ExportError):  # a user's module may insist on float32
-        return None
-    return max(errors.whole().values())
+def _within_one_span(stream: Stream) -> Stream:
+    """Shorten the gaps until all events fit the time that a plausible sequence takes."""
+    gaps = stream.columns["gap"]
+    share = SIMULATED_SPAN_EVENTS * np.median(gaps) / (stream.length * gaps.mean())
+    return replace(stream, columns=stream.columns | {"gap": gaps * min(share, 1)})
 
 
 def _float64_events(stream: Stream) -> int:
     return min(stream.length, max(stream.length // 20, 32))
 
 
-def enforce(check: Check, budget: float | None, outlook: Outlook, exact: bool = False) -> None:
-    """Raise `CheckError` if a back end is off by more than the budget."""
-    risks = {f.check: f for f in reversed(outlook.findings) if not f.passed}.values()
-    hints = "".join(f"\n  {f.check} in {f.layer}: {f.detail}. {f.remedy}" for f in risks)
-    remedy = "Leave the bits to the export, raise --budget, or pass --budget none."
-    if exact:
-        remedy = "It is float32, so it computes something else, or the model amplifies rounding."
-    for result in check.results:
-        events = check.source if check.simulated else f"events of {check.source}"
-        run = f"Over {result.events:,} {events}"
-        if not math.isfinite(result.worst_error):
-            raise CheckError(
-                f"{run}, the model or its {result.backend} engine gave values that are not finite. "
-                f"Nothing was written. Try --data, or a lower --check-events.{hints}"
-            )
-        if budget is not None and result.worst_error > budget:
-            raise CheckError(
-                f"{run}, the {result.backend} engine is {result.worst_error:.2%} off the float "
-                f"model in {_worst_part(result)}, and the budget is {budget:.2%}. Nothing was "
-                f"written. {remedy}{hints}"
-            )
-
-
 def _worst_part(result: Tracking) -> str:
     name = max(result.errors, key=lambda x: max(result.errors[x], result.errors_last_tenth[x]))
     return result.details[name].part_of(name)
-
-
-def check_backends(
-    folder: Path,
-    manifest: Manifest,
-    reference: Runner,
-    stream: Stream,
-    events: Events | None,
-    float64_error: float | None,
-) -> Check:
-    if isinstance(reference, WholeSequenceSession):
-        reference.run(**next(stream.chunks(stream.length)).columns)
-        reference.reset()
-    engines = start_all(folder, manifest)
-    sessions = [engine.session() for engine in engines]
-    tracked = track(reference, sessions, stream, manifest)
-    results = tuple(
-        Tracking(
-            backend=engine.backend,
-            events=stream.length,
-            errors=errors.whole(),
-            errors_last_tenth=errors.last_tenth(),
-            details=errors.details(),
-            latency_us=float(np.median(step_latencies_us(engine, stream, seconds=0.1))),
-        )
-        for engine, errors in zip(engines, tracked, strict=True)
-    )
-    return Check(
-        source=Path(events.source).name if events else "simulated events",
-        simulated=events is None,
-        float64_error=float64_error,
-        float64_events=0 if float64_error is None else _float64_events(stream),
-        device=processor_name(),
-        results=results,
-    )

@@ -1,4 +1,4 @@
-"""What an export starts from: a model, and perhaps events to check it on."""
+"""The first stages of an export: loading a model and its events, and tracing the model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +16,7 @@ from edgessm.data.summary import with_summary
 from edgessm.errors import CheckpointError, EdgessmError, ExportError
 from edgessm.graph import Graph
 from edgessm.importers import LoadedModel, load_model, swap_mixers
+from edgessm.importers.mixers import needs_cuda
 from edgessm.importers.user_file import build_module, load_weights, split_reference
 from edgessm.models.base import StreamModel
 from edgessm.models.tasks import TaskModel
@@ -25,60 +26,129 @@ from edgessm.tracing.arguments import LATEST_TIME, Example, Options
 from edgessm.tracing.fidelity import check_fidelity
 from edgessm.tracing.modules import copy_module
 
-# Loading a user's own module. It is copied first, so theirs never changes.
+Model = str | PathLike[str] | nn.Module
 
 
-LAYOUT = "module"
+class LoadedModule(LoadedModel):
+    """A module that the user wrote, and not a checkpoint of a known layout."""
 
 
-def load_module(
+def load_source(
+    model: Model,
+    settings: Mapping[str, object] | None = None,
+    prefix: str | None = None,
+    data: str | PathLike[str] | Events | None = None,
+    columns: Columns | None = None,
+    weights: str | PathLike[str] | None = None,
+    example: Example | None = None,
+) -> tuple[LoadedModel, Events | None]:
+    """The model, and `data` in the terms of the model's signature."""
+    settings, columns = dict(settings or {}), columns or Columns()
+    load = partial(_load, model, prefix=prefix, weights=weights, example=example)
+    loaded = load(settings)
+    if columns.time_scale is not None and "time_scale" in loaded.settings:
+        # An imported model takes the factor in, so that its bundle reads the user's own times.
+        if settings.get("time_scale") and loaded.settings["time_scale"] != columns.time_scale:
+            raise ExportError("--time-scale and --set time_scale are the same option. Give one.")
+        settings["time_scale"] = columns.time_scale
+        loaded, columns = load(settings), replace(columns, time_scale=None)
+    if data is None:
+        return _with_file_options(loaded, columns), None
+
+    signature = loaded.model.signature
+    if not isinstance(data, Events):
+        data = read_events(data, columns.only_for(signature), split="train")
+    events = fit_to(data, signature)
+    timing = signature.timing
+    has_open_span = timing and timing.max_time is not None and not timing.restarts
+    if has_open_span and (not isinstance(loaded, LoadedModule) or "max_time" in loaded.assumed):
+        loaded = load(settings | {"max_time": _latest_time(events)})
+    loaded.model.signature = with_summary(loaded.model.signature, events)
+    return _with_file_options(loaded, columns), events
+
+
+def step_graph(loaded: LoadedModel, events: Events | None = None) -> Graph:
+    """Trace a model. One that the user wrote must show that it runs event by event."""
+    graph = trace(loaded.model)
+    if isinstance(loaded, LoadedModule):
+        check_fidelity(graph, loaded.model, events)
+    return graph
+
+
+def _load(
+    model: Model,
+    settings: Mapping[str, object],
+    prefix: str | None,
+    weights: str | PathLike[str] | None,
+    example: Example | None,
+) -> LoadedModel:
+    if isinstance(model, torch.nn.Module):
+        return _load_module(model, type(model).__name__.lower(), settings, weights, prefix, example)
+    if not isinstance(model, str | PathLike):
+        raise ExportError(f"The model must be a path or a torch module, not {type(model)}.")
+    if reference := split_reference(str(model)):
+        module, name = build_module(*reference), reference[0].stem
+        loaded = _load_module(module, name, settings, weights, prefix, example)
+        if weights is None:
+            loaded.assumed["weights"] = f"those that {reference[1]} gives"
+        return loaded
+    if weights is not None or example is not None:
+        raise ExportError("--weights and example= go with a module, such as my_file.py:build.")
+    return load_model(model if isinstance(model, str) else Path(model), settings, prefix=prefix)
+
+
+def _load_module(
     module: nn.Module,
     name: str,
     settings: Mapping[str, object],
     weights: str | PathLike[str] | None,
     prefix: str | None,
     example: Example | None,
-) -> LoadedModel:
-    module = copy_module(_bare(module)).cpu().float().eval()
+) -> LoadedModule:
+    """The module is copied first, so the user's own never changes."""
+    module = copy_module(_unwrapped(module)).cpu().float().eval()
     if weights is not None:
         load_weights(module, weights if isinstance(weights, str) else Path(weights), prefix)
     elif prefix:
         raise ExportError("--prefix selects keys of a checkpoint. Name one with --weights.")
     own = {key: value for key, value in settings.items() if key in Options.model_fields}
     others = {key: value for key, value in settings.items() if key not in own}
-    streaming, original = _swapped(module, others)
+    streaming, original = _with_our_mixers(module, others)
     if isinstance(streaming, StreamModel):
         if own or example is not None:
             raise ExportError("A StreamModel has its own signature: pass no settings or example.")
-        return LoadedModel(streaming, "custom", LAYOUT, {}, {}, name)
+        return LoadedModule(streaming, "custom", "module", {}, {}, name)
     options = _options(own)
     model = adapt(streaming, original, options, example)
-    return LoadedModel(model, "custom", LAYOUT, _in_effect(model), _assumed(model, options), name)
+    in_effect, assumed = _settings_in_effect(model), _assumed(model, options)
+    return LoadedModule(model, "custom", "module", in_effect, assumed, name)
 
 
-def _bare(module: nn.Module) -> nn.Module:
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Without the wrappers of data parallelism and `torch.compile`."""
     if isinstance(module, torch.jit.ScriptModule):
         raise ExportError("TorchScript hides a module's layers. Pass it as it was before.")
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     inner = getattr(module, "module" if parallel else "_orig_mod", None)
-    return module if inner is None else _bare(inner)
+    return module if inner is None else _unwrapped(inner)
 
 
-def _swapped(module: nn.Module, settings: Mapping[str, object]) -> tuple[nn.Module, nn.Module]:
-    """A copy with our mixers in it, and the module to compare that with."""
+def _with_our_mixers(
+    module: nn.Module, settings: Mapping[str, object]
+) -> tuple[nn.Module, nn.Module]:
+    """A copy with `edgessm.nn` mixers in it, and the module to compare that copy with."""
     streaming = copy_module(module, share_weights=True)
     try:
         streaming = swap_mixers(streaming, settings)
     except CheckpointError:
         raise
-    except EdgessmError:  # it has none
+    except EdgessmError:  # the module has no mixer
         if settings:
             raise ExportError(
                 f"--set {next(iter(settings))} does not apply to this module. "
                 f"Its settings are: {', '.join(Options.model_fields)}."
             ) from None
-    needs_cuda = any(type(layer).__module__.startswith("mamba_ssm") for layer in module.modules())
-    return streaming, copy_module(streaming, share_weights=True) if needs_cuda else module
+    return streaming, copy_module(streaming, share_weights=True) if needs_cuda(module) else module
 
 
 def _options(settings: Mapping[str, object]) -> Options:
@@ -90,7 +160,7 @@ def _options(settings: Mapping[str, object]) -> Options:
         raise ExportError(f"--set {problem['loc'][0]}={problem['input']}. {reason}.") from None
 
 
-def _in_effect(model: UserModel) -> dict[str, object]:
+def _settings_in_effect(model: UserModel) -> dict[str, object]:
     roles, outputs = model.recording.arguments.roles, model.outputs
     return {
         "inputs": ",".join(f"{name}:{role}" for name, role in roles.items()),
@@ -108,43 +178,7 @@ def _assumed(model: UserModel, options: Options) -> dict[str, object]:
     return {key: value for key, value in defaults.items() if key not in options.model_fields_set}
 
 
-Model = str | PathLike[str] | torch.nn.Module
-
-
-def load_source(
-    model: Model,
-    settings: Mapping[str, object] | None,
-    prefix: str | None,
-    data: str | PathLike[str] | Events | None,
-    columns: Columns | None,
-    weights: str | PathLike[str] | None = None,
-    example: Example | None = None,
-) -> tuple[LoadedModel, Events | None]:
-    settings, columns = dict(settings or {}), columns or Columns()
-    load = partial(_load, model, prefix=prefix, weights=weights, example=example)
-    loaded = load(settings)
-    if columns.time_scale is not None and "time_scale" in loaded.settings:
-        # An imported model takes the factor in, so that its bundle reads the user's own times.
-        if settings.get("time_scale") and loaded.settings["time_scale"] != columns.time_scale:
-            raise ExportError("--time-scale and --set time_scale are the same option. Give one.")
-        settings["time_scale"] = columns.time_scale
-        loaded, columns = load(settings), replace(columns, time_scale=None)
-    if data is None:
-        return _remembering(loaded, columns), None
-
-    signature = loaded.model.signature
-    if not isinstance(data, Events):
-        data = read_events(data, columns.only_for(signature), split="train")
-    events = fit_to(data, signature)
-    timing = signature.timing
-    has_open_span = timing and timing.max_time is not None and not timing.restarts
-    if has_open_span and (loaded.layout != LAYOUT or "max_time" in loaded.assumed):
-        loaded = load(settings | {"max_time": _span(events)})
-    loaded.model.signature = with_summary(loaded.model.signature, events)
-    return _remembering(loaded, columns), events
-
-
-def _remembering(loaded: LoadedModel, columns: Columns) -> LoadedModel:
+def _with_file_options(loaded: LoadedModel, columns: Columns) -> LoadedModel:
     """A model trained elsewhere has no file options of its own, and keeps those of its export."""
     if not isinstance(loaded.model, TaskModel):
         update = {"file_options": columns.to_remember()}
@@ -152,37 +186,7 @@ def _remembering(loaded: LoadedModel, columns: Columns) -> LoadedModel:
     return loaded
 
 
-def step_graph(loaded: LoadedModel, events: Events | None = None) -> Graph:
-    """Trace a model. One that the user wrote must show that it runs event by event."""
-    graph = trace(loaded.model)
-    if loaded.layout == LAYOUT:
-        check_fidelity(graph, loaded.model, events)
-    return graph
-
-
-def _load(
-    model: Model,
-    settings: Mapping[str, object],
-    prefix: str | None,
-    weights: str | PathLike[str] | None,
-    example: Example | None,
-) -> LoadedModel:
-    if isinstance(model, torch.nn.Module):
-        return load_module(model, type(model).__name__.lower(), settings, weights, prefix, example)
-    if not isinstance(model, str | PathLike):
-        raise ExportError(f"The model must be a path or a torch module, not {type(model)}.")
-    if reference := split_reference(str(model)):
-        module, name = build_module(*reference), reference[0].stem
-        loaded = load_module(module, name, settings, weights, prefix, example)
-        if weights is None:
-            loaded.assumed["weights"] = f"those that {reference[1]} gives"
-        return loaded
-    if weights is not None or example is not None:
-        raise ExportError("--weights and example= go with a module, such as my_file.py:build.")
-    return load_model(model if isinstance(model, str) else Path(model), settings, prefix=prefix)
-
-
-def _span(events: Events) -> float:
+def _latest_time(events: Events) -> float:
     """The latest time in any sequence."""
     if "time" in events.columns:
         return float(events.columns["time"].max())

@@ -1,10 +1,11 @@
-"""Finds the cheapest parts to give more bits, so that an engine meets its budget and is quiet.
+"""Choosing formats: a first plan from calibration, then a search for the parts that need more bits.
 
-One engine that can switch each part between its formats measures what each costs alone. Rounding
+One engine that can switch each part between its formats measures each part's error alone. Rounding
 errors are close to independent, so their squares add up; a full run corrects that sum.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,16 +19,17 @@ from edgessm.export import write_native
 from edgessm.measure.error import Errors, run_chunk, track
 from edgessm.measure.silence import Silence
 from edgessm.measure.stream import Chunk, Stream
-from edgessm.quant import Plan, Quantizer
+from edgessm.quant import Plan, Precision, Quantizer
+from edgessm.quant.quantizer import allocate, drop_costly_angle_formats
 from edgessm.quant.rewriting import SWITCHES
 from edgessm.runtime import Engine, Session, start
 from edgessm.runtime.engine import Outputs
 
 # Other back ends round ties differently, and other stretches of a stream are a little harder, so
 # the native engine must leave this much of the budget.
-MARGIN = 0.2
-HUM_SHARE = 1 / 3  # of what is allowed, since a hum depends on the scales that a signal leaves
-MOST_PARTS = 64  # beyond this, a part is widened in all layers at once
+BUDGET_MARGIN = 0.2
+HUM_SHARE = 1 / 3  # of the allowed hum, which varies with the scales that a signal leaves behind
+MAX_SEARCHED_PARTS = 64  # beyond this, a part is widened in all layers at once
 PROBE_SHARE = 1 / 16  # of the stream, for measuring one part
 STATE_BYTE_COST = 32  # against a byte of weights, which all streams share
 
@@ -35,25 +37,56 @@ Levels = dict[str, int]  # for each group of parts, how many times it is widened
 
 
 class Demand(Protocol):
-    """Each figure is a squared share of what is allowed, so an engine passes if none is over 1."""
+    """A limit on an engine's error. A share is a squared error over the largest that is allowed."""
 
-    # Whether, if even the widest formats fail it, they are still better than those asked for.
-    is_worth_a_miss: bool
+    # Whether to use the widest formats even if they, too, miss the demand.
+    widens_if_unreachable: bool
 
-    def shares(self, session: Session) -> np.ndarray: ...
+    def shares(self, session: Session) -> np.ndarray:
+        """The engine meets the demand if none of them is over 1."""
 
     def probe(self, session: Session) -> np.ndarray:
-        """An estimate of `shares`, to be made for many plans."""
+        """A cheap estimate of `shares`, for trying many plans."""
+
+
+def initial_plan(quantizer: Quantizer, asked: Precision, budget: float | None) -> Plan:
+    """The formats that calibration suggests. Without a budget, those that were asked for."""
+    plan = quantizer.plan(asked, by_memory=budget is not None)
+    return allocate(quantizer, plan, asked.preset, budget) if budget else plan
+
+
+def list_demands(
+    twin: Engine, streams: Sequence[Stream], budget: float | None, silence: Silence | None
+) -> list[Demand]:
+    """Silence comes first, since its remedy lowers the error too. It is tried again last."""
+    if budget is None:
+        return []
+    quiet = [Quiet(silence)] if silence else []
+    return [*quiet, *(WithinBudget(twin, stream, budget) for stream in streams), *quiet]
+
+
+def search_precision(quantizer: Quantizer, plan: Plan, demand: Demand, scratch: Path) -> Plan:
+    """A plan at least as wide as `plan` that meets the `demand`, if any does."""
+    search = _PrecisionSearch(quantizer, plan, demand, scratch)
+    if not demand.widens_if_unreachable and search.measure(search.top).max() > 1:
+        return drop_costly_angle_formats(quantizer, plan)
+    levels = dict.fromkeys(search.groups, 0)
+    rounds = 0
+    while search.steps(levels) and (measured := search.measure(levels)).max() > 1:
+        levels, rounds = search.improve(levels, measured), rounds + 1
+    if rounds > 1:  # the short probes misjudged something, so some steps may have been in vain
+        levels = search.trim(levels)
+    return drop_costly_angle_formats(quantizer, search.plan(levels))
 
 
 class WithinBudget:
     """An engine must follow `twin` through `stream`."""
 
-    is_worth_a_miss = True
+    widens_if_unreachable = True
 
     def __init__(self, twin: Engine, stream: Stream, budget: float) -> None:
         self.twin, self.stream = twin, stream
-        self.allowed = (budget * (1 - MARGIN)) ** 2
+        self.allowed = (budget * (1 - BUDGET_MARGIN)) ** 2
 
     def shares(self, session: Session) -> np.ndarray:
         (errors,) = track(self.twin.session(), [session], self.stream, self.twin.manifest)
@@ -73,9 +106,9 @@ class WithinBudget:
 
 
 class Quiet:
-    """An engine must add no hum to silence."""
+    """On zero input, dither must not make the outputs vary (hum)."""
 
-    is_worth_a_miss = False  # bits that were set by name may hum whatever else is widened
+    widens_if_unreachable = False  # bits that the user named may hum whatever else is widened
 
     def __init__(self, silence: Silence) -> None:
         self.silence = silence
@@ -87,21 +120,7 @@ class Quiet:
     probe = shares
 
 
-def widen(quantizer: Quantizer, plan: Plan, demand: Demand, scratch: Path) -> Plan:
-    """A plan at least as wide as `plan` that meets the `demand`, if any does."""
-    search = _Search(quantizer, plan, demand, scratch)
-    if not demand.is_worth_a_miss and search.measure(search.top).max() > 1:
-        return plan
-    levels = dict.fromkeys(search.groups, 0)
-    rounds = 0
-    while search.steps(levels) and (measured := search.measure(levels)).max() > 1:
-        levels, rounds = search.improve(levels, measured), rounds + 1
-    if rounds > 1:  # the short probes misjudged something, so some steps may have been in vain
-        levels = search.trim(levels)
-    return search.plan(levels)
-
-
-class _Search:
+class _PrecisionSearch:
     def __init__(self, quantizer: Quantizer, plan: Plan, demand: Demand, scratch: Path) -> None:
         self.quantizer, self.demand = quantizer, demand
         self.ladders = {part: quantizer.parts[part].ladder_from(plan[part]) for part in plan}
@@ -112,7 +131,7 @@ class _Search:
         }
         self.groups: dict[str, list[str]] = defaultdict(list)
         for part in plan:
-            group = in_any_layer(part) if len(plan) > MOST_PARTS else part
+            group = in_any_layer(part) if len(plan) > MAX_SEARCHED_PARTS else part
             self.groups[group].append(part)
         self.top = {g: max(len(self.ladders[p]) for p in ps) - 1 for g, ps in self.groups.items()}
         manifest = write_native(quantizer.switchable(self.options), "search", scratch)
@@ -172,7 +191,7 @@ class _Search:
         return levels
 
     def trim(self, levels: Levels) -> Levels:
-        """Take back each step that full runs show is not needed, the dearest first."""
+        """Take back each step that full runs show is not needed, the costliest first."""
         for group in sorted(levels, key=lambda g: self._cost(g, 0) - self._cost(g, levels[g])):
             lower = (levels | {group: level} for level in range(levels[group]))
             levels = next((x for x in lower if self.measure(x).max() <= 1), levels)

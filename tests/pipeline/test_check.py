@@ -10,7 +10,7 @@ from edgessm.errors import CheckError, ExportError
 from edgessm.harness.inspect import print_export
 from edgessm.measure.stream import Stream
 from edgessm.models.base import StreamModel
-from edgessm.pipeline.calibration import divide
+from edgessm.pipeline.calibration import split_stream
 from edgessm.quant import weights
 from edgessm.signature import Features, Ids, Signature
 
@@ -82,7 +82,7 @@ def test_an_engine_is_quiet_on_silence_unless_its_bits_were_named(named, tmp_pat
 @pytest.mark.parametrize("resets", [[], [0], range(0, 20_000, 70), [*range(8), 9000]])
 def test_calibration_and_the_check_share_no_event(resets):
     resets = np.array(resets, int)
-    division = divide(Stream({"x": np.arange(20_000)}, 50_000, resets))
+    division = split_stream(Stream({"x": np.arange(20_000)}, 50_000, resets))
     calibration, check = division.calibration.columns["x"], division.check.columns["x"]
     assert sorted([*calibration, *check]) == list(range(20_000))
     assert len(calibration) >= 4000 and len(check) >= 10_000
