@@ -93,7 +93,8 @@ class Grower:
     def windows(self, x):
         axis, (step, dilation) = self.axis(x), self.random.integers(1, 4, 2).tolist()
         taps = min(3, (x.extent(axis) - 1) // dilation + 1)
-        return self.pick([self.project, self.reduce])(ops.unfold(x, axis, taps, step, dilation))
+        windows = ops.unfold(x, axis, taps, step, dilation)
+        return self.pick([self.project(windows), ops.reduce("sum", windows, axis) / taps])
 
     def looped(self, x):
         def body(carried, rows):
