@@ -1,4 +1,4 @@
-"""Writes all the files of one engine."""
+"""Writes all the files of one engine: sources, graphs, libraries and test vectors."""
 
 from pathlib import Path
 
@@ -21,33 +21,7 @@ from edgessm.runtime.vectors import record
 from edgessm.targets.board import Target
 from edgessm.targets.compiler import build_library, library_name
 
-# Chooses the events of a bundle's test vectors, and records the native engine's answers.
-
-
-EVENTS = 32
-
-
-def write_vectors(graph: Graph, manifest: Manifest, folder: Path) -> None:
-    engine, timing = start(folder, manifest, "native"), graph.signature.timing
-    events = simulate(graph.signature, EVENTS).inputs(graph.signature)
-    if timing:
-        events["gap"] = np.diff(events.pop("time"), prepend=timing.origin or 0.0)
-    record(engine, events, _laps(engine, events), _rounds(graph))
-
-
-def _laps(engine: Engine, events: dict[str, np.ndarray]) -> int:
-    """A model on windows says nothing until one is whole, so the events go round till then."""
-    timing = engine.signature.timing
-    flags = engine.manifest.meaning.having("ready")
-    if not flags or (timing and timing.max_time is not None):
-        return 1
-    session, laps = engine.session(), range(1, MAX_WINDOW_EVENTS // EVENTS + 2)
-    return next((lap for lap in laps if session.run(**events)[flags[0]].any()), 1)
-
-
-def _rounds(graph: Graph) -> bool:
-    narrow_state = any(slot.storage != "float32" for slot in graph.slots.values())
-    return narrow_state or any(n.op.startswith("linear_int") for n in graph.entries["step"].nodes())
+VECTOR_EVENTS = 32
 
 
 def write_native(graph: Graph, name: str, folder: Path, policy: Policy | None = None) -> Manifest:
@@ -88,7 +62,28 @@ def _write_plain_graphs(graph: Graph, folder: Path) -> dict[str, OnnxWriter]:
     }
 
 
-# Adds the libraries for another machine to a bundle.
+def write_vectors(graph: Graph, manifest: Manifest, folder: Path) -> None:
+    """Choose the events of a bundle's test vectors, and record the native engine's answers."""
+    engine, timing = start(folder, manifest, "native"), graph.signature.timing
+    events = simulate(graph.signature, VECTOR_EVENTS).inputs(graph.signature)
+    if timing:
+        events["gap"] = np.diff(events.pop("time"), prepend=timing.origin or 0.0)
+    record(engine, events, _repeats(engine, events), _is_quantized(graph))
+
+
+def _repeats(engine: Engine, events: dict[str, np.ndarray]) -> int:
+    """A model on windows has no output until one is complete, so the events repeat until then."""
+    timing = engine.signature.timing
+    flags = engine.manifest.meaning.having("ready")
+    if not flags or (timing and timing.max_time is not None):
+        return 1
+    session, laps = engine.session(), range(1, MAX_WINDOW_EVENTS // VECTOR_EVENTS + 2)
+    return next((lap for lap in laps if session.run(**events)[flags[0]].any()), 1)
+
+
+def _is_quantized(graph: Graph) -> bool:
+    narrow = any(x.storage != "float32" and x.role != "exact" for x in graph.slots.values())
+    return narrow or any(node.op == "linear_int8" for node in graph.entries["step"].nodes())
 
 
 def cross_compile(folder: Path, manifest: Manifest, target: Target) -> None:

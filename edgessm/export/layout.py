@@ -92,7 +92,7 @@ def initial_state(graph: Graph, manifest: Manifest) -> bytes:
 
 
 def _state_fields(graph: Graph) -> tuple[StateField, ...]:
-    """Fields whose sizes are the roundest come first, so each is aligned with no padding."""
+    """Fields whose sizes are the largest multiples of 2 come first, so none needs padding."""
     specs = [
         (s.name, s.role, str(s.storage), s.initial.shape, s.nbytes) for s in graph.slots.values()
     ]

@@ -97,14 +97,15 @@ def transposed_convolution(
     dilation = dilation or [1] * rank
     spans = [reach(*sizes) + 1 for sizes in zip(taps, stride, dilation, strict=True)]
     spread = np.zeros((inputs, outputs, *np.multiply(spans, stride)), weight.dtype)
-    spread[(..., *(slice(0, n * d, d) for n, d in zip(taps, dilation, strict=True)))] = weight
+    places = [slice(0, n * d, d) for n, d in zip(taps, dilation, strict=True)]
+    spread[(slice(None), slice(None), *places)] = weight
     pairs = [extent for pair in zip(spans, stride, strict=True) for extent in pair]
     lags, phases = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
     kernel = np.flip(spread.reshape(groups, -1, outputs, *pairs), tuple(lags))
     kernel = kernel.transpose(0, 2, *phases, 1, *lags).reshape(-1, inputs // groups, *spans)
     # At a stride of 1, a dilated kernel need not hold its zeros.
     gaps = [d if s == 1 else 1 for s, d in zip(stride, dilation, strict=True)]
-    kernel = kernel[(..., *(slice(None, None, gap) for gap in gaps))]
+    kernel = kernel[tuple(slice(None, None, gap) for gap in (1, 1, *gaps))]
     return _interleaved(convolution(x, kernel, (), gaps, padding, groups), stride)
 
 

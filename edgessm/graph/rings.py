@@ -146,7 +146,7 @@ class _Rings:
     def _whole(self, name: str) -> Node:
         window, ring = self.windows[name], self.slots[name].read()
         indices = self.oldest[window.rows] + np.arange(window.rows)
-        _, (rows,) = loop(window.rows, lambda _, at: ([], [ops.row(ring, *at)]), (), [indices])
+        _, (rows,) = loop(window.rows, lambda _, at: ([], [ops.row(ring, at[0])]), (), [indices])
         shape = (window.rows * window.steps, *window.slot.initial.shape[1:])
         return ops.take(ops.reshape(rows, shape), -len(shape), -window.depth, None)
 

@@ -34,9 +34,9 @@ Users = dict[Buffer, set[Step]]
 def fuse(steps: Sequence[Step]) -> list[Kernel]:
     """The kernels that do `steps`, in order. Buffers that stay inside a loop become its locals."""
     users: Users = defaultdict(set)
-    for step in leaves(steps):
-        for buffer in buffers_of(step):
-            users[buffer].add(step)
+    for leaf in leaves(steps):
+        for buffer in buffers_of(leaf):
+            users[buffer].add(leaf)
     for step in steps:
         if step.guard:
             users[step.guard].add(step)

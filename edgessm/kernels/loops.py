@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Buffer:
     name: str = ""  # of an input, output or slot
     data: np.ndarray | None = None  # of weights
     offset_bytes: int = 0  # within the weights or the scratch area
-    row: Row | None = None
+    row: RowChoice | None = None
 
     @property
     def root(self) -> Buffer:
@@ -58,7 +58,8 @@ class Buffer:
         )
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class RowChoice:
     """Row `(index + shift) % count`, of rows that lie `stride` elements apart."""
 
     first: Access

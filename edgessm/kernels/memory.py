@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +25,7 @@ CACHE_LINE_BYTES = 64
 DOT_WIDTH = 4  # byte products that one lane of a dot-product instruction adds
 
 
-class Weights:
+class PackedWeights:
     """The constants of all entry points. Equal arrays are stored once."""
 
     def __init__(self) -> None:
@@ -64,7 +65,7 @@ class Weights:
         """A constant whose rows are picked at run time keeps its layout."""
         if row := buffer.row:
             if (data := row.first.buffer.data) is not None:
-                buffer.row = row._replace(first=Access(self.add(data), row.first.offset))
+                buffer.row = replace(row, first=Access(self.add(data), row.first.offset))
             self._for_rows(row.first.buffer)
             self._for_rows(row.index.buffer)
 

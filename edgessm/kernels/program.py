@@ -9,7 +9,7 @@ from edgessm.graph.verify import verify
 from edgessm.kernels.fuse import fuse
 from edgessm.kernels.loops import Kernel
 from edgessm.kernels.lower import lower
-from edgessm.kernels.memory import Weights, place_scratch
+from edgessm.kernels.memory import PackedWeights, place_scratch
 
 _IN_BASE_TWO = {"exp": "exp2", "expm1": "exp2m1"}
 
@@ -23,7 +23,7 @@ class Function:
 @dataclass(frozen=True)
 class Program:
     functions: dict[str, Function]  # by entry point
-    weights: Weights
+    weights: PackedWeights
     view: Function | None  # decodes the state
 
     def with_view(self) -> dict[str, Function]:
@@ -31,7 +31,7 @@ class Program:
 
 
 def schedule(graph: Graph) -> Program:
-    graph, weights = verify(graph), Weights()
+    graph, weights = verify(graph), PackedWeights()
 
     def function(entry: Entry) -> Function:
         kernels = fuse(lower(entry.unmarked().rewrite(_simplified), graph.slots))

@@ -7,7 +7,7 @@ import numpy as np
 
 from edgessm.graph.node import trimmed
 from edgessm.graph.semantics import Shape, Unfolding
-from edgessm.kernels.loops import Access, Buffer, Row
+from edgessm.kernels.loops import Access, Buffer, RowChoice
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class View:
     def row(self, index: "View", shift: int = 0) -> "View":
         """The row that `index` will pick when the step runs."""
         first, at = Access(self.buffer, self.offset), Access(index.buffer, index.offset)
-        row = Row(first, self.strides[0], self.shape[0], at, shift)
+        row = RowChoice(first, self.strides[0], self.shape[0], at, shift)
         buffer = Buffer("row", self.buffer.storage, math.prod(self.shape[1:]), row=row)
         return View(buffer, self.shape[1:], self.strides[1:]).broadcast(trimmed(self.shape[1:]))
 

@@ -57,8 +57,8 @@ def test_loops_rings_and_convolutions_compile(case, tmp_path, monkeypatch):
 
 
 def test_the_form_of_large_models_compiles_optimized(tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda_project, "MOST_BLOCK_WEIGHT_BYTES", 0)
-    monkeypatch.setattr(cuda_project, "MOST_BLOCK_OPERATIONS", 0)
+    monkeypatch.setattr(cuda_project, "MAX_BLOCK_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(cuda_project, "MAX_BLOCK_OPERATIONS", 0)
     monkeypatch.setattr(cuda_project, "BLOCK_THREADS", 32)
     write_sources(graph_for("mamba2", "weights4"), tmp_path)
     assert len(read_launches(tmp_path).entries["step"].launches) > 1

@@ -9,7 +9,7 @@ import pytest
 from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PLUGIN
 from edgessm.export import onnx as onnx_graph
 from edgessm.export import write_onnx_graphs
-from edgessm.export.cuda.scan_plugin import LARGEST_COPY_BYTES
+from edgessm.export.cuda.scan_plugin import MAX_COPIED_BYTES
 from edgessm.graph import Slot
 from edgessm.graph import node as ops
 from edgessm.graph.scans import cut_scans
@@ -54,7 +54,7 @@ def test_its_graph_reads_the_weights_of_the_plain_one(inline_bytes, tmp_path, mo
     graph = onnx.load(tmp_path / SCAN_GRAPH, load_external_data=False).graph
     (plugin,) = (node for node in graph.node if node.op_type == SCAN_PLUGIN)
     others = [x for x in graph.initializer if x.name != plugin.input[0]]
-    assert max(len(x.raw_data) for x in others) <= LARGEST_COPY_BYTES
+    assert max(len(x.raw_data) for x in others) <= MAX_COPIED_BYTES
     files = {x.external_data[0].value for x in others if x.external_data}
     assert files == {"step.onnx"} | ({"step.onnx.data"} if inline_bytes == 1000 else set())
     plain = {x.raw_data for x in onnx.load(tmp_path / "step.onnx").graph.initializer}

@@ -28,83 +28,15 @@ from edgessm.kernels.program import Program, schedule
 from edgessm.runtime.rows import event_fields, width
 from edgessm.targets.compiler import C_FLAGS
 
-# Writes the C sources of reset policies, for an engine or for a trial of several.
-
-
-SOURCES = Path(health.__file__).with_name("c")
-MOST_STACK_BYTES = 6 << 20  # threads commonly have 8 MiB
-
-
-def stack_bytes(layout: PolicyLayout) -> int:
-    """A look holds the decoded state twice, and a cure one more copy and its outputs."""
-    return 8 * layout.values + layout.model_room + 4 * _output_starts(layout)[-1]
-
-
-def write_guard(layout: PolicyLayout, policies: Sequence[Policy], folder: Path) -> None:
-    """The `policies` that have monitors share the limits of the first of them."""
-    if (needed := stack_bytes(layout)) > MOST_STACK_BYTES:
-        raise ExportError(
-            f"A reset policy would need {needed >> 20} MiB of stack for this model's state, and "
-            f"the limit is {MOST_STACK_BYTES >> 20}. Call `reset` from your own code instead."
-        )
-    limits = next((policy.limits for policy in policies if policy.limits), Limits())
-    shape = templates.get_template("guard_shape.h.jinja").render(
-        kinds=get_args(Kind),
-        actions=Action,
-        reasons=Reason,
-        sizes=_sizes(layout),
-        masks={
-            "ALL_LAYERS": (1 << len(layout.layers)) - 1,
-            "TALLY": parts.TALLY_BIT,
-            "CHANGED": parts.CHANGED_BIT,
-        },
-        layout=layout,
-        watches=[(w, limits.tensors.get(w.name, TensorLimits())) for w in layout.watches],
-        change=limits.change,
-        policies=policies,
-        limit=lambda value: "INFINITY" if value is None else f"{value:.8e}f",
-    )
-    (folder / "guard_shape.h").write_text(shape)
-    for header in [*SOURCES.glob("*.h"), *SOURCES.glob("*.inc")]:
-        shutil.copy(header, folder)
-
-
-def _output_starts(layout: PolicyLayout) -> list[int]:
-    return list(accumulate(map(math.prod, layout.outputs.values()), initial=0))
-
-
-def _sizes(layout: PolicyLayout) -> dict[str, int]:
-    *starts, outputs = _output_starts(layout)
-    clock = layout.clock
-    by_role = layout.manifest.meaning.by_role
-    return {
-        "MODEL_BYTES": layout.model_bytes,
-        "MODEL_ROOM": layout.model_room,
-        "CLOCK_AT": clock.offset_bytes if clock else 0,
-        "CLOCK_BYTES": clock.size_bytes if clock else 0,
-        "PARITY_AT": layout.parity_at,
-        "SPANS": len(layout.spans),
-        "VALUES": max(layout.values, 1),
-        "WATCHES": len(layout.watches),
-        "WATCH_ROOM": max(len(layout.watches), 1),
-        "EVENT_BYTES": layout.event_bytes,
-        "OUTPUTS": outputs,
-        "HAS_SURPRISE": int(by_role(layout.outputs).get("surprise") == ()),
-        "SURPRISE_AT": by_role(dict(zip(layout.outputs, starts, strict=True))).get("surprise", 0),
-        "NOT_FINITE_CODE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
-        "MONITOR_EVENTS": parts.MONITOR_EVENTS,
-        "STRIKES": parts.STRIKES,
-        "LOG_EVENTS": parts.LOG_EVENTS,
-    }
-
-
+POLICY_SOURCES = Path(health.__file__).with_name("c")
 _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
 
 # Where a call's temporaries lie if the caller gives no workspace. In a static link glibc takes
 # thread-local memory out of every thread's stack, so that is limited too. The rest is allocated.
 MAX_STACK_BYTES = 64 << 10
 MAX_THREAD_LOCAL_BYTES = 1 << 20
-KERNEL_STACK_BYTES = 16 << 10  # return addresses, spilled registers and the sums of folds
+KERNEL_STACK_BYTES = 16 << 10  # return addresses and spilled registers
+MAX_POLICY_STACK_BYTES = 6 << 20  # threads commonly have 8 MiB
 
 
 class _Workspace(NamedTuple):
@@ -183,7 +115,7 @@ def _memory(
     kernels = [kernel for function in program.with_view().values() for kernel in function.kernels]
     # `_run` may hold the workspaces of a block and of a step at once.
     stack = sum(sorted(on_stack)[-2:]) + local_bytes(kernels) + KERNEL_STACK_BYTES
-    stack += stack_bytes(PolicyLayout(manifest)) if manifest.policy else 0
+    stack += _policy_stack_bytes(PolicyLayout(manifest)) if manifest.policy else 0
     return {
         "workspaces": workspaces,
         "homes": {x.home for x in workspaces.values()},
@@ -192,14 +124,9 @@ def _memory(
     }
 
 
-def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
-    name = manifest.name
-    members = {
-        field.name: "clock" if field.role == "clock" else f"s{at}_{identifier(field.name)}"
-        for at, field in enumerate(manifest.state)
-    }
-    printer = Printer(members)
-    functions = program.with_view()
+def _code(manifest: Manifest, program: Program, members: dict[str, str]) -> dict[str, Any]:
+    """The kernels, and the calls to them that make up each entry point and a block."""
+    printer, functions, name = Printer(members), program.with_view(), manifest.name
     calls = {entry: list(printer.lines(f.kernels)) for entry, f in functions.items()}
     block = [
         {
@@ -209,30 +136,41 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         }
         for stage in _block_stages(manifest, program)
     ]
-    return _memory(manifest, program, _workspaces(graph, program, bool(block))) | {
+    return {
+        "calls": calls,
         "block": block,
         "block_events": BLOCK_EVENTS,
-        "name": name,
-        "NAME": name.upper(),
-        "manifest": manifest,
-        "signature": graph.signature,
-        "event_fields": event_fields(graph.signature),
-        "functions": functions,
-        "members": members,
-        "calls": calls,
         "definitions": printer.definitions(),
-        "entry_inputs": {entry: body.inputs for entry, body in graph.entries.items()},
         "parameters": {
             entry: f"const unsigned char *weights, {'' if entry == 'step' else 'const '}"
             f"{name}_state *state,\n    const {entry}_inputs *in, {name}_{_RESULTS[entry]} *out, "
             "float *scratch"
             for entry in functions
         },
+        "floats_before": float_runs(manifest.state, "before"),
+        "floats_after": float_runs(manifest.state, "before", "after"),
+    }
+
+
+def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, Any]:
+    name = manifest.name
+    members = {
+        field.name: "clock" if field.role == "clock" else f"s{at}_{identifier(field.name)}"
+        for at, field in enumerate(manifest.state)
+    }
+    code = _code(manifest, program, members)
+    memory = _memory(manifest, program, _workspaces(graph, program, bool(code["block"])))
+    interface = {
+        "name": name,
+        "NAME": name.upper(),
+        "manifest": manifest,
+        "signature": graph.signature,
+        "event_fields": event_fields(graph.signature),
+        "members": members,
+        "entry_inputs": {entry: body.inputs for entry, body in graph.entries.items()},
         "results": _RESULTS,
         "failures": FAILURES,
         "codes": {"action": Action, "reason": Reason},
-        "floats_before": float_runs(manifest.state, "before"),
-        "floats_after": float_runs(manifest.state, "before", "after"),
         "output_floats": {
             entry: width(body.output_shapes) for entry, body in graph.entries.items()
         },
@@ -243,4 +181,68 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         "saved_bytes": SEAL.size + manifest.state_bytes,
         "weights_seal": seal(WEIGHTS_TAG, manifest.fingerprint, [])[:-4],
         "session_seal": seal(SESSION_TAG, manifest.fingerprint, [])[:-4],
+    }
+    return code | memory | interface
+
+
+def _policy_stack_bytes(layout: PolicyLayout) -> int:
+    """A monitor pass needs two decoded states; recovery needs a stored one and the outputs."""
+    return 8 * layout.values + layout.model_room + 4 * _output_starts(layout)[-1]
+
+
+def write_guard(layout: PolicyLayout, policies: Sequence[Policy], folder: Path) -> None:
+    """The C sources of reset policies. Those with monitors share the limits of the first."""
+    if (needed := _policy_stack_bytes(layout)) > MAX_POLICY_STACK_BYTES:
+        raise ExportError(
+            f"A reset policy would need {needed >> 20} MiB of stack for this model's state, and "
+            f"the limit is {MAX_POLICY_STACK_BYTES >> 20}. Call `reset` from your own code instead."
+        )
+    limits = next((policy.limits for policy in policies if policy.limits), Limits())
+    shape = templates.get_template("guard_shape.h.jinja").render(
+        kinds=get_args(Kind),
+        actions=Action,
+        reasons=Reason,
+        sizes=_policy_sizes(layout),
+        masks={
+            "ALL_LAYERS": (1 << len(layout.layers)) - 1,
+            "TALLY": parts.TALLY_BIT,
+            "CHANGED": parts.CHANGED_BIT,
+        },
+        layout=layout,
+        watches=[(w, limits.tensors.get(w.name, TensorLimits())) for w in layout.watches],
+        change=limits.change,
+        policies=policies,
+        limit=lambda value: "INFINITY" if value is None else f"{value:.8e}f",
+    )
+    (folder / "guard_shape.h").write_text(shape)
+    for header in [*POLICY_SOURCES.glob("*.h"), *POLICY_SOURCES.glob("*.inc")]:
+        shutil.copy(header, folder)
+
+
+def _output_starts(layout: PolicyLayout) -> list[int]:
+    return list(accumulate(map(math.prod, layout.outputs.values()), initial=0))
+
+
+def _policy_sizes(layout: PolicyLayout) -> dict[str, int]:
+    *starts, outputs = _output_starts(layout)
+    clock = layout.clock
+    by_role = layout.manifest.meaning.by_role
+    return {
+        "MODEL_BYTES": layout.model_bytes,
+        "MODEL_ROOM": layout.model_room,
+        "CLOCK_AT": clock.offset_bytes if clock else 0,
+        "CLOCK_BYTES": clock.size_bytes if clock else 0,
+        "PARITY_AT": layout.parity_at,
+        "SPANS": len(layout.spans),
+        "VALUES": max(layout.values, 1),
+        "WATCHES": len(layout.watches),
+        "WATCH_ROOM": max(len(layout.watches), 1),
+        "EVENT_BYTES": layout.event_bytes,
+        "OUTPUTS": outputs,
+        "HAS_SURPRISE": int(by_role(layout.outputs).get("surprise") == ()),
+        "SURPRISE_AT": by_role(dict(zip(layout.outputs, starts, strict=True))).get("surprise", 0),
+        "NOT_FINITE_CODE": 1 + list(dict(FAILURES)).index("STATE_NOT_FINITE"),
+        "MONITOR_EVENTS": parts.MONITOR_EVENTS,
+        "STRIKES": parts.STRIKES,
+        "LOG_EVENTS": parts.LOG_EVENTS,
     }

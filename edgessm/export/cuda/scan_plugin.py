@@ -14,11 +14,11 @@ from edgessm.export.layout import describe
 from edgessm.export.onnx import ConstantKey, OnnxWriter, Value, stored_in
 from edgessm.graph import Graph, Node, Slot
 from edgessm.graph.scans import CutScan, cut_scans
-from edgessm.kernels.cuda.phases import Span
+from edgessm.kernels.cuda.phases import ByteRange
 from edgessm.kernels.memory import CACHE_LINE_BYTES
 from edgessm.kernels.program import Function, schedule
 
-LARGEST_COPY_BYTES = 256  # a larger constant is read from where the plain graph has it
+MAX_COPIED_BYTES = 256  # a larger constant is read from where the plain graph has it
 
 
 def write_scan_plugin(graph: Graph, plain: OnnxWriter) -> None:
@@ -34,7 +34,7 @@ def write_scan_plugin(graph: Graph, plain: OnnxWriter) -> None:
     plan = write_cuda_sources(
         launches.SCAN_PLUGIN,
         {name: _entry(scan, program.functions[name], graph.slots) for name, scan in scans.items()},
-        Span("weights", CACHE_LINE_BYTES, weights.nbytes),
+        ByteRange("weights", CACHE_LINE_BYTES, weights.nbytes),
         manifest,
         plain.path.parent / launches.SCAN_PROJECT,
     )
@@ -44,7 +44,7 @@ def write_scan_plugin(graph: Graph, plain: OnnxWriter) -> None:
 def _entry(scan: CutScan, loops: Function, slots: Mapping[str, Slot]) -> CudaEntry:
     """Each field is aligned, so that the plain graph of a peek can read it where it lies."""
     offsets, size = launches.spread({name: slots[name].nbytes for name in scan.fields})
-    state = {name: Span("state", at, at + slots[name].nbytes) for name, at in offsets.items()}
+    state = {name: ByteRange("state", at, at + slots[name].nbytes) for name, at in offsets.items()}
     return CudaEntry(loops, scan.entry.inputs, scan.entry.output_shapes, state, size // 4)
 
 
@@ -90,6 +90,6 @@ def _inline_offsets(tensors: Mapping[Hashable, TensorProto], graph: Path) -> dic
     """Where the file has the bytes of each large tensor. Protobuf keeps them whole and in order."""
     file, offsets, at = graph.read_bytes(), {}, 0
     for contents, tensor in tensors.items():
-        if len(data := tensor.raw_data) > LARGEST_COPY_BYTES:
+        if len(data := tensor.raw_data) > MAX_COPIED_BYTES:
             offsets[contents] = at = file.index(data, at)
     return offsets

@@ -18,7 +18,7 @@ from edgessm.kernels.loops import (
     Operand,
     Repeat,
     Routine,
-    Row,
+    RowChoice,
     Statement,
 )
 from edgessm.kernels.lower import FOLD_START
@@ -104,7 +104,7 @@ class Printer:
         base = self._row(buffer.row) if buffer.row else self._base(buffer)
         return f"{base} + {offset}" if offset else base
 
-    def _row(self, row: Row) -> str:
+    def _row(self, row: RowChoice) -> str:
         index = self._counters.get(row.index.buffer)
         if index is None:
             position = self._pointer(row.index.buffer, row.index.offset)

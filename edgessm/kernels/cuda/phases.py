@@ -31,27 +31,27 @@ THREADS_PER_OUTPUT = 4  # of a matrix product
 MAX_BLOCKS = 1024  # for one stream
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """A range of bytes."""
 
     space: str
     start: int
     stop: int
 
-    def overlaps(self, other: "Span") -> bool:
+    def overlaps(self, other: "ByteRange") -> bool:
         return self.space == other.space and self.start < other.stop and other.start < self.stop
 
 
 @dataclass(frozen=True)
-class Phase:
+class ThreadPhase:
     call: str
-    reads: Sequence[Span]
-    writes: Sequence[Span]
+    reads: Sequence[ByteRange]
+    writes: Sequence[ByteRange]
     threads: int = 1  # how many it can keep busy
     operations: int = 1
     has_barriers: bool = False  # so it must run in a single block
 
-    def must_follow(self, other: "Phase") -> bool:
+    def must_follow(self, other: "ThreadPhase") -> bool:
         pairs = [
             (self.writes, other.writes),
             (self.writes, other.reads),
@@ -60,7 +60,7 @@ class Phase:
         return any(a.overlaps(b) for ours, theirs in pairs for a in ours for b in theirs)
 
 
-Stage = list[Phase]
+Stage = list[ThreadPhase]
 
 
 class Grid(NamedTuple):
@@ -129,23 +129,25 @@ class _Staging:
         return buffer
 
 
-def phase_of(kernel: Loop | Routine, call: str, span_of: Callable[[Buffer], Span]) -> Phase:
-    def spans(buffers: Iterable[Buffer]) -> list[Span]:
+def phase_of(
+    kernel: Loop | Routine, call: str, span_of: Callable[[Buffer], ByteRange]
+) -> ThreadPhase:
+    def spans(buffers: Iterable[Buffer]) -> list[ByteRange]:
         return [span_of(x) for x in buffers if x.space not in ("local", "weights", "counter")]
 
     sizes = (step.sizes if isinstance(step, Routine) else step.loops for step in leaves([kernel]))
     reads = spans(x for x in buffers_of(kernel) if x is not kernel.guard)  # both arms run here
-    return Phase(
+    return ThreadPhase(
         call, reads, spans(written_by(kernel)), _threads(kernel), sum(map(math.prod, sizes))
     )
 
 
-def repeated(header: str, body: Sequence[Phase]) -> Phase:
+def repeated(header: str, body: Sequence[ThreadPhase]) -> ThreadPhase:
     """A loop over stages. A barrier follows each stage, so the loop must run in one block."""
     calls = [x for stage in stages_of(body) for x in (*(p.call for p in stage), "__syncthreads();")]
     text = "\n".join([header, indent("\n".join(calls), "  "), "}"])
     reads, writes = [x for p in body for x in p.reads], [x for p in body for x in p.writes]
-    return Phase(text, reads, writes, has_barriers=True)
+    return ThreadPhase(text, reads, writes, has_barriers=True)
 
 
 def _threads(kernel: Loop | Routine) -> int:
@@ -157,7 +159,7 @@ def _threads(kernel: Loop | Routine) -> int:
     return kernel.target.buffer.size * (TILE if kernel.op.startswith("fold") else 1)
 
 
-def stages_of(phases: Iterable[Phase]) -> list[Stage]:
+def stages_of(phases: Iterable[ThreadPhase]) -> list[Stage]:
     """Put each phase in the earliest stage that comes after all that it must follow."""
     stages: list[Stage] = []
     for phase in phases:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from edgessm.kernels.c.printer import C_TYPES, KernelText, Printer
-from edgessm.kernels.cuda.phases import Phase, Span, phase_of, repeated
+from edgessm.kernels.cuda.phases import ByteRange, ThreadPhase, phase_of, repeated
 from edgessm.kernels.loops import Buffer, Kernel, Loop, Repeat, size_bytes
 
-Places = Mapping[tuple[str, str], Span]  # of inputs, outputs and slots, by space and name
+Places = Mapping[tuple[str, str], ByteRange]  # of inputs, outputs and slots, by space and name
 
 
 class CudaPrinter(Printer):
@@ -16,7 +16,7 @@ class CudaPrinter(Printer):
         super().__init__(fields={})
         self._places: Places = {}
 
-    def phase(self, kernel: Kernel, places: Places) -> Phase:
+    def phase(self, kernel: Kernel, places: Places) -> ThreadPhase:
         """The phase that runs a kernel with no folds."""
         self._places = places
         if isinstance(kernel, Repeat):
@@ -24,9 +24,11 @@ class CudaPrinter(Printer):
             return repeated(header, [self.phase(inner, places) for inner in kernel.body])
         return phase_of(kernel, self.call(kernel), self._span)
 
-    def _span(self, buffer: Buffer) -> Span:
+    def _span(self, buffer: Buffer) -> ByteRange:
         if buffer.space in ("weights", "scratch"):
-            return Span(buffer.space, buffer.offset_bytes, buffer.offset_bytes + size_bytes(buffer))
+            return ByteRange(
+                buffer.space, buffer.offset_bytes, buffer.offset_bytes + size_bytes(buffer)
+            )
         return self._places[buffer.space, buffer.name]
 
     def _base(self, buffer: Buffer) -> str:

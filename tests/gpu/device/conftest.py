@@ -63,8 +63,8 @@ def caller_of(request, emulation):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Write a tiny model in the form of a large one: many launches, of several blocks each."""
-    monkeypatch.setattr(cuda_project, "MOST_BLOCK_WEIGHT_BYTES", -1)
-    monkeypatch.setattr(cuda_project, "MOST_BLOCK_OPERATIONS", 0)
+    monkeypatch.setattr(cuda_project, "MAX_BLOCK_WEIGHT_BYTES", -1)
+    monkeypatch.setattr(cuda_project, "MAX_BLOCK_OPERATIONS", 0)
     monkeypatch.setattr(cuda_project, "BLOCK_THREADS", 32)
 
 
