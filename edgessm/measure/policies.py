@@ -13,7 +13,7 @@ import numpy as np
 from edgessm.bundle.manifest import C_PROJECT
 from edgessm.bundle.policy import ChangeLimits, Limits, Policy, TensorLimits
 from edgessm.errors import EdgessmError
-from edgessm.export.c import SOURCES, write_guard
+from edgessm.export.c import POLICY_SOURCES, write_guard
 from edgessm.health.policy_layout import READINGS, PolicyLayout
 from edgessm.meaning import REPORT
 from edgessm.measure.forgetting import PROBE_EVENTS, probe_forgetting
@@ -71,7 +71,7 @@ class Trial:
             sources, library = Path(project, "src"), Path(project, "trial.so")
             sources.mkdir()
             write_guard(self.layout, self.policies, sources)
-            shutil.copy(SOURCES / "trial.c", sources)
+            shutil.copy(POLICY_SOURCES / "trial.c", sources)
             shutil.copy(self.engine.folder / C_PROJECT / "src/portable.h", sources)
             build_library(sources.parent, library)
             return self._ffi.dlopen(str(library))
