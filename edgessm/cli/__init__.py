@@ -1,4 +1,4 @@
-"""The command line: one thin file per command, each importing its workflow only when it runs."""
+"""The command line: one thin file per command, which imports its tool only when it runs."""
 
 import io
 import json
@@ -22,6 +22,7 @@ from edgessm.cli import (
     explain,
     export,
     inspect,
+    options,
     run,
     stress,
     train,
@@ -31,7 +32,25 @@ from edgessm.cli import (
 from edgessm.errors import CheckError, EdgessmError, printable
 from edgessm.targets.packages import installed_version, naming_missing_packages
 
-CLOSED_PIPE = 141  # 128 + SIGPIPE
+CLOSED_PIPE_EXIT = 141  # 128 + SIGPIPE
+PANELS: dict[str, dict[str, options.Command]] = {
+    "Get started": {"demo": demo.demo, "doctor": doctor.doctor},
+    "Make an engine": {
+        "train": train.train,
+        "inspect": inspect.inspect,
+        "export": export.export,
+        "tune": tune.tune,
+    },
+    "Run an engine": {"run": run.run, "explain": explain.explain},
+    "Measure an engine": {
+        "eval": evaluate.evaluate,
+        "bench": bench.bench,
+        "drift": drift.drift,
+        "stress": stress.stress,
+        "compare": compare.compare,
+    },
+    "Ship to a device": {"deploy": deploy.deploy, "verify": verify.verify},
+}
 
 app = typer.Typer(
     help="Turn trained state-space models into checked, per-event step engines.",
@@ -39,21 +58,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
-app.command()(train.train)
-app.command()(inspect.inspect)
-app.command()(export.export)
-app.command()(run.run)
-app.command("eval")(evaluate.evaluate)
-app.command()(bench.bench)
-app.command()(drift.drift)
-app.command()(stress.stress)
-app.command()(tune.tune)
-app.command()(compare.compare)
-app.command()(explain.explain)
-app.command()(verify.verify)
-app.command()(deploy.deploy)
-app.command()(doctor.doctor)
+for panel, commands in PANELS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -75,7 +82,7 @@ def main() -> None:
     """Exit with 0 when done, 1 when a check fails, and 2 on bad input or a missing requirement."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has a µ
-    warnings.formatwarning = _worded
+    warnings.formatwarning = _format_warning
     try:
         with _exiting_as_signalled(), naming_missing_packages():
             app()
@@ -88,7 +95,9 @@ def main() -> None:
         sys.exit(1)
 
 
-def _worded(message: Warning | str, category: type[Warning], *_: object, **__: object) -> str:
+def _format_warning(
+    message: Warning | str, category: type[Warning], *_: object, **__: object
+) -> str:
     """Without the line of source that raised it."""
     return f"edgessm: {printable(str(message))}\n"
 
@@ -101,7 +110,7 @@ def _exiting_as_signalled() -> Iterator[None]:
         yield
     except SystemExit as stop:
         if isinstance(stop.__context__, BrokenPipeError):  # typer's 1 would mean a failed check
-            sys.exit(CLOSED_PIPE)
+            sys.exit(CLOSED_PIPE_EXIT)
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)

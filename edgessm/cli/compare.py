@@ -1,22 +1,18 @@
 """`edgessm compare`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from edgessm.cli import options
-from edgessm.cli import options as device
-from edgessm.cli import options as pages
-from edgessm.cli.options import with_column_options
 from edgessm.errors import EdgessmError
 from edgessm.files import is_among
 
-if TYPE_CHECKING:
-    from edgessm.data import Columns
 
-
-@with_column_options
+@options.with_groups(
+    options.CheckOptions, options.TimingOptions, options.SweepOptions, options.ColumnOptions
+)
 def compare(
     models: Annotated[
         list[str], Argument(help="Models or bundles. NAME=PATH names a row, or joins its seeds.")
@@ -35,25 +31,18 @@ def compare(
     ] = None,
     split: Annotated[str, Option(help="Score train, dev or test, or all of one file.")] = "test",
     backend: options.Backend = "native",
-    budget: options.Budget = None,
-    check_events: options.CheckEvents = None,
-    seconds: device.Seconds = 1.0,
-    meter: device.Meter = "auto",
-    meter_log: device.MeterLog = None,
     keep: Annotated[
         Path | None, Option(metavar="FOLDER", help="Keep engines and scores there, and reuse them.")
     ] = None,
-    scheduler: options.Scheduler = None,
-    workers: options.Workers = None,
     as_json: options.Json = False,
-    columns: "Columns | None" = None,
+    **grouped: Any,
 ) -> None:
     """Compare models on the same events, precisions and device, with intervals over seeds."""
     from edgessm.harness.compare import compare
     from edgessm.harness.compare.report import print_comparison
 
-    writers = [pages.report_writer("compare_report", x, tables=True) for x in outputs or []]
-    _check_apart(outputs or [], data)
+    writers = [options.report_writer("compare_report", x, tables=True) for x in outputs or []]
+    _refuse_to_replace(outputs or [], data)
     result = compare(
         models,
         data,
@@ -61,28 +50,18 @@ def compare(
         events=events,
         split=split,
         backend=backend,
-        budget=options.parse_budget(budget),
-        check_events=check_events,
-        columns=columns,
-        seconds=seconds,
-        meter=meter,
-        meter_log=meter_log,
         keep=keep,
-        scheduler=scheduler,
-        workers=workers,
-        on_progress=device.show_stage,
+        on_progress=options.show_stage,
+        **grouped,
     )
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        print_comparison(result)
+    options.show(result, as_json, print_comparison)
     for write in writers:
         write(result)
     if result.left_out:
         raise Exit(1)
 
 
-def _check_apart(outputs: list[Path], data: Path) -> None:
+def _refuse_to_replace(outputs: list[Path], data: Path) -> None:
     """The table and the events may both be CSV."""
     from edgessm.data.reading import data_files
 

@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli import options as device
 
 
 def deploy(
@@ -18,8 +17,8 @@ def deploy(
         str | None, Option(help="Where releases are kept there; ~/edgessm-engines/<bundle>.")
     ] = None,
     backends: options.NeededBackends = None,
-    ssh: device.Ssh = "ssh",
-    python: device.Python = "python3",
+    ssh: str = options.SSH,
+    python: str = options.PYTHON,
     as_json: options.Json = False,
 ) -> None:
     """Copy a bundle to a device, check it there, and only then make it live."""
@@ -33,9 +32,6 @@ def deploy(
         rollback=rollback,
         folder=folder,
         backends=backends or (),
-        on_progress=device.show_stage,
+        on_progress=options.show_stage,
     )
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        print_deployed(result)
+    options.show(result, as_json, print_deployed)

@@ -8,8 +8,4 @@ def doctor(as_json: options.Json = False) -> None:
     from edgessm.harness.deploy.doctor import doctor
     from edgessm.harness.deploy.report import print_diagnosis
 
-    result = doctor()
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        print_diagnosis(result)
+    options.show(doctor(), as_json, print_diagnosis)

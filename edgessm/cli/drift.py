@@ -3,26 +3,22 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from edgessm.cli import options
-from edgessm.cli import options as device
-from edgessm.cli import options as pages
-from edgessm.cli.options import with_column_options
 from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
-    from edgessm.data import Columns
     from edgessm.harness.drift import Drift
 
 
-@with_column_options
+@options.with_groups(options.RemoteOptions, options.SweepOptions, options.ColumnOptions)
 def drift(
     paths: Annotated[
         list[Path],
-        Argument(metavar="BUNDLE... [EVENTS]", help="Bundles, then events; else their summary."),
+        Argument(metavar="BUNDLE... [EVENTS]", help="Bundles, then events; else simulated ones."),
     ],
     events: Annotated[
         int, Option(parser=options.count, metavar="N", help="The session's length, such as 1e7.")
@@ -35,22 +31,17 @@ def drift(
         int | None, Option(metavar="N", help="Draw blocks of N events, instead of looping.")
     ] = None,
     seed: Annotated[int, Option(help="Seeds the blocks, and simulated events.")] = 0,
-    on: device.On = None,
-    ssh: device.Ssh = "ssh",
-    python: device.Python = "python3",
-    scheduler: options.Scheduler = None,
-    workers: options.Workers = None,
-    output: pages.Report = None,
+    output: options.Report = None,
     as_json: options.Json = False,
-    columns: "Columns | None" = None,
+    **grouped: Any,
 ) -> None:
     """Run engines beside their float twins through a long session, and pass or fail them."""
     from edgessm.harness.drift import drift_sweep
     from edgessm.report.tables import stages
 
     bundles, data = _bundles_and_events(paths)
-    write_report = pages.report_writer("drift_report", output)
-    with nullcontext(device.show_stage) if on else stages() as show:
+    write_report = options.report_writer("drift_report", output)
+    with nullcontext(options.show_stage) if grouped["on"] else stages() as show:
         results = drift_sweep(
             bundles,
             data,
@@ -59,11 +50,8 @@ def drift(
             budget=budget,
             resample=resample,
             seed=seed,
-            columns=columns,
-            on=device.remote(on, ssh, python),
-            scheduler=scheduler,
-            workers=workers,
             on_progress=show,
+            **grouped,
         )
     if as_json:
         _print_json(results)

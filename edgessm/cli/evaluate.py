@@ -1,15 +1,14 @@
 """`edgessm eval`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.options import with_column_options
 
 if TYPE_CHECKING:
-    from edgessm.data import Columns
+    from edgessm.measure.quality import Quality
 
 _TITLES = {
     "unknown_events": "events of unseen types",
@@ -22,7 +21,7 @@ _TITLES = {
 }
 
 
-@with_column_options
+@options.with_groups(options.LoadingOptions, options.ColumnOptions)
 def evaluate(
     model: Annotated[str, Argument(help="A bundle, or any model that `export` takes.")],
     events: Annotated[Path, Argument(help="An event file, or a folder with a test file.")],
@@ -30,35 +29,25 @@ def evaluate(
         str | None, Option(help="Score only train, dev or test, split as in training.")
     ] = None,
     backend: options.Backend = "native",
-    weights: options.Weights = None,
-    settings: options.Settings = None,
-    prefix: options.Prefix = None,
     integral: Annotated[
         str, Option(help="How to integrate an imported intensity: gauss, mean or trapezoid.")
     ] = "gauss",
     points: Annotated[int, Option(help="The points per gap of that integral.")] = 24,
     as_json: options.Json = False,
-    columns: "Columns | None" = None,
+    **grouped: Any,
 ) -> None:
     """Measure how well a model or a bundle predicts events."""
     from edgessm.harness.evaluate import evaluate
-    from edgessm.report.tables import print_table
 
     quality = evaluate(
-        model,
-        events,
-        split=split,
-        backend=backend,
-        settings=options.parse_settings(settings),
-        prefix=prefix,
-        weights=weights,
-        columns=columns,
-        integral=integral,
-        points=points,
+        model, events, split=split, backend=backend, integral=integral, points=points, **grouped
     )
-    if as_json:
-        print(quality.model_dump_json())
-        return
+    options.show(quality, as_json, _print_quality)
+
+
+def _print_quality(quality: "Quality") -> None:
+    from edgessm.report.tables import print_table
+
     figures = quality.model_dump(exclude_none=True)
     if not quality.unknown_events:
         figures.pop("unknown_events", None)

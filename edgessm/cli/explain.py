@@ -42,7 +42,4 @@ def explain(
         twin=twin,
         backend=backend,
     )
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        print_explanation(result)
+    options.show(result, as_json, print_explanation)

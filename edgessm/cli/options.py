@@ -1,17 +1,23 @@
-"""The groups of options that commands share."""
+"""What commands share: single options, groups of options, and the printing of a result."""
 
 import functools
-import inspect
 from collections.abc import Callable
+from copy import copy
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar, get_type_hints
 
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 import edgessm
 from edgessm.errors import EdgessmError
 
-# Options that several commands share.
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Command = Callable[..., None]
+Result = TypeVar("Result", bound="BaseModel")
 
 
 def count(text: str) -> int:
@@ -22,138 +28,172 @@ def count(text: str) -> int:
     return int(number)
 
 
+Model = Annotated[str, Argument(help="A checkpoint, a Hugging Face name or my_file.py:build.")]
 Bundle = Annotated[Path, Argument(help="A folder written by `edgessm export`.")]
 Backend = Annotated[str, Option(help="native, onnx, cuda, tensorrt, onnx:cuda or onnx:tensorrt.")]
+NeededBackends = Annotated[
+    list[str] | None, Option("--backend", help="Fail unless this back end can run, besides native.")
+]
 Target = Annotated[
     str | None,
     Option(help="Also build for jetson-orin, jetson-xavier, jetson-thor, aarch64, x86-64 or cuda."),
 ]
-NeededBackends = Annotated[
-    list[str] | None, Option("--backend", help="Fail unless this back end can run, besides native.")
-]
-Int8 = Annotated[bool, Option("--int8", help="8-bit weights, matrix inputs, state and angle.")]
-Int4 = Annotated[bool, Option("--int4", help="As --int8, with 4-bit state and angle.")]
-StateBits = Annotated[int | None, Option(help="4, 8, 16 or 32, for every channel.")]
-AngleBits = Annotated[int | None, Option(help="4, 8, 16 or 32.")]
-WeightBits = Annotated[int | None, Option(help="4, 8 or 32.")]
-Budget = Annotated[
-    str | None,
-    Option(metavar="FRACTION|none", help="The error allowed; 0.03 at 8 bits, 0.06 at 4."),
-]
-CheckEvents = Annotated[
-    int | None,
-    Option(
-        parser=count,
-        metavar="EVENTS",
-        help="The check's length; 100,000 unless the model is large.",
-    ),
-]
-Scheduler = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run the sweep on this Dask cluster.")
-]
-Workers = Annotated[
-    int | None, Option(help="The sweep's local processes; by default half the processors.")
-]
+Report = Annotated[Path | None, Option("--output", "-o", help="Write an HTML report.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
-Settings = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a model's setting.")
-]
-Prefix = Annotated[str | None, Option(help="Take only the layers under this key prefix.")]
-Weights = Annotated[str | None, Option(help="The checkpoint to load into my_file.py:build.")]
-TimeColumn = Annotated[
-    list[str] | None, Option(help="The column of event times. Repeat it for the parts of a date.")
-]
-TypeColumn = Annotated[str | None, Option(help="The column of event types.")]
-XColumns = Annotated[str | None, Option(help="The feature columns, separated by commas.")]
-Key = Annotated[str | None, Option(help="The column that tells sequences apart, or none.")]
-TimeFormat = Annotated[str | None, Option(help="The layout of dates, such as '%d/%m/%Y %H:%M'.")]
-Year = Annotated[str | None, Option(help="The first row's year, if dates have none; or now.")]
-TimeScale = Annotated[float | None, Option(help="Multiply the file's times by this factor.")]
-Decimal = Annotated[str | None, Option(help="The decimal mark, where numbers leave it open.")]
-Encoding = Annotated[str | None, Option(help="The file's text encoding, if it is not Unicode.")]
+SSH = Option("ssh", metavar="COMMAND", help="How to call ssh, such as 'ssh -p 2222'.")
+PYTHON = Option("python3", metavar="PATH", help="The device's Python, 3.10 or later.")
 
 
-def parse_settings(pairs: list[str] | None) -> dict[str, str]:
-    """`--set` pairs as a dict. Values stay text: the model's settings know their own types."""
-    for pair in pairs or []:
-        if "=" not in pair:
-            raise EdgessmError(f"--set {pair}: write it as KEY=VALUE.")
-    return dict(pair.split("=", 1) for pair in pairs or [])
+class OptionGroup:
+    """Options that belong together. A subclass declares them as attributes."""
+
+    panel: ClassVar[str | None] = None  # the title in --help; None joins the command's own options
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        vars(self).update(given)
+
+    @classmethod
+    @functools.cache
+    def parameters(cls) -> list[Parameter]:
+        found, kind = [], Parameter.POSITIONAL_OR_KEYWORD
+        for name, hint in get_type_hints(cls).items():
+            if isinstance(option := copy(getattr(cls, name)), OptionInfo):  # groups may share one
+                option.rich_help_panel = cls.panel
+                found.append(Parameter(name, kind, default=option, annotation=hint))
+        return found
+
+    def keywords(self) -> dict[str, Any]:
+        """The options as keyword arguments of the command's Python function."""
+        return vars(self)
 
 
-def parse_budget(text: str | None) -> float | Literal["default"] | None:
-    if text is None:
-        return "default"
-    try:
-        return None if text.lower() == "none" else float(text)
-    except ValueError:
-        raise EdgessmError(f"--budget {text}: pass a fraction such as 0.03, or none.") from None
+def with_groups(*groups: type[OptionGroup]) -> Callable[[Command], Command]:
+    """Add the groups' options to a command, whose `**grouped` then receives their keywords."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            for group in groups:
+                given = {option.name: arguments.pop(option.name) for option in group.parameters()}
+                arguments |= group(given).keywords()
+            command(**arguments)
+
+        own = [p for p in signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        options = [*own, *(option for group in groups for option in group.parameters())]
+        options.sort(key=lambda option: option.annotation is Json)  # last in its panel
+        wrapper.__signature__ = Signature(options)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {option.name: option.annotation for option in options}
+        return wrapper
+
+    return decorate
 
 
-def precision(int8: bool, int4: bool) -> str:
-    if int8 and int4:
-        raise EdgessmError("Pass either --int8 or --int4.")
-    return "int8" if int8 else "int4" if int4 else "float32"
+class PresetOptions(OptionGroup):
+    int8: bool = Option(False, "--int8", help="8-bit weights, matrix inputs, state and angle.")
+    int4: bool = Option(False, "--int4", help="As --int8, with 4-bit state and angle.")
+
+    def keywords(self) -> dict[str, Any]:
+        if self.int8 and self.int4:
+            raise EdgessmError("Pass either --int8 or --int4.")
+        return {"precision": "int8" if self.int8 else "int4" if self.int4 else "float32"}
 
 
-# The options that say how to read an event file, declared once for every command.
+class BitOptions(OptionGroup):
+    panel = "Formats"
+    state_bits: int | None = Option(None, help="4, 8, 16 or 32, for every channel.")
+    angle_bits: int | None = Option(None, help="4, 8, 16 or 32.")
+    weight_bits: int | None = Option(None, help="4, 8 or 32.")
 
 
-_OPTIONS = {
-    "time_column": TimeColumn,
-    "type_column": TypeColumn,
-    "x_columns": XColumns,
-    "key": Key,
-    "time_format": TimeFormat,
-    "year": Year,
-    "time_scale": TimeScale,
-    "decimal": Decimal,
-    "encoding": Encoding,
-}
+class CheckOptions(OptionGroup):
+    panel = "The export's check"
+    budget: str | None = Option(
+        None, metavar="FRACTION|none", help="The error allowed; 0.03 at 8 bits, 0.06 at 4."
+    )
+    check_events: int | None = Option(
+        None, parser=count, metavar="N", help="Its length; 100,000 unless the model is large."
+    )
+
+    def keywords(self) -> dict[str, Any]:
+        text = self.budget
+        try:
+            budget = "default" if text is None else None if text.lower() == "none" else float(text)
+        except ValueError:
+            raise EdgessmError(f"--budget {text}: pass a fraction such as 0.03, or none.") from None
+        return vars(self) | {"budget": budget}
 
 
-def with_column_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show a command's parameter `columns` as these options, and pass it their `Columns`."""
+class SettingOptions(OptionGroup):
+    settings: list[str] | None = Option(
+        None, "--set", metavar="KEY=VALUE", help="Set a model's setting."
+    )
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
+    def keywords(self) -> dict[str, Any]:
+        """Values stay text: the model's settings know their own types."""
+        for pair in self.settings or []:
+            if "=" not in pair:
+                raise EdgessmError(f"--set {pair}: write it as KEY=VALUE.")
+        return vars(self) | {"settings": dict(pair.split("=", 1) for pair in self.settings or [])}
+
+
+class LoadingOptions(SettingOptions):
+    panel = "Loading the model"
+    weights: str | None = Option(None, help="The checkpoint to load into my_file.py:build.")
+    prefix: str | None = Option(None, help="Take only the layers under this key prefix.")
+
+
+class TimingOptions(OptionGroup):
+    panel = "Timing and energy"
+    seconds: float = Option(1.0, help="How long to time steps for.")
+    meter: str = Option(
+        "auto", help="The energy meter: auto, none, jetson, tegrastats, rapl, nvml."
+    )
+    meter_log: str | None = Option(
+        None, metavar="FILE", help="The log that an external power meter is writing."
+    )
+
+
+class RemoteOptions(OptionGroup):
+    panel = "On another device"
+    on: str | None = Option(None, metavar="USER@HOST", help="Measure there, over ssh.")
+    ssh: str = SSH
+    python: str = PYTHON
+
+    def keywords(self) -> dict[str, Any]:
+        return {"on": None if self.on is None else edgessm.Remote(self.on, self.ssh, self.python)}
+
+
+class SweepOptions(OptionGroup):
+    panel = "Parallel work"
+    workers: int | None = Option(None, help="Local processes; by default half the processors.")
+    scheduler: str | None = Option(None, metavar="ADDRESS", help="Use this Dask cluster instead.")
+
+
+class ColumnOptions(OptionGroup):
+    panel = "Reading the event file"
+    time_column: list[str] | None = Option(
+        None, help="The column of event times. Repeat it for the parts of a date."
+    )
+    type_column: str | None = Option(None, help="The column of event types.")
+    x_columns: str | None = Option(None, help="The feature columns, separated by commas.")
+    key: str | None = Option(None, help="The column that tells sequences apart, or none.")
+    time_format: str | None = Option(None, help="The layout of dates, such as '%d/%m/%Y %H:%M'.")
+    year: str | None = Option(None, help="The first row's year, if dates have none; or now.")
+    time_scale: float | None = Option(None, help="Multiply the file's times by this factor.")
+    decimal: str | None = Option(None, help="The decimal mark, where numbers leave it open.")
+    encoding: str | None = Option(None, help="The file's text encoding, if it is not Unicode.")
+
+    def keywords(self) -> dict[str, Any]:
         from edgessm.data import Columns
 
-        given = {name: arguments.pop(name) for name in _OPTIONS}
-        command(**arguments, columns=Columns.from_options(**given))
-
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "columns"]
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
-        for name, option in _OPTIONS.items()
-    ]
-    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-    return wrapper
+        return {"columns": Columns.from_options(**vars(self))}
 
 
-# The options that name a device and how it is measured, declared once for every command.
-
-
-if TYPE_CHECKING:
-    from edgessm.targets.remote import Remote
-
-On = Annotated[
-    str | None, Option(metavar="USER@HOST", help="Measure on that device, over ssh, instead.")
-]
-Ssh = Annotated[str, Option(metavar="COMMAND", help="How to call ssh, such as 'ssh -p 2222'.")]
-Python = Annotated[str, Option(metavar="PATH", help="The device's Python, 3.10 or later.")]
-Seconds = Annotated[float, Option(help="How long to time steps for.")]
-Meter = Annotated[str, Option(help="The energy meter: auto, none, jetson, tegrastats, rapl, nvml.")]
-MeterLog = Annotated[
-    str | None, Option(metavar="FILE", help="The log that an external power meter is writing.")
-]
-
-
-def remote(host: str | None, ssh: str, python: str) -> "Remote | None":
-    from edgessm.targets.remote import Remote
-
-    return None if host is None else Remote(host, ssh, python)
+def show(result: Result, as_json: bool, print_tables: Callable[[Result], None]) -> None:
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        print_tables(result)
 
 
 def show_stage(stage: str) -> None:
@@ -163,16 +203,10 @@ def show_stage(stage: str) -> None:
     progress.print(stage, soft_wrap=True)
 
 
-# The HTML report that a command writes after its work.
-
-
-Report = Annotated[Path | None, Option("--output", "-o", help="Write an HTML report.")]
-
-
 def report_writer(
     function: str, path: Path | None, option: str = "-o", tables: bool = False
 ) -> Callable[[Any], None]:
-    """Calls `edgessm.<function>`. What could stop it is found now, before a run of hours.
+    """A call of `edgessm.<function>` for later. What could stop it fails now, not after hours.
 
     With `tables`, the function writes CSV and LaTeX too.
     """

@@ -6,27 +6,46 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.options import with_column_options
 from edgessm.errors import DataError, EdgessmError
 
-if TYPE_CHECKING:
-    from edgessm.data import Columns
+
+class _LiveOptions(options.OptionGroup):
+    panel = "Live streams"
+    follow: bool | None = Option(
+        None, "--follow", help="Keep reading the file as it grows and rotates."
+    )
+    state: Path | None = Option(None, help="Take snapshots in this file, and resume from it.")
+    snapshot_seconds: float | None = Option(None, help="The time between snapshots (5).")
+    history: int | None = Option(None, help="Events per key that warm up a new bundle (256).")
+    max_keys: int | None = Option(None, help="Sessions in memory; the rest go to disk.")
+    reorder: float | None = Option(None, help="Wait this long, in model time, for late events.")
+    overdue: float | None = Option(None, help="Report a key silent for so many expected gaps.")
+    max_jump: float | None = Option(
+        None, help="Typical gaps past which later events can undo a jump in time (1000)."
+    )
+    unit_seconds: float | None = Option(None, help="The seconds in the model's unit of time.")
+
+    def keywords(self) -> dict[str, Any]:
+        return {"live": {name: value for name, value in vars(self).items() if value is not None}}
 
 
-def _live(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Live streams")
+class _EvidenceOptions(options.OptionGroup):
+    panel = "Evidence"
+    evidence: Path | None = Option(
+        None, help="Keep the events in this file, for `explain` and for replay."
+    )
+    retain_mib: float | None = Option(None, help="Drop old events past this size (128).")
+    max_replay: int | None = Option(
+        None, help="The most events that rebuild a reset state (2048); 0 for none."
+    )
 
 
-def _evidence(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Evidence")
-
-
-@with_column_options
+@options.with_groups(_LiveOptions, _EvidenceOptions, options.ColumnOptions)
 def run(
     bundle: options.Bundle,
     events: Annotated[Path, Argument(help="An event file, a folder of splits, or - for stdin.")],
@@ -36,51 +55,20 @@ def run(
     ] = Path("-"),
     backend: options.Backend = "native",
     as_json: options.Json = False,
-    follow: Annotated[
-        bool | None, _live("Keep reading the file as it grows and rotates.", "--follow")
-    ] = None,
-    state: Annotated[Path | None, _live("Take snapshots in this file, and resume from it.")] = None,
-    snapshot_seconds: Annotated[float | None, _live("The time between snapshots (5).")] = None,
-    history: Annotated[int | None, _live("Events per key that warm up a new bundle (256).")] = None,
-    max_keys: Annotated[int | None, _live("Sessions in memory; the rest go to disk.")] = None,
-    reorder: Annotated[
-        float | None, _live("Wait this long, in model time, for late events.")
-    ] = None,
-    overdue: Annotated[
-        float | None, _live("Report a key silent for so many expected gaps.")
-    ] = None,
-    max_jump: Annotated[
-        float | None, _live("Eight later events can undo a jump of more typical gaps (1000).")
-    ] = None,
-    unit_seconds: Annotated[float | None, _live("The seconds in the model's unit of time.")] = None,
-    evidence: Annotated[
-        Path | None, _evidence("Keep the events in this file, for `explain` and for replay.")
-    ] = None,
-    retain_mib: Annotated[
-        float | None, _evidence("Its size, past which old events go (128).")
-    ] = None,
-    max_replay: Annotated[
-        int | None, _evidence("The most events that rebuild a reset state (2048); 0 for none.")
-    ] = None,
-    columns: "Columns | None" = None,
+    **grouped: Any,
 ) -> None:
     """Step a bundle through a file or a live stream, and write a row of outputs for each event."""
     from edgessm.live.run import is_piped_by_line, run, run_live
 
     if as_json and output == Path("-"):
         raise EdgessmError("--json prints a summary, so the rows need a file: add -o FILE.")
-    chosen = {"follow": follow, "state": state, "snapshot_seconds": snapshot_seconds}
-    chosen |= {"history": history, "max_keys": max_keys, "reorder": reorder}
-    chosen |= {"overdue": overdue, "max_jump": max_jump, "unit_seconds": unit_seconds}
-    live: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
-    shared: dict[str, Any] = {"backend": backend, "columns": columns, "evidence": evidence}
-    shared |= {"retain_mib": retain_mib, "max_replay": max_replay}
+    live = grouped.pop("live")
     if not (is_piped_by_line(events, output) or live):
-        _sum_up(run(bundle, events, output, **shared), output, as_json)
+        _print_summary(run(bundle, events, output, backend=backend, **grouped), output, as_json)
         return
     with _stopping_on_signals() as stop:
-        result = run_live(bundle, events, output, stop=stop, **shared, **live)
-    _sum_up(result, output, as_json)
+        result = run_live(bundle, events, output, stop=stop, backend=backend, **grouped, **live)
+    _print_summary(result, output, as_json)
     if result.refused_lines and not stop.is_set():
         total = result.events + result.refused_lines
         raise DataError(f"{result.refused_lines:,} of {total:,} lines were refused, as told above.")
@@ -108,7 +96,7 @@ def _stopping_on_signals() -> Iterator[Event]:
         restore()
 
 
-def _sum_up(result: Any, output: Path, as_json: bool) -> None:
+def _print_summary(result: Any, output: Path, as_json: bool) -> None:
     from edgessm.report.tables import progress
 
     if as_json:

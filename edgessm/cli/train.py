@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from edgessm.cli import options
-from edgessm.cli.options import with_column_options
 from edgessm.errors import EdgessmError
 
 if TYPE_CHECKING:
-    from edgessm.data import Columns
     from edgessm.training import Progress, Trained
 
 
-@with_column_options
+@options.with_groups(
+    options.SettingOptions, options.PresetOptions, options.BitOptions, options.ColumnOptions
+)
 def train(
     family: Annotated[
         str, Argument(help="The backbone, such as mhp, mamba3 or tides. Optional with --init.")
@@ -28,51 +28,37 @@ def train(
         Path | None, Option("--output", "-o", help="By default model.pt, or <init>-tuned.pt.")
     ] = None,
     init: Annotated[Path | None, Option(help="Fine-tune this model from `edgessm train`.")] = None,
-    int8: options.Int8 = False,
-    int4: options.Int4 = False,
-    state_bits: options.StateBits = None,
-    angle_bits: options.AngleBits = None,
-    weight_bits: options.WeightBits = None,
     task: Annotated[
         str | None, Option(help="point-process, classifier, tagger, forecaster or tokens.")
     ] = None,
-    settings: options.Settings = None,
-    epochs: Annotated[int | None, Option(help="The most passes over the training events.")] = None,
+    epochs: Annotated[int | None, Option(help="Stop after this many passes over the data.")] = None,
     seed: Annotated[int, Option(help="Decides the first weights and the order of batches.")] = 0,
     device: Annotated[str | None, Option(help="cpu or cuda; cuda if there is one.")] = None,
     as_json: options.Json = False,
-    columns: "Columns | None" = None,
+    **grouped: Any,
 ) -> None:
     """Train a model on events. After an interruption, the same command goes on from there.
 
-    With --init, the precision options put the rounding of that export in the loop.
+    With --init, --int8, --int4 and the formats turn on quantization-aware training.
     """
     from edgessm.training import train
 
     if data is None and init is None:
         raise EdgessmError("give a family and the data, as in `edgessm train mhp events.csv`.")
-    with progress_bar() as show:
+    with _progress_bar() as show:
         result = train(
             family if data else None,
             data or Path(family),
             output,
             init=init,
-            precision=options.precision(int8, int4),
-            state_bits=state_bits,
-            angle_bits=angle_bits,
-            weight_bits=weight_bits,
             task=task,
-            settings=options.parse_settings(settings),
             epochs=epochs,
             seed=seed,
-            columns=columns,
             device=device,
             on_progress=show,
+            **grouped,
         )
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        _print_result(result)
+    options.show(result, as_json, _print_result)
 
 
 def _print_result(result: "Trained") -> None:
@@ -96,7 +82,7 @@ def _print_result(result: "Trained") -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[["Progress"], None]]:
+def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
     """A bar on a terminal, and a line per epoch in a log."""
     import rich.progress
 

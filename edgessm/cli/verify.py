@@ -10,8 +10,4 @@ def verify(
     from edgessm.harness.deploy import verify
     from edgessm.harness.deploy.report import print_verification
 
-    result = verify(bundle, backends=backends or ())
-    if as_json:
-        print(result.model_dump_json())
-    else:
-        print_verification(result)
+    options.show(verify(bundle, backends=backends or ()), as_json, print_verification)
