@@ -1,6 +1,6 @@
 from edgessm.errors import EdgessmError as EdgessmError
 from edgessm.harness.bench import bench as bench
-from edgessm.harness.bench.page import bench_report as bench_report
+from edgessm.harness.bench.report import bench_report as bench_report
 from edgessm.harness.compare import compare as compare
 from edgessm.harness.compare.page import compare_report as compare_report
 from edgessm.harness.demo import demo as demo
@@ -9,11 +9,11 @@ from edgessm.harness.deploy import verify as verify
 from edgessm.harness.deploy.doctor import doctor as doctor
 from edgessm.harness.drift import drift as drift
 from edgessm.harness.drift import drift_sweep as drift_sweep
-from edgessm.harness.drift.page import drift_report as drift_report
+from edgessm.harness.drift.report import drift_report as drift_report
 from edgessm.harness.evaluate import evaluate as evaluate
 from edgessm.harness.inspect import inspect as inspect
 from edgessm.harness.stress import stress as stress
-from edgessm.harness.stress.page import stress_report as stress_report
+from edgessm.harness.stress.report import stress_report as stress_report
 from edgessm.harness.tune import tune as tune
 from edgessm.harness.tune.report import tune_report as tune_report
 from edgessm.live.evidence.explain import explain as explain

@@ -22,8 +22,7 @@ def deploy(
     as_json: options.Json = False,
 ) -> None:
     """Copy a bundle to a device, check it there, and only then make it live."""
-    from edgessm.harness.deploy import deploy
-    from edgessm.harness.deploy.report import print_deployed
+    from edgessm.harness.deploy import deploy, print_deployed
     from edgessm.targets.remote import Remote
 
     result = deploy(

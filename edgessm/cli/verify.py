@@ -7,7 +7,6 @@ def verify(
     bundle: options.Bundle, backends: options.NeededBackends = None, as_json: options.Json = False
 ) -> None:
     """Replay a bundle's test vectors on every back end that runs here."""
-    from edgessm.harness.deploy import verify
-    from edgessm.harness.deploy.report import print_verification
+    from edgessm.harness.deploy import print_verification, verify
 
     options.show(verify(bundle, backends=backends or ()), as_json, print_verification)

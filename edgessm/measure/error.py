@@ -200,20 +200,20 @@ class Errors:
 
 
 CHUNK_VALUES = 1 << 18  # of output
-FEWEST_CHUNK_EVENTS = 16
+MIN_CHUNK_EVENTS = 16
 CHUNKS_AHEAD = 8
 
 Result = TypeVar("Result")
 
 
-class Runner(Protocol):
+class StreamRunner(Protocol):
     def run(self, **columns: Any) -> dict[str, np.ndarray]: ...
 
     def reset(self) -> None: ...
 
 
 def track(
-    reference: Runner, runners: Sequence[Runner], stream: Stream, manifest: Manifest
+    reference: StreamRunner, runners: Sequence[StreamRunner], stream: Stream, manifest: Manifest
 ) -> list[Errors]:
     """Run all through the stream. They give the outputs of `manifest`."""
     results = [Errors(manifest, stream.length) for _ in runners]
@@ -226,7 +226,7 @@ def track(
 
 
 def chunk_events(width: int, most: int) -> int:
-    return min(max(CHUNK_VALUES // width, FEWEST_CHUNK_EVENTS), most)
+    return min(max(CHUNK_VALUES // width, MIN_CHUNK_EVENTS), most)
 
 
 def side_by_side(
@@ -248,7 +248,7 @@ def side_by_side(
         yield from until(0)
 
 
-def run_chunk(runner: Runner, chunk: Chunk) -> dict[str, np.ndarray]:
+def run_chunk(runner: StreamRunner, chunk: Chunk) -> dict[str, np.ndarray]:
     if chunk.afresh:
         runner.reset()
     return run_through(runner, chunk.columns)

@@ -98,7 +98,7 @@ def _other_first(events: Outputs) -> Outputs:
 # Whether a live session forgets as its engine did at calibration.
 
 
-MOST_PROBES = 8
+MAX_PROBES = 8
 MARKED_RATIO = 2.0
 
 
@@ -119,7 +119,7 @@ def check_forgetting(session: Session, **events: Any) -> dict[str, Memory]:
     if not engine.is_finite.after(state):
         raise StateError
     columns, spare = _checked(session, events)
-    found = probe_forgetting(engine, state, columns, range(min(spare + 1, MOST_PROBES)))
+    found = probe_forgetting(engine, state, columns, range(min(spare + 1, MAX_PROBES)))
     return {name: _memory(name, found, calibrated) for name in found.left}
 
 

@@ -88,9 +88,9 @@ class NativeStopwatch(Stopwatch):
 
 
 BLOCK_EVENTS = 64
-LONGEST_BLOCK_EVENTS = 4096
+MAX_BLOCK_EVENTS = 4096
 PILOT_EVENTS = 4
-MOST_EVENTS = 20_000_000  # whose times are all kept
+MAX_EVENTS = 20_000_000  # whose times are all kept
 
 
 class Latency(Record):
@@ -135,7 +135,7 @@ def back_to_back_us(
     for chunk in timed_chunks(stream, seconds, block_events):
         stopwatch.load(chunk)
         blocks_ns.append(stopwatch.time_ns())
-        if (count := count + len(blocks_ns[-1])) >= MOST_EVENTS:
+        if (count := count + len(blocks_ns[-1])) >= MAX_EVENTS:
             break
     return np.concatenate(blocks_ns)[count // 10 :] / 1e3
 
@@ -147,7 +147,7 @@ def pilot_latency_us(engine: Engine, stream: Stream) -> float:
 
 def block_events_for(latency_us: float, seconds: float) -> int:
     """A tenth of the time. They are long, since the first step of each finds stirred caches."""
-    return int(np.clip(seconds * 1e5 / latency_us, PILOT_EVENTS, LONGEST_BLOCK_EVENTS))
+    return int(np.clip(seconds * 1e5 / latency_us, PILOT_EVENTS, MAX_BLOCK_EVENTS))
 
 
 def run_latency_us(engine: Engine, stream: Stream, seconds: float, block_events: int) -> float:

@@ -28,14 +28,14 @@ from edgessm.targets.compiler import build_library
 
 _DECLARATIONS = """
 typedef struct { const void *model, *step, *decode, *initial; int lanes; } guarded;
-void trial_reset(const guarded *, int, void *);
-void trial_seal(const guarded *, int, void *);
-void trial_run(const guarded *, int, void *, const void *, size_t, void *, void *, void *, size_t);
+void runner_reset(const guarded *, int, void *);
+void runner_seal(const guarded *, int, void *);
+void runner_run(const guarded *, int, void *, const void *, size_t, void *, void *, void *, size_t);
 """
 _LANES = {"avx512": 16, "avx2": 8}
 
 
-class Answers(NamedTuple):
+class PolicyOutputs(NamedTuple):
     """A row per event."""
 
     outputs: Outputs  # NaN where the event got no answer
@@ -45,7 +45,7 @@ class Answers(NamedTuple):
     readings: np.ndarray  # the change detector's, then each watched tensor's; if asked for
 
 
-class Trial:
+class PolicyRunner:
     """The model of a native engine, whatever its own policy, under each of `policies`."""
 
     def __init__(self, engine: NativeEngine, policies: Sequence[Policy]) -> None:
@@ -68,10 +68,10 @@ class Trial:
 
     def _build(self) -> Any:
         with tempfile.TemporaryDirectory() as project:
-            sources, library = Path(project, "src"), Path(project, "trial.so")
+            sources, library = Path(project, "src"), Path(project, "runner.so")
             sources.mkdir()
             write_guard(self.layout, self.policies, sources)
-            shutil.copy(POLICY_SOURCES / "trial.c", sources)
+            shutil.copy(POLICY_SOURCES / "policy_runner.c", sources)
             shutil.copy(self.engine.folder / C_PROJECT / "src/portable.h", sources)
             build_library(sources.parent, library)
             return self._ffi.dlopen(str(library))
@@ -88,7 +88,7 @@ class Trial:
 
     def run(
         self, policy: Policy, state: np.ndarray, columns: Outputs, readings: bool = False
-    ) -> Answers:
+    ) -> PolicyOutputs:
         """Advance `state`. An event that the engine refuses is passed over."""
         count, shapes = length_of(columns), self.layout.outputs
         records = event_records(self.engine.signature, columns, count)
@@ -102,10 +102,10 @@ class Trial:
         self._call("run", policy, state, *events, *results, count)
         action, reason, layers = rows[:, -len(REPORT) :].T.astype(np.int32)
         rows[statuses != 0] = np.nan
-        return Answers(split(rows, shapes), action, reason, layers, read)
+        return PolicyOutputs(split(rows, shapes), action, reason, layers, read)
 
     def _call(self, name: str, policy: Policy, state: np.ndarray, *arguments: object) -> None:
-        function, at = getattr(self._library, f"trial_{name}"), self.policies.index(policy)
+        function, at = getattr(self._library, f"runner_{name}"), self.policies.index(policy)
         function(self._guarded, at, self.engine.pointer(state), *arguments)
 
 
@@ -113,7 +113,7 @@ class Trial:
 
 
 BLOCK_EVENTS = 512  # readings this far apart count as independent
-FEWEST_BLOCKS = 8
+MIN_BLOCKS = 8
 TAIL_SHARE = 0.25
 
 
@@ -135,16 +135,16 @@ def rare_level(readings: np.ndarray, rate: float) -> float:
 # Calibrates a policy on clean events, with the engine's own monitors.
 
 
-FEWEST_EVENTS, MOST_EVENTS = BLOCK_EVENTS * FEWEST_BLOCKS, 200_000
+MIN_EVENTS, MAX_EVENTS = BLOCK_EVENTS * MIN_BLOCKS, 200_000
 CEILING_QUANTILE = 0.99
 SILENCE_QUANTILE = 0.9999
 CONSTANT_INPUTS, SETTLING_EVENTS = 8, 512
 STEADY_GAP_QUANTILES = (0.01, 0.1, 0.5, 0.99)
 # In deviations of the surprise: the rise that the change detector lets pass, and the most that one
 # event counts for, so that a lone anomaly is no change.
-SLACK, MOST_EXCESS = 1.0, 3.0
+SLACK, MAX_EXCESS = 1.0, 3.0
 PROBES = 32  # of forgetting
-SMALLEST_NORM = 1e-20
+MIN_NORM = 1e-20
 MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tail to fit
 
 
@@ -152,7 +152,7 @@ def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Po
     """Settle what `policy` leaves open, on a stream. With none, monitors get no limits."""
     layout = PolicyLayout(engine.manifest)
     settled: dict[str, object] = {"layers": layout.layers}
-    events = part_of(clean.columns, np.s_[: min(clean.length, MOST_EVENTS)]) if clean else None
+    events = part_of(clean.columns, np.s_[: min(clean.length, MAX_EVENTS)]) if clean else None
     if policy.kind == "silence":
         settled["silence"] = _silence(policy, engine, events)
     if policy.limits and events:
@@ -175,15 +175,15 @@ def _limits(
     engine: NativeEngine, layout: PolicyLayout, events: Outputs, false_rate: float
 ) -> Limits:
     count = length_of(events)
-    if count < FEWEST_EVENTS:
+    if count < MIN_EVENTS:
         raise EdgessmError(
-            f"The monitors need {FEWEST_EVENTS:,} events to calibrate on, and there are {count:,}. "
+            f"The monitors need {MIN_EVENTS:,} events to calibrate on, and there are {count:,}. "
             "Pass a longer stream."
         )
     ceilings, change = _first_pass(engine, layout, events, count)
     unlimited = {name: TensorLimits(ceiling=ceiling) for name, ceiling in ceilings.items()}
     policy = Policy(kind="adaptive", limits=Limits(tensors=unlimited, change=change))
-    trial = Trial(engine, [policy])
+    trial = PolicyRunner(engine, [policy])
     readings, steady = _readings(trial, events, count), _steady_readings(trial, events, count)
 
     rate, tensors = false_rate / readings.shape[1], {}
@@ -205,7 +205,7 @@ def _tensor_limits(
 ) -> TensorLimits:
     """A level that a constant input reaches is healthy, whether or not the stream did."""
     norms, shares, cosines = readings.T
-    norm = math.exp(rare_level(np.log(norms.clip(min=SMALLEST_NORM)), rate))
+    norm = math.exp(rare_level(np.log(norms.clip(min=MIN_NORM)), rate))
     return TensorLimits(
         ceiling=ceiling,
         steady_norm=float(steady[0]),
@@ -233,10 +233,10 @@ def _first_pass(
     deviation = float(surprise.std())
     slack = float(surprise.mean()) + SLACK * deviation
     ceilings = {name: float(np.median(seen)) for name, seen in highs.items()}
-    return ceilings, ChangeLimits(slack=slack, most=MOST_EXCESS * deviation)
+    return ceilings, ChangeLimits(slack=slack, most=MAX_EXCESS * deviation)
 
 
-def _readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
+def _readings(trial: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
     """At each event, the higher of a long session's and a young one's: a reset must not alarm."""
     (policy,), size = trial.policies, 4 * BLOCK_EVENTS
     state, readings = trial.start(policy), []
@@ -247,7 +247,7 @@ def _readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
     return np.concatenate(readings)
 
 
-def _steady_readings(trial: Trial, events: Outputs, count: int) -> np.ndarray:
+def _steady_readings(trial: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
     """The highest readings while one event is repeated until the state has settled."""
     (policy,), highest = trial.policies, []
     picks = np.linspace(0, count - 1, CONSTANT_INPUTS).astype(int)

@@ -18,7 +18,7 @@ _WINDOW_VALUES = 2**22  # outputs held at once
 _TINY = float(np.finfo(np.float32).tiny)
 
 
-class Session(Protocol):
+class Predictor(Protocol):
     def run(self, *args: Any, **columns: Any) -> Rows: ...
     def peek(self, gap: float) -> Rows: ...
 
@@ -82,10 +82,10 @@ class Quadrature(NamedTuple):
         return cls(np.linspace(0, 1, points), weights / weights.sum())
 
 
-class Window(NamedTuple):
+class ScoringWindow(NamedTuple):
     """Neighbouring events of one sequence, after `session` has passed them."""
 
-    session: Session
+    session: Predictor
     outputs: Rows  # by role
     now: Rows
     following: Rows  # the event after each, so one row short at the end of a sequence
@@ -97,7 +97,7 @@ class Window(NamedTuple):
         return self.outputs[role][: length_of(self.following)].astype(np.float64)
 
 
-class Ahead(NamedTuple):
+class LikelihoodTerms(NamedTuple):
     """The two terms of an event's log-likelihood."""
 
     log_intensity: float  # of its type, at its time
@@ -105,7 +105,7 @@ class Ahead(NamedTuple):
 
 
 def measure(
-    new_session: Callable[[], Session],
+    new_session: Callable[[], Predictor],
     signature: Signature,
     meaning: Meaning,
     events: Events,
@@ -131,7 +131,7 @@ def measure(
 
 
 def _means(
-    new_session: Callable[[], Session],
+    new_session: Callable[[], Predictor],
     scoring: Scoring,
     events: Events,
     sample: Rows,
@@ -146,7 +146,7 @@ def _means(
         scores, after = window_scores(window, scoring), window.following
         if integrates and not window.closes:
             gap, kind = after["gap"].item(), after["type"][0]
-            ahead = look_ahead(window.session, scoring.meaning, gap, kind, quadrature)
+            ahead = likelihood_terms(window.session, scoring.meaning, gap, kind, quadrature)
             scores["log_likelihood"] = np.array([ahead.log_intensity - ahead.expected_events])
         for name, values in scores.items():
             totals[name] = totals[name] + values.sum(axis=0, dtype=np.float64)
@@ -172,7 +172,7 @@ def figure(name: str, mean: float) -> float:
     return math.sqrt(mean) if name.endswith("rmse") else mean
 
 
-def first_outputs(session: Session, scoring: Scoring, events: Events) -> Rows:
+def first_outputs(session: Predictor, scoring: Scoring, events: Events) -> Rows:
     """Those of one event, which show what a model predicts."""
     sample = session.run(**part_of(events.inputs(scoring.signature), slice(1)))
     if (logits := scoring.meaning.by_role(sample).get("logits")) is not None:
@@ -205,8 +205,8 @@ def _check_classes(logits: int, signature: Signature, events: Events) -> None:
 
 
 def windows(
-    new_session: Callable[[], Session], scoring: Scoring, events: Events, length: int
-) -> Iterator[Window]:
+    new_session: Callable[[], Predictor], scoring: Scoring, events: Events, length: int
+) -> Iterator[ScoringWindow]:
     inputs = list(events.inputs(scoring.signature))
     for sequence in events.sequences():
         session, count = new_session(), len(sequence[inputs[0]])
@@ -217,10 +217,10 @@ def windows(
             now = {name: column[start:stop] for name, column in sequence.items()}
             following = {name: column[start + 1 : stop + 1] for name, column in sequence.items()}
             outputs = scoring.meaning.by_role(session.run(**{name: now[name] for name in inputs}))
-            yield Window(session, outputs, now, following, start == 0, stop >= count)
+            yield ScoringWindow(session, outputs, now, following, start == 0, stop >= count)
 
 
-def window_scores(window: Window, scoring: Scoring) -> Rows:
+def window_scores(window: ScoringWindow, scoring: Scoring) -> Rows:
     """Values to average, by the name of their figure. Those of an RMSE are squared errors."""
     outputs, now, following = window.outputs, window.now, window.following
     scores = {}
@@ -244,7 +244,7 @@ def labelled_rows(scoring: Scoring) -> slice:
     return slice(None) if scoring.labels_each_event else slice(-1, None)
 
 
-def _forecast_scores(window: Window, scoring: Scoring) -> Rows:
+def _forecast_scores(window: ScoringWindow, scoring: Scoring) -> Rows:
     role = "targets" if "targets" in window.outputs else "y"
     if role not in window.outputs or not window.now.keys() & {"x", "y"}:
         return {}
@@ -272,9 +272,9 @@ def _squared_errors(forecast: np.ndarray, target: np.ndarray, column: str) -> np
     return (forecast.astype(np.float64) - target) ** 2
 
 
-def look_ahead(
-    session: Session, meaning: Meaning, gap: float, kind: int, quadrature: Quadrature
-) -> Ahead:
+def likelihood_terms(
+    session: Predictor, meaning: Meaning, gap: float, kind: int, quadrature: Quadrature
+) -> LikelihoodTerms:
     """At the event that comes next, by peeking."""
     gaps, (name,) = np.append(quadrature.nodes, 1) * gap, meaning.having("intensity")
     if hasattr(session, "peek_many"):
@@ -282,7 +282,9 @@ def look_ahead(
     else:
         intensities = np.array([session.peek(gap=at)[name] for at in gaps.tolist()])
     totals = intensities[:-1].sum(axis=-1, dtype=np.float64)
-    return Ahead(log_intensity(intensities[-1], kind), gap * float(quadrature.weights @ totals))
+    return LikelihoodTerms(
+        log_intensity(intensities[-1], kind), gap * float(quadrature.weights @ totals)
+    )
 
 
 def log_intensity(intensities: np.ndarray, kind: int) -> float:

@@ -11,17 +11,17 @@ from edgessm.signature import Record
 
 ORIGIN = "origin.json"  # in the bundle of a model that was trained here
 
-Note = TypeVar("Note", bound=Record)
+RecordType = TypeVar("RecordType", bound=Record)
 
 
-def read_note(path: Path, kind: type[Note]) -> Note | None:
+def read_record(path: Path, kind: type[RecordType]) -> RecordType | None:
     """None if it is missing or damaged."""
     with suppress(FileNotFoundError, ValueError):
         return kind.model_validate_json(path.read_bytes())
     return None
 
 
-def write_note(path: Path, note: Record) -> None:
+def write_record(path: Path, note: Record) -> None:
     with replacing(path) as draft:
         draft.write_text(note.model_dump_json(indent=1), encoding="utf-8")
 

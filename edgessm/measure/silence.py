@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
-from edgessm.measure.error import Runner, Spread, as_columns, chunk_events, run_chunk, share
+from edgessm.measure.error import Spread, StreamRunner, as_columns, chunk_events, run_chunk, share
 from edgessm.measure.stream import Stream
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import width
@@ -51,12 +51,12 @@ class Silence:
         silence = Silence(twin, stream)
         return silence if np.isfinite(silence._allowed).all() else None
 
-    def hums(self, runner: Runner) -> np.ndarray:
+    def hums(self, runner: StreamRunner) -> np.ndarray:
         """Each variance on silence, as a share of that which is allowed."""
         shares = share(self._listen(runner)[0], self._allowed).ravel()
         return np.fmin(shares, 1e12)  # which also stands for outputs that are not finite
 
-    def _listen(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
+    def _listen(self, runner: StreamRunner) -> tuple[np.ndarray, np.ndarray]:
         """[silences, 2 or 1, groups of columns]: the two variances, and the level's square."""
         fresh = self._settled(runner)
         runner.reset()
@@ -66,7 +66,7 @@ class Silence:
         return moments[:, :2], moments[:, 2:]
 
     @np.errstate(all="ignore")
-    def _settled(self, runner: Runner) -> np.ndarray:
+    def _settled(self, runner: StreamRunner) -> np.ndarray:
         settled = self._zeros.length * 3 // 4
         moments = {name: _Moments(self._zeros.length - settled) for name in self._usual}
         for chunk in self._zeros.chunks(self._chunk_events, cuts=[settled]):

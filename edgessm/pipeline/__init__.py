@@ -23,7 +23,7 @@ from edgessm.export import cross_compile
 from edgessm.graph.windows import Windows, clip_by_clip, windowed
 from edgessm.health import parse_policy
 from edgessm.measure.error import root
-from edgessm.measure.records import ORIGIN, write_note
+from edgessm.measure.records import ORIGIN, write_record
 from edgessm.measure.silence import Silence
 from edgessm.models.saved import origin_of
 from edgessm.pipeline.build import (
@@ -197,7 +197,7 @@ def _export(job: ExportJob, check_plan: CheckPlan | None, policy: Policy) -> Man
         plan, manifest = write_quantized(job, quantizer, plan, twin, demands=[])
 
     if origin := origin_of(job.module):
-        write_note(job.folder / ORIGIN, origin)
+        write_record(job.folder / ORIGIN, origin)
     if policy.kind != "never":
         job.on_progress("calibrating the reset policy")
         manifest = add_policy(job, policy, quantizer.apply(plan), manifest)

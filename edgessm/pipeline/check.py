@@ -16,7 +16,7 @@ from edgessm.errors import CheckError, ExportError
 from edgessm.graph import Graph
 from edgessm.graph.windows import READY, Windows, has_fixed_origin
 from edgessm.importers import LoadedModel
-from edgessm.measure.error import Runner, track
+from edgessm.measure.error import StreamRunner, track
 from edgessm.measure.latency import step_latencies_us
 from edgessm.measure.stream import (
     SIMULATED_SPAN_EVENTS,
@@ -46,7 +46,7 @@ CLIPS_PER_SESSION = 3  # for an engine that restarts by itself
 
 
 class CheckPlan(NamedTuple):
-    reference: Runner  # the float model
+    reference: StreamRunner  # the float model
     stream: Stream
     harder: list[Stream]  # the formats must hold the budget on these too, against the twin
 
@@ -61,7 +61,7 @@ def plan_check(
     scale_unknown: bool,
 ) -> CheckPlan | None:
     """What to compare the engine of `graph` with, and on what. None for a `length` of 0."""
-    reference: Runner = (
+    reference: StreamRunner = (
         WindowSession(model, graph, windows) if windows else reference_session(model)
     )
     if length == 0:
@@ -225,7 +225,7 @@ class WindowSession:
 class ClipSession:
     """The reference for `clip_by_clip`: a session that restarts itself. Takes gaps, not times."""
 
-    def __init__(self, session: Runner, graph: Graph, length: int) -> None:
+    def __init__(self, session: StreamRunner, graph: Graph, length: int) -> None:
         self.session, self.timing, self.length = session, graph.signature.timing, length
         self.held = graph.meaning.predictions(graph.entries["step"].outputs)
         self.reset()

@@ -5,15 +5,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from rich.console import Console
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
 from edgessm.bundle.manifest import OutputDetail
 from edgessm.bundle.policy import Forgetting
 from edgessm.errors import printable
-
-# Tables and figures as text, which the terminal and the pages both show.
-
 
 NO_SUMMARY_NOTE = (
     "The bundle has no summary of real events, so the simulated ones may be nothing like them. "
@@ -21,8 +18,14 @@ NO_SUMMARY_NOTE = (
 )
 NOT_MEASURED = "not measured"
 
+# Without markup, brackets in users' names stay text.
+output = Console(markup=False, highlight=False, emoji=False)
+progress = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-class Table(NamedTuple):
+FORGETTING_NOTE = "What is left of an event, by its age in events:"
+
+
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
@@ -32,6 +35,27 @@ class Section(NamedTuple):
     header: list[str]  # of all columns but the first
     rows: list[list[str]]
     notes: list[str]
+
+
+def say(line: str) -> None:
+    """Print a line of a result, unbroken, so that paths in it can be copied."""
+    output.print(printable(line), soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*map(printable, header), box=None, pad_edge=False, show_header=any(header))
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    output.print(table)
+
+
+@contextmanager
+def stages() -> Iterator[Callable[[str], None]]:
+    """Yield a function that names the work in hand, beside a spinner on a terminal."""
+    with progress.status("starting") as status:
+        yield lambda stage: status.update(Text(printable(stage)))  # a string is read as markup
 
 
 def percent(fraction: float) -> str:
@@ -61,41 +85,6 @@ def detail_lines(details: Mapping[str, OutputDetail]) -> Iterator[str]:
         yield line
 
 
-# Results go to standard output, and progress to standard error.
-
-
-# Without markup, brackets in users' names stay text.
-output = Console(markup=False, highlight=False, emoji=False)
-progress = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-
-def say(line: str) -> None:
-    """Print a line of a result, unbroken, so that paths in it can be copied."""
-    output.print(printable(line), soft_wrap=True)
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = RichTable(*map(printable, header), box=None, pad_edge=False, show_header=any(header))
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
-    output.print(table)
-
-
-@contextmanager
-def stages() -> Iterator[Callable[[str], None]]:
-    """Yield a function that names the work in hand, beside a spinner on a terminal."""
-    with progress.status("starting") as status:
-        yield lambda stage: status.update(Text(printable(stage)))  # a string is read as markup
-
-
-# What is left of an event by its age, as a table.
-
-
-FORGETTING_NOTE = "What is left of an event, by its age in events:"
-
-
-def forgetting_table(forgetting: Forgetting) -> Table:
+def forgetting_table(forgetting: Forgetting) -> TextTable:
     rows = [[name, *(f"{x:.0%}" for x in left)] for name, left in forgetting.left.items()]
-    return Table(["state", *map(str, forgetting.ages)], rows)
+    return TextTable(["state", *map(str, forgetting.ages)], rows)

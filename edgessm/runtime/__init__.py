@@ -5,6 +5,7 @@ from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 from edgessm.bundle import Manifest, open_bundle
 from edgessm.errors import BundleError, CheckError, EdgessmError
@@ -14,16 +15,39 @@ from edgessm.targets.gpu import GpuError
 from edgessm.targets.messages import NoAnswerError, in_own_process
 from edgessm.targets.packages import UnavailableError, pip_install
 
-__all__ = ["BACKENDS", "Engine", "Session", "load", "start", "start_all"]
+__all__ = ["BACKENDS", "Backend", "Engine", "Session", "load", "start", "start_all"]
 
 BACKENDS = {
-    "native": "native.NativeEngine",
-    "onnx": "onnx_runtime.OnnxEngine",
-    "cuda": "cuda.CudaEngine",
-    "tensorrt": "tensorrt.TensorRtEngine",
+    "native": ("native", "NativeEngine"),
+    "onnx": ("onnx_runtime", "OnnxEngine"),
+    "cuda": ("cuda", "CudaEngine"),
+    "tensorrt": ("tensorrt", "TensorRtEngine"),
 }
 GPU_BACKENDS = ("cuda", "tensorrt")
 OFFLINE_CORES = Path("/sys/devices/system/cpu/offline")
+
+
+class Backend(NamedTuple):
+    name: str
+    option: str | None
+
+    @staticmethod
+    def parse(text: str) -> "Backend":
+        name, colon, option = str(text).partition(":")
+        if name not in BACKENDS:
+            raise EdgessmError(f"There is no back end {name!r}. Use {' or '.join(BACKENDS)}.")
+        return Backend(name, option if colon else None)
+
+    @property
+    def processor(self) -> Literal["cpu", "gpu"]:
+        return "gpu" if self.name in GPU_BACKENDS or self.option in GPU_BACKENDS else "cpu"
+
+    def engine_class(self) -> Any:
+        """This imports the back end's libraries."""
+        if self.name == "onnx" and "onnxruntime" not in sys.modules and read_fact(OFFLINE_CORES):
+            probe_onnx_runtime()
+        module, name = BACKENDS[self.name]
+        return getattr(_imported(f"{__name__}.{module}", self.name), name)
 
 
 def load(bundle: str | PathLike[str], backend: str = "native") -> Engine:
@@ -40,18 +64,14 @@ def load(bundle: str | PathLike[str], backend: str = "native") -> Engine:
 
 def start(folder: Path, manifest: Manifest, backend: str) -> Engine:
     """An engine over files that are known to be whole."""
-    backend, *option = str(backend).split(":", 1)
-    if backend not in BACKENDS:
-        raise EdgessmError(f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.")
-    module, name = BACKENDS[backend].split(".")
-    if backend == "onnx" and "onnxruntime" not in sys.modules and read_fact(OFFLINE_CORES):
-        probe_onnx_runtime()
-    engine_class = getattr(_imported(f"{__name__}.{module}", backend), name)
-    options = getattr(engine_class, "options", ())
-    if option and option[0] not in options:
-        known = " or ".join([backend, *(f"{backend}:{x}" for x in options)])
-        raise EdgessmError(f"The {backend} back end has no option {option[0]!r}. Use {known}.")
-    return engine_class(folder, manifest, *option)
+    name, option = chosen = Backend.parse(backend)
+    engine_class = chosen.engine_class()
+    if option is None:
+        return engine_class(folder, manifest)
+    if option not in (options := getattr(engine_class, "options", ())):
+        known = " or ".join([name, *(f"{name}:{x}" for x in options)])
+        raise EdgessmError(f"The {name} back end has no option {option!r}. Use {known}.")
+    return engine_class(folder, manifest, option)
 
 
 def start_all(folder: Path, manifest: Manifest) -> list[Engine]:

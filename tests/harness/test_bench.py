@@ -13,7 +13,7 @@ from edgessm.cli import app
 from edgessm.data import simulate
 from edgessm.errors import CheckError
 from edgessm.harness.bench import benchmark as rig
-from edgessm.harness.bench.footprint import footprint
+from edgessm.harness.bench.benchmark import footprint
 from edgessm.measure.latency import NativeStopwatch, PythonStopwatch
 from edgessm.measure.stream import Chunk
 from edgessm.runtime.native import NativeSession

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from edgessm.harness.evaluate.assessment import LEVELS, Reliability, Rescaling, confidence
+from edgessm.harness.compare.assessment import LEVELS, Reliability, Rescaling, confidence
 from edgessm.measure.intervals import Mean
 
 

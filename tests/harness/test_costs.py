@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from edgessm import EdgessmError
-from edgessm.harness.bench.energy import Window, summarize
+from edgessm.harness.bench.energy import PowerWindow, summarize
 from edgessm.harness.bench.pacing import Pace, paced_latency
 from edgessm.measure.latency import Latency
 from edgessm.measure.stream import Stream
@@ -76,7 +76,9 @@ def energy_of(watts_by_second, correct_per_event):
     """Rest in even seconds, and 1,000 events in 0.8 s of each odd one."""
     times_s = np.arange(len(watts_by_second) * 100) / 100
     trace = Trace.of_power(times_s, np.repeat(watts_by_second, 100))
-    windows = [Window(at + 0.1, at + 0.9, 1000 * (at % 2)) for at in range(len(watts_by_second))]
+    windows = [
+        PowerWindow(at + 0.1, at + 0.9, 1000 * (at % 2)) for at in range(len(watts_by_second))
+    ]
     pairs = list(zip(windows[::2], windows[1::2], strict=True))
     return summarize(METER, trace, pairs, correct_per_event)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgessm.harness.drift.measurement import bin_edges
-from edgessm.harness.drift.overrun import Overrun
+from edgessm.harness.drift.verdict import Overrun
 
 BUDGET = 0.5
 

@@ -18,12 +18,12 @@ from edgessm.harness.stress.injection import NEVER, WARM_UP_EVENTS
 from edgessm.harness.stress.phase import (
     INTERVENTIONS,
     PHASE_EVENTS,
-    Framed,
-    Modes,
+    FramedRotor,
+    ModalRotor,
     PhaseTest,
     find_rotors,
 )
-from edgessm.measure.policies import Trial
+from edgessm.measure.policies import PolicyRunner
 from edgessm.models.streaming import ModelSession
 from edgessm.nn.blocks import Phase
 from edgessm.runtime.rows import part_of
@@ -98,7 +98,7 @@ def test_removal_and_reversal_match_the_torch_model(guarded, rotating_model, mon
     twin, events = edgessm.load(guarded / "twin"), simulate(LOG, LENGTH, 3).inputs(LOG)
     rotors = find_rotors(twin.manifest, twin.manifest)
     test, forward = (
-        PhaseTest(Trial(twin, [NEVER, ADAPTIVE]), ADAPTIVE, rotors, events),
+        PhaseTest(PolicyRunner(twin, [NEVER, ADAPTIVE]), ADAPTIVE, rotors, events),
         Phase.forward,
     )
     for name, factor in (("removal", 0), ("reversal", -1)):
@@ -136,19 +136,22 @@ def test_one_sided_and_turning_states_match_complex_arithmetic(tmp_path):
     (engine,) = engines_of(graph_of(step, 2, [phase, framed, modes]), tmp_path, ["native"])
     x = np.random.default_rng(0).uniform(-0.1, 0.1, (LENGTH, 2)).astype(np.float32)
     x[:WARM_UP_EVENTS] = 0
-    fields, trial = {f.name: f for f in engine.manifest.state}, Trial(engine, [NEVER, ADAPTIVE])
+    fields, trial = (
+        {f.name: f for f in engine.manifest.state},
+        PolicyRunner(engine, [NEVER, ADAPTIVE]),
+    )
     theta, u = x[WARM_UP_EVENTS:].T.astype(np.float64)
     turn = np.exp(2j * np.pi * theta.cumsum())
 
     def decayed(writes):
         return np.convolve(writes, 0.9 ** np.arange(len(u)))[: len(u)]
 
-    framed_rotor = Framed(fields["framed"], fields["phase"].model_copy(update={"shape": (1,)}))
+    framed_rotor = FramedRotor(fields["framed"], fields["phase"].model_copy(update={"shape": (1,)}))
     for rotor, name, output, expected in (  # an event reads its own write before it is changed
         (framed_rotor, "write side only", "h", decayed(u) - u + u * turn),
         (framed_rotor, "read side only", "h", decayed(u * turn) - u * turn + u),
-        (Modes(fields["modes"]), "removal", "z", decayed(u)),
-        (Modes(fields["modes"]), "reversal", "z", turn * decayed(u / turn)),
+        (ModalRotor(fields["modes"]), "removal", "z", decayed(u)),
+        (ModalRotor(fields["modes"]), "reversal", "z", turn * decayed(u / turn)),
     ):
         test = PhaseTest(trial, ADAPTIVE, [rotor], {"x": x})
         pairs = test.follow(INTERVENTIONS[name], 0)[0][output][..., 0] - 1

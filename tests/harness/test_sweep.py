@@ -32,7 +32,7 @@ def end(how, on_progress):
 @pytest.fixture
 def jobs_module(tmp_path, monkeypatch):
     (tmp_path / "jobs.py").write_text(JOBS)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -158,7 +158,7 @@ def test_work_that_is_stale_or_damaged_is_done_again(home, tmp_path, monkeypatch
         ({"max_memory": "1,5MB"}, "--max-memory 1,5MB"),
         ({"max_energy": "1mJ"}, "--max-energy needs a meter"),
         ({"formats": ["int3"]}, "--format int3: choose"),
-        ({"backends": ["tpu"]}, "--backend tpu: choose"),
+        ({"backends": ["tpu"]}, "no back end .tpu."),
         ({"policies": ["often"]}, "--reset often"),
         ({"policies": ["adaptive"], "backends": ["onnx"]}, "Add --backend native"),
         ({"metric": "speed"}, "--metric speed"),

@@ -7,7 +7,7 @@ import edgessm
 from edgessm.bundle.policy import Action, Policy, Reason
 from edgessm.data import simulate
 from edgessm.health import parse_policy
-from edgessm.measure.policies import Trial, calibrated
+from edgessm.measure.policies import PolicyRunner, calibrated
 from edgessm.measure.states import copy_of
 from edgessm.measure.stream import Stream
 from edgessm.runtime.rows import part_of
@@ -29,7 +29,7 @@ class Bench:
         adaptive = calibrated(parse_policy("adaptive"), self.engine, early)
         self.limits, self.events = adaptive.limits, late.columns
         self.policies = {kind: adaptive.model_copy(update={"kind": kind}) for kind in MONITORED}
-        self.trial = Trial(self.engine, [PERIODIC, SILENCE, *self.policies.values()])
+        self.trial = PolicyRunner(self.engine, [PERIODIC, SILENCE, *self.policies.values()])
 
     def warm(self, policy, count):
         """A policy's state and a plain session, after the same events."""

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from edgessm.harness.drift.overrun import Overrun
+from edgessm.harness.drift.verdict import Overrun
 from edgessm.harness.stress.injection import EventErrors
 from edgessm.meaning import Meaning
 from edgessm.measure.error import ErrorMeter, Errors, OutputErrors

@@ -11,28 +11,27 @@ from typing import Any
 from edgessm.bundle import open_bundle
 from edgessm.data import Columns, Events
 from edgessm.errors import CheckError, DataError, EdgessmError, StateError
-from edgessm.harness.bench.benchmark import Rig, Timed
+from edgessm.harness.bench.benchmark import BenchmarkRunner, Footprint, StepLatency
 from edgessm.harness.bench.energy import Energy
-from edgessm.harness.bench.footprint import Footprint
 from edgessm.harness.bench.pacing import Pace
 from edgessm.harness.evaluate import evaluate
 from edgessm.harness.remote_call import call_on
 from edgessm.measure import latency
 from edgessm.measure.latency import PythonStopwatch, Throughput
 from edgessm.measure.stream import read_fitted, replayed, simulated
-from edgessm.runtime import Engine, load
+from edgessm.runtime import Backend, Engine, load
 from edgessm.targets.board import power_mode, processor_name, temperature_c
 from edgessm.targets.messages import Progress
-from edgessm.targets.meters import NoMeterError, Processor, find_meter
+from edgessm.targets.meters import NoMeterError, find_meter
 from edgessm.targets.remote import Remote
 
 SIMULATED_EVENTS = 20_000
 
 
-class Benchmark(Timed):
+class Benchmark(StepLatency):
     """Its own latencies are of `session.step` from Python."""
 
-    native: Timed | None  # the same, timed in C
+    native: StepLatency | None  # the same, timed in C
     rate_hz: float | None  # of the paced events, on average
     own_gaps: bool
     run_us: float  # per event of `session.run`
@@ -104,9 +103,9 @@ def bench(
     source = simulated(engine.manifest, SIMULATED_EVENTS) if events is None else events
     stream = replayed(source, engine.manifest, sys.maxsize)
     pace = Pace.choose(stream, engine.signature.timing, paced, rate)
-    rig, sensor = Rig(engine, stream, seconds, pace, on_progress), None
+    rig, sensor = BenchmarkRunner(engine, stream, seconds, pace, on_progress), None
     try:
-        sensor = find_meter(processor_of(backend), meter, meter_log, columns)
+        sensor = find_meter(Backend.parse(backend).processor, meter, meter_log, columns)
     except NoMeterError as error:
         rig.not_measured["energy"] = str(error)
     counts, before_c = rig.stream_counts(streams), temperature_c()
@@ -138,10 +137,6 @@ def bench(
 def check_seconds(seconds: float) -> None:
     if not 0 < seconds <= 3600:
         raise EdgessmError(f"--seconds {seconds}: pass a time of up to an hour.")
-
-
-def processor_of(backend: str) -> Processor:
-    return "gpu" if {"cuda", "tensorrt"} & set(backend.split(":")) else "cpu"
 
 
 def _correct_per_event(engine: Engine, backend: str, events: Events | None) -> float | None:

@@ -1,34 +1,48 @@
 """The parts of a benchmark, each given its share of the time."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from edgessm.bundle import open_bundle
+from edgessm.data import simulate
 from edgessm.errors import BundleError, DataError, EdgessmError
 from edgessm.harness.bench.energy import Energy, measure_energy
-from edgessm.harness.bench.footprint import Footprint, footprint
-from edgessm.harness.bench.pacing import Pace, Paced, Silence, paced_latency
+from edgessm.harness.bench.pacing import IdleEmulator, Pace, PacedLatency, paced_latency
 from edgessm.measure import latency
 from edgessm.measure.latency import Latency, NativeStopwatch, PythonStopwatch, Stopwatch
 from edgessm.measure.stream import Stream
-from edgessm.runtime import Engine
-from edgessm.targets.messages import Progress
+from edgessm.runtime import Backend, Engine, load
+from edgessm.signature import Record
+from edgessm.targets.messages import Progress, in_own_process
 from edgessm.targets.meters import Meter, MeterError
+
+FOOTPRINT_EVENTS = 16
+_STATUS = Path("/proc/self/status")
 
 STREAM_COUNTS = (1, 16, 256)
 
 
-class Timed(Latency):
+class StepLatency(Latency):
     """Steps back to back, as seen from one side of the Python call."""
 
     floor_us: float  # the median of an empty step, which every figure includes
-    paced: Paced | None
+    paced: PacedLatency | None
+
+
+class Footprint(Record):
+    """Resident memory of the host. A GPU's own is not counted."""
+
+    peak_bytes: int  # of a Python process that loads the bundle and steps one stream
+    engine_bytes: int  # of those, what came after importing the back end's libraries
 
 
 @dataclass
-class Rig:
+class BenchmarkRunner:
     """An engine with its events, and a note of each part that could not be measured."""
 
     engine: Engine
@@ -46,17 +60,19 @@ class Rig:
     def block_events(self) -> int:
         return latency.block_events_for(self.pilot_us, self.seconds)
 
-    def timed(self, kind: type[Stopwatch], where: str, seconds: float) -> Timed:
+    def timed(self, kind: type[Stopwatch], where: str, seconds: float) -> StepLatency:
         stopwatch, paced = kind(self.engine), None
         self.on_progress(f"timing steps {where}")
         steps_us = latency.back_to_back_us(stopwatch, self.stream, seconds, self.block_events)
         empty_us = latency.back_to_back_us(kind(self.engine, empty=True), self.stream, 0, 1024)
         if self.pace:
             self.on_progress(f"timing paced events {where}")
-            paced = paced_latency(kind(self.engine), self.stream, self.pace, seconds, Silence())
-        return Timed(**dict(Latency.of(steps_us)), floor_us=np.median(empty_us), paced=paced)
+            paced = paced_latency(
+                kind(self.engine), self.stream, self.pace, seconds, IdleEmulator()
+            )
+        return StepLatency(**dict(Latency.of(steps_us)), floor_us=np.median(empty_us), paced=paced)
 
-    def timed_in_c(self) -> Timed | None:
+    def timed_in_c(self) -> StepLatency | None:
         try:
             return self.timed(NativeStopwatch, "in C", self.seconds / 2)
         except BundleError as error:
@@ -89,3 +105,27 @@ class Rig:
         except (MeterError, DataError) as error:
             self.not_measured["energy"] = f"{meter.name}: {error}"
             return None
+
+
+def footprint(bundle: Path, backend: str) -> Footprint | None:
+    """None on a system other than Linux. The caller's own peak would hold all that it ever did."""
+    if not _STATUS.exists():
+        return None
+    return Footprint(**in_own_process(_measure_footprint, str(bundle), backend))
+
+
+def _measure_footprint(bundle: str, backend: str) -> dict[str, int]:
+    Backend.parse(backend).engine_class()  # its libraries do not count as the engine's
+    signature = open_bundle(Path(bundle)).signature
+    columns = simulate(signature, FOOTPRINT_EVENTS).inputs(signature)
+    before_bytes = _status_bytes("VmRSS")
+    session = load(bundle, backend).session()
+    for at in range(FOOTPRINT_EVENTS):
+        session.step(**{name: x[at] for name, x in columns.items()})
+    peak_bytes = _status_bytes("VmHWM")
+    return {"peak_bytes": peak_bytes, "engine_bytes": peak_bytes - before_bytes}
+
+
+def _status_bytes(field: str) -> int:
+    """Not `getrusage`, whose peak is inherited from the parent."""
+    return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) * 1024

@@ -16,7 +16,7 @@ UPDATES_PER_WINDOW = 20  # so that the two readings at its edges hardly count
 SETTLING_UPDATES = 2  # left out before each window, while the sensor still shows the last one
 
 
-class Spread(Record):
+class MedianRange(Record):
     """Over the windows."""
 
     median: float
@@ -24,8 +24,8 @@ class Spread(Record):
     highest: float
 
     @staticmethod
-    def of(values: np.ndarray) -> "Spread":
-        return Spread(median=np.median(values), lowest=values.min(), highest=values.max())
+    def of(values: np.ndarray) -> "MedianRange":
+        return MedianRange(median=np.median(values), lowest=values.min(), highest=values.max())
 
 
 class Energy(Record):
@@ -40,15 +40,15 @@ class Energy(Record):
     windows: int
     window_s: float
     changes_per_s: float  # of the sensor's value
-    idle_w: Spread
-    busy_w: Spread
-    per_event_j: Spread
-    per_event_above_idle_j: Spread | None
-    per_correct_j: Spread | None
-    per_correct_above_idle_j: Spread | None
+    idle_w: MedianRange
+    busy_w: MedianRange
+    per_event_j: MedianRange
+    per_event_above_idle_j: MedianRange | None
+    per_correct_j: MedianRange | None
+    per_correct_above_idle_j: MedianRange | None
 
 
-class Window(NamedTuple):
+class PowerWindow(NamedTuple):
     start_s: float  # Unix time
     stop_s: float
     events: int
@@ -64,7 +64,7 @@ def measure_energy(
     """Rest and work take turns, so that a warming device moves both alike."""
     window_s = max(shortest_window_s, UPDATES_PER_WINDOW * meter.update_interval_s)
     settling_s = SETTLING_UPDATES * meter.update_interval_s
-    pairs: list[tuple[Window, Window]] = []
+    pairs: list[tuple[PowerWindow, PowerWindow]] = []
 
     def take_turns() -> None:
         for _ in range(WINDOWS):
@@ -79,7 +79,7 @@ def measure_energy(
 def summarize(
     meter: Meter,
     trace: Trace,
-    pairs: Sequence[tuple[Window, Window]],
+    pairs: Sequence[tuple[PowerWindow, PowerWindow]],
     correct_per_event: float | None,
 ) -> Energy:
     """Each pair is a window of rest, and the window of work that followed it."""
@@ -95,26 +95,28 @@ def summarize(
         windows=len(pairs),
         window_s=np.median(lengths_s),
         changes_per_s=trace.changes_per_s(),
-        idle_w=Spread.of(idle_w),
-        busy_w=Spread.of(busy_w),
-        per_event_j=Spread.of(whole_j),
-        per_event_above_idle_j=Spread.of(above_j) if resolved else None,
-        per_correct_j=Spread.of(whole_j / correct) if correct else None,
-        per_correct_above_idle_j=Spread.of(above_j / correct) if correct and resolved else None,
+        idle_w=MedianRange.of(idle_w),
+        busy_w=MedianRange.of(busy_w),
+        per_event_j=MedianRange.of(whole_j),
+        per_event_above_idle_j=MedianRange.of(above_j) if resolved else None,
+        per_correct_j=MedianRange.of(whole_j / correct) if correct else None,
+        per_correct_above_idle_j=MedianRange.of(above_j / correct)
+        if correct and resolved
+        else None,
     )
 
 
-def _rest(seconds: float) -> Window:
+def _rest(seconds: float) -> PowerWindow:
     start_s = time.time()
     time.sleep(seconds)
-    return Window(start_s, time.time(), 0)
+    return PowerWindow(start_s, time.time(), 0)
 
 
-def _work(stopwatch: Stopwatch, chunks: Iterator[Chunk], seconds: float) -> Window:
+def _work(stopwatch: Stopwatch, chunks: Iterator[Chunk], seconds: float) -> PowerWindow:
     start_s, events = time.time(), 0
     for chunk in chunks:
         stopwatch.load(chunk)
         events += len(stopwatch.time_ns())
         if time.time() > start_s + seconds:
             break
-    return Window(start_s, time.time(), events)
+    return PowerWindow(start_s, time.time(), events)

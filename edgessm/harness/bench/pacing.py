@@ -18,10 +18,10 @@ from edgessm.targets.board import largest_cache_bytes
 
 COLD_AFTER_S = 0.001
 CACHE_LINE_BYTES = 64
-MOST_SWEPT_BYTES = 64 << 20
+MAX_SWEPT_BYTES = 64 << 20
 
 
-class Paced(Latency):
+class PacedLatency(Latency):
     """Latencies include the wait behind earlier events."""
 
     step_p50_us: float  # without that wait
@@ -61,11 +61,11 @@ class Pace:
         return list((chunk.columns["gap"] * self.seconds_per_unit).tolist())
 
 
-class Silence:
+class IdleEmulator:
     """Does to the processor what a pause between events would."""
 
     def __init__(self) -> None:
-        size_bytes = min(2 * (largest_cache_bytes() or MOST_SWEPT_BYTES), MOST_SWEPT_BYTES)
+        size_bytes = min(2 * (largest_cache_bytes() or MAX_SWEPT_BYTES), MAX_SWEPT_BYTES)
         self._lines = np.ones(size_bytes, np.uint8)[::CACHE_LINE_BYTES]
 
     def __call__(self, idle_s: float) -> None:
@@ -84,7 +84,7 @@ def paced_latency(
     pace: Pace,
     seconds: float,
     pause: Callable[[float], None],
-) -> Paced:
+) -> PacedLatency:
     """Serve events in order, until the stream or the time is up."""
     deadline_s, served = time.perf_counter() + seconds, []
     for event in _serve(stopwatch, stream, pace, pause):
@@ -92,7 +92,7 @@ def paced_latency(
         if time.perf_counter() > deadline_s:
             break
     gaps_s, waits_s, steps_s, idles_s = np.array(served).T
-    return Paced(
+    return PacedLatency(
         **Latency.of((waits_s + steps_s) * 1e6).model_dump(),
         step_p50_us=np.median(steps_s) * 1e6,
         cold_share=np.mean(idles_s >= COLD_AFTER_S),

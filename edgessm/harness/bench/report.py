@@ -1,21 +1,22 @@
 """What an event costs, as tables. The terminal and the page show the same ones."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from os import PathLike
 
+import numpy as np
+
+from edgessm.harness.bench import Benchmark
+from edgessm.harness.bench.benchmark import StepLatency
+from edgessm.harness.bench.energy import Energy, MedianRange
+from edgessm.measure.latency import Latency
+from edgessm.report.page import PALETTE, Chart, PointSeries, write_page
 from edgessm.report.tables import Section, print_table, say
 from edgessm.units import BYTES, JOULES, MICROSECONDS, WATTS, Units
-
-if TYPE_CHECKING:
-    from edgessm.harness.bench import Benchmark
-    from edgessm.harness.bench.benchmark import Timed
-    from edgessm.harness.bench.energy import Energy, Spread
-    from edgessm.measure.latency import Latency
 
 PERCENTILES = ["p50", "p95", "p99", "p99.9", "max"]
 
 
-def print_benchmark(result: "Benchmark", in_full: bool = True) -> None:
+def print_benchmark(result: Benchmark, in_full: bool = True) -> None:
     say(headline(result))
     for section in sections(result) if in_full else [_back_to_back(result)]:
         say("")
@@ -25,13 +26,24 @@ def print_benchmark(result: "Benchmark", in_full: bool = True) -> None:
             say(note)
 
 
-def headline(result: "Benchmark") -> str:
+def bench_report(result: Benchmark, path: str | PathLike[str]) -> None:
+    """Write the report on a result of `edgessm.bench`."""
+    write_page(
+        path,
+        title=f"What an event costs: {result.bundle}",
+        lines=[headline(result)],
+        charts=[_latency_chart(result), _throughput_chart(result)],
+        sections=sections(result),
+    )
+
+
+def headline(result: Benchmark) -> str:
     path = f" ({result.path})" if result.path else ""
     facts = [f"{result.precision} on {result.backend}{path}", result.gpu, result.device]
     return ", ".join(filter(None, facts))
 
 
-def sections(result: "Benchmark") -> Iterator[Section]:
+def sections(result: Benchmark) -> Iterator[Section]:
     yield _back_to_back(result)
     if result.rate_hz:
         yield _paced(result)
@@ -43,11 +55,11 @@ def sections(result: "Benchmark") -> Iterator[Section]:
         yield Section("energy", [], [], _not_measured(result, "energy", "Energy").splitlines())
 
 
-def clocks(result: "Benchmark") -> dict[str, "Timed"]:
+def clocks(result: Benchmark) -> dict[str, StepLatency]:
     return {"from Python": result} | ({"in C": result.native} if result.native else {})
 
 
-def percentiles_us(latency: "Latency") -> list[float | None]:
+def percentiles_us(latency: Latency) -> list[float | None]:
     return [latency.p50_us, latency.p95_us, latency.p99_us, latency.p99_9_us, latency.max_us]
 
 
@@ -55,11 +67,11 @@ def _times(*times_us: float | None) -> list[str]:
     return ["–" if us is None else MICROSECONDS.show(us) for us in times_us]
 
 
-def _not_measured(result: "Benchmark", field: str, what: str) -> str:
+def _not_measured(result: Benchmark, field: str, what: str) -> str:
     return f"{what}: not measured. {result.not_measured[field]}"
 
 
-def _back_to_back(result: "Benchmark") -> Section:
+def _back_to_back(result: Benchmark) -> Section:
     rows = [
         [where, *_times(*percentiles_us(timed), timed.floor_us)]
         for where, timed in clocks(result).items()
@@ -71,7 +83,7 @@ def _back_to_back(result: "Benchmark") -> Section:
     return Section("back to back", [*PERCENTILES, "empty step"], rows, notes)
 
 
-def _paced(result: "Benchmark") -> Section:
+def _paced(result: Benchmark) -> Section:
     gaps = "the stream's own gaps" if result.own_gaps else "even gaps"
     rows, notes = [], [f"At {result.rate_hz:,.6g} events a second with {gaps}, queue included."]
     for where, timed in clocks(result).items():
@@ -86,7 +98,7 @@ def _paced(result: "Benchmark") -> Section:
     return Section("paced", [*PERCENTILES, "load"], rows, notes)
 
 
-def _throughput(result: "Benchmark") -> Section:
+def _throughput(result: Benchmark) -> Section:
     rates = {"session.run": 1e6 / result.run_us}
     rates |= {
         f"{x.streams:,} stream{'s' * (x.streams > 1)}": x.events_per_s for x in result.throughput
@@ -95,7 +107,7 @@ def _throughput(result: "Benchmark") -> Section:
     return Section("throughput", ["events a second", "per event"], rows, [])
 
 
-def _machine(result: "Benchmark") -> Section:
+def _machine(result: Benchmark) -> Section:
     before_c, after_c = result.temperature_before_c, result.temperature_after_c
     heat = "not measured: no thermal zone answers"
     if before_c is not None and after_c is not None:
@@ -114,8 +126,8 @@ def _machine(result: "Benchmark") -> Section:
     return Section("on this device", [""], rows, [])
 
 
-def _energy(energy: "Energy") -> Section:
-    figures: list[tuple[str, Spread | None, Units]] = [
+def _energy(energy: Energy) -> Section:
+    figures: list[tuple[str, MedianRange | None, Units]] = [
         ("per event", energy.per_event_j, JOULES),
         ("per event, above idle", energy.per_event_above_idle_j, JOULES),
         ("per correct prediction", energy.per_correct_j, JOULES),
@@ -141,3 +153,24 @@ def _energy(energy: "Energy") -> Section:
             "model predicts."
         )
     return Section("energy", ["median", "lowest", "highest"], rows, notes)
+
+
+def _latencies(result: Benchmark) -> Iterator[tuple[str, Latency]]:
+    for where, timed in clocks(result).items():
+        yield f"back to back, {where}", timed
+        if timed.paced:
+            yield f"paced, {where}", timed.paced
+
+
+def _latency_chart(result: Benchmark) -> Chart:
+    series = [
+        PointSeries(name, colour, PERCENTILES, np.array(percentiles_us(x), float).tolist())
+        for (name, x), colour in zip(_latencies(result), PALETTE, strict=False)
+    ]
+    return Chart("Latency", "Of one event.", series, "percentile", y_tick=MICROSECONDS.show)
+
+
+def _throughput_chart(result: Benchmark) -> Chart:
+    counts = [f"{x.streams:,}" for x in result.throughput]
+    rates = PointSeries("", PALETTE[0], counts, [x.events_per_s for x in result.throughput])
+    return Chart("Throughput", "Events a second, over all streams.", [rates], "streams")

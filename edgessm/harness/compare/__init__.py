@@ -12,12 +12,13 @@ from typing import Any, Literal
 from edgessm.bundle import resembles_bundle
 from edgessm.data import Columns
 from edgessm.errors import CheckError, EdgessmError
-from edgessm.harness.bench import check_seconds, processor_of
+from edgessm.harness.bench import check_seconds
 from edgessm.harness.compare.entrants import Data, Entrant, check_fair, enter, group, reader
-from edgessm.harness.compare.trials import Costs, Row, Run, Scores, Trial, costs
-from edgessm.harness.drift import FEWEST_EVENTS
+from edgessm.harness.compare.trials import ComparisonRow, Costs, Run, Scores, Trial, costs
+from edgessm.harness.drift import MIN_EVENTS
 from edgessm.harness.sweep import Sweep
-from edgessm.measure.records import read_note, write_note
+from edgessm.measure.records import read_record, write_record
+from edgessm.runtime import Backend
 from edgessm.signature import Record
 from edgessm.targets.board import processor_name
 from edgessm.targets.messages import Progress
@@ -42,7 +43,7 @@ class Comparison(Record):
     drift_events: int
     backend: str
     device: str
-    rows: tuple[Row, ...]  # by precision, and then in the order given
+    rows: tuple[ComparisonRow, ...]  # by precision, and then in the order given
     not_measured: dict[str, str]  # for any row: why, by the name of a figure
     left_out: dict[str, str]  # the engines that failed a check, and how
 
@@ -112,13 +113,13 @@ def _check_options(precisions: Sequence[str] | None, events: int, seconds: float
     if precisions is not None and not (precisions and set(precisions) <= set(PRECISIONS)):
         given = precisions if isinstance(precisions, str) else ",".join(precisions)
         raise EdgessmError(f"--precisions {given}: list some of {', '.join(PRECISIONS)}.")
-    check_count("--events", events, FEWEST_EVENTS)
+    check_count("--events", events, MIN_EVENTS)
     check_seconds(seconds)
 
 
 def _find_meter(backend: str, *options: Any) -> tuple[Meter | None, dict[str, str]]:
     try:
-        return find_meter(processor_of(backend), *options), {}
+        return find_meter(Backend.parse(backend).processor, *options), {}
     except NoMeterError as error:
         return None, {"energy_j": str(error)}
 
@@ -170,7 +171,7 @@ def _score(
     """The scores, and the failures, by the title of a trial."""
     scores, left_out, waiting = {}, {}, {}
     for trial in trials:
-        if resembles_bundle(trial.bundle) and (kept := read_note(trial.scores_file, Scores)):
+        if resembles_bundle(trial.bundle) and (kept := read_record(trial.scores_file, Scores)):
             scores[trial.title] = kept
         else:
             waiting[trial.title] = trial
@@ -179,10 +180,11 @@ def _score(
             if isinstance(result, CheckError):
                 left_out[job.name] = str(result)
             elif isinstance(result, EdgessmError):
-                raise type(result)(f"{job.name}: {result}") from None
+                result.args = (f"{job.name}: {result}",)
+                raise result
             else:
                 scores[job.name] = result
-                write_note(waiting[job.name].scores_file, result)
+                write_record(waiting[job.name].scores_file, result)
     if not scores:
         raise CheckError("\n".join(f"{title}: {why}" for title, why in left_out.items()))
     return scores, left_out
@@ -193,7 +195,7 @@ def _timed(
     scores: Mapping[str, Scores],
     measure: Callable[[Trial], Costs],
     on_progress: Progress,
-) -> tuple[Row, ...]:
+) -> tuple[ComparisonRow, ...]:
     """One engine at a time, and only once the exports have left the processors."""
     runs = defaultdict(list)
     for trial in trials:
@@ -201,4 +203,4 @@ def _timed(
             on_progress(f"{trial.title}: timing")
             run = Run(**dict(found), source=trial.entrant.path, costs=measure(trial))
             runs[trial.name, trial.precision].append(run)
-    return tuple(Row.of(*key, seeds) for key, seeds in runs.items())
+    return tuple(ComparisonRow.of(*key, seeds) for key, seeds in runs.items())

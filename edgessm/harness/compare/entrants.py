@@ -20,8 +20,8 @@ from edgessm.data.fitting import number_classes
 from edgessm.errors import DataError, EdgessmError
 from edgessm.harness.sweep import Sent
 from edgessm.meaning import Meaning
-from edgessm.measure.quality import Scoring, Session, first_outputs
-from edgessm.measure.records import ORIGIN, read_note
+from edgessm.measure.quality import Predictor, Scoring, first_outputs
+from edgessm.measure.records import ORIGIN, read_record
 from edgessm.runtime import load
 from edgessm.runtime.rows import Rows
 from edgessm.signature import FileOptions, Origin, Signature, Timing
@@ -36,7 +36,7 @@ class Parts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFacts:
     path: str
     family: str
     signature: Signature
@@ -48,7 +48,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Entrant(Source):
+class Entrant(ModelFacts):
     given_name: str | None
     task: str
     parts: Parts
@@ -100,14 +100,14 @@ def _portable(events: Events) -> Events:
     return replace(events, table=None, time_scale=scale)
 
 
-def _bundle(path: str) -> tuple[Source, Session]:
+def _bundle(path: str) -> tuple[ModelFacts, Predictor]:
     engine, files = load(path), {"bundle": Sent(Path(path))}
-    manifest, origin = engine.manifest, read_note(Path(path, ORIGIN), Origin)
+    manifest, origin = engine.manifest, read_record(Path(path, ORIGIN), Origin)
     facts = manifest.family, manifest.signature, manifest.meaning, origin, manifest.fingerprint
-    return Source(path, *facts, manifest, files), engine.session()
+    return ModelFacts(path, *facts, manifest, files), engine.session()
 
 
-def _model(path: str) -> tuple[Source, Session]:
+def _model(path: str) -> tuple[ModelFacts, Predictor]:
     from edgessm.harness.tune.candidates import model_digest, model_files
     from edgessm.models.saved import origin_of  # these load torch, which a bundle does not need
     from edgessm.pipeline.load import load_source
@@ -117,7 +117,7 @@ def _model(path: str) -> tuple[Source, Session]:
     model, files = loaded.model, model_files(path, {"settings": None, "weights": None})
     digest = f"{loaded.family} {loaded.settings} {model_digest(model, files['model'])}"
     facts = loaded.family, model.signature, model.meaning, origin_of(model), digest
-    return Source(path, *facts, None, files), reference_session(model)
+    return ModelFacts(path, *facts, None, files), reference_session(model)
 
 
 def _task(outputs: Rows, scoring: Scoring, events: Events) -> str:
@@ -134,7 +134,7 @@ def _task(outputs: Rows, scoring: Scoring, events: Events) -> str:
 # Refuses to set figures side by side that do not measure the same thing.
 
 
-_MOST_GAP_RATIO = 20  # between the training data of two models; a slip of the unit starts at 24
+_MAX_GAP_RATIO = 20  # between the training data of two models; a slip of the unit starts at 24
 _SAME_UNIT = "Train both with the same --time-scale."
 _SAME_EVENTS = "Train both on the same columns, with the same types."
 
@@ -190,7 +190,7 @@ def _targets(entrant: Entrant) -> np.ndarray:
 def _trained_in_other_units(one: Entrant, other: Entrant) -> str | None:
     """An explicit --time-scale gives both the same times, of which one would have seen none."""
     ours, theirs = _typical_gap(one), _typical_gap(other)
-    if not (ours and theirs) or max(ours / theirs, theirs / ours) < _MOST_GAP_RATIO:
+    if not (ours and theirs) or max(ours / theirs, theirs / ours) < _MAX_GAP_RATIO:
         return None
     return (
         f"they were trained on typical gaps of {ours:.3g} and {theirs:.3g}, so they seem to use "

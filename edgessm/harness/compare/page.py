@@ -10,14 +10,13 @@ import numpy as np
 from edgessm.errors import EdgessmError
 from edgessm.harness.compare import Comparison
 from edgessm.harness.compare import report as text
+from edgessm.harness.compare.assessment import LEVELS
 from edgessm.harness.compare.report import write_csv, write_latex
-from edgessm.harness.compare.trials import MeanSlice, Row
-from edgessm.harness.evaluate.assessment import LEVELS
-from edgessm.report.page import write_page
-from edgessm.report.plots import GREY, Chart, Series, colours
+from edgessm.harness.compare.trials import ComparisonRow, MeanSlice
+from edgessm.report.page import GREY, Chart, PointSeries, colours, write_page
 from edgessm.report.tables import Section
 
-FEWEST_PLOTTED = 10  # predictions of one seed in a bin of confidence
+MIN_PLOTTED = 10  # predictions of one seed in a bin of confidence
 
 
 class Breakdown(NamedTuple):
@@ -26,7 +25,7 @@ class Breakdown(NamedTuple):
     axis: str
     number: str  # as `format` reads it
 
-    def slices(self, row: Row) -> Sequence[MeanSlice]:
+    def slices(self, row: ComparisonRow) -> Sequence[MeanSlice]:
         return getattr(row, self.field)
 
     def label(self, part: MeanSlice, between: str) -> str:
@@ -40,7 +39,7 @@ BREAKDOWNS = (
 )
 
 
-class Part(NamedTuple):
+class PrecisionView(NamedTuple):
     """What the page shows of one precision."""
 
     precision: str
@@ -61,7 +60,7 @@ def _write_html(result: Comparison, path: Path) -> None:
     names = list(dict.fromkeys(row.name for row in result.rows))
     colour_of = dict(zip(names, colours(len(names)), strict=True))
     parts = [
-        Part(
+        PrecisionView(
             precision,
             [text.quality(rows), text.costs(rows)],
             list(_charts(rows, colour_of)),
@@ -71,14 +70,14 @@ def _write_html(result: Comparison, path: Path) -> None:
     ]
     members = {name: _sources(result.rows, name) for name in names}
     lines = {"headline": text.headline(result), "notes": list(text.notes(result))}
-    write_page("compare", path, parts=parts, members=members, **lines)
+    write_page(path, "harness/compare/page.html.jinja", parts=parts, members=members, **lines)
 
 
-def _sources(rows: Sequence[Row], name: str) -> list[str]:
+def _sources(rows: Sequence[ComparisonRow], name: str) -> list[str]:
     return list(dict.fromkeys(run.source for row in rows if row.name == name for run in row.runs))
 
 
-def _charts(rows: Sequence[Row], colour_of: Mapping[str, str]) -> Iterator[Chart]:
+def _charts(rows: Sequence[ComparisonRow], colour_of: Mapping[str, str]) -> Iterator[Chart]:
     if timed := [row for row in rows if "ks" in row.figures]:
         yield _rescaling(timed, colour_of)
     if choosing := [row for row in rows if "ece" in row.figures]:
@@ -89,13 +88,15 @@ def _charts(rows: Sequence[Row], colour_of: Mapping[str, str]) -> Iterator[Chart
             yield _profile(sliced, figure, breakdown, colour_of)
 
 
-def _rescaling(rows: Sequence[Row], colour_of: Mapping[str, str]) -> Chart:
+def _rescaling(rows: Sequence[ComparisonRow], colour_of: Mapping[str, str]) -> Chart:
     series, bound = [], 0.0
     for row in rows:
         seeds = [run.assessment.rescaling for run in row.runs if run.assessment.rescaling]
         excess, bound = np.mean([x.shares for x in seeds], axis=0) - LEVELS, seeds[0].bound
-        series.append(Series(row.name, colour_of[row.name], LEVELS.tolist(), excess.tolist(), "-"))
-    series += [Series("", GREY, [0, 1], [y, y], "--") for y in (bound, -bound)]
+        series.append(
+            PointSeries(row.name, colour_of[row.name], LEVELS.tolist(), excess.tolist(), "-")
+        )
+    series += [PointSeries("", GREY, [0, 1], [y, y], "--") for y in (bound, -bound)]
     caption = (
         "The share of gaps at or below each level, less the level. A true model stays between the "
         "dashes 95% of the time. Above them, gaps are shorter than the model expects."
@@ -103,23 +104,23 @@ def _rescaling(rows: Sequence[Row], colour_of: Mapping[str, str]) -> Chart:
     return Chart("Time rescaling", caption, series, "1 − exp(−∫λ) over a gap", y_tick=None)
 
 
-def _reliability(rows: Sequence[Row], colour_of: Mapping[str, str]) -> Chart:
-    series = [Series("", GREY, [0, 1], [0, 1], "--")]
+def _reliability(rows: Sequence[ComparisonRow], colour_of: Mapping[str, str]) -> Chart:
+    series = [PointSeries("", GREY, [0, 1], [0, 1], "--")]
     for row in rows:
         seeds = [run.assessment.reliability for run in row.runs if run.assessment.reliability]
         bins = np.mean([(x.counts, x.expected_hits, x.hits) for x in seeds], axis=0)
-        counts, expected_hits, hits = bins[:, bins[0] >= FEWEST_PLOTTED]
+        counts, expected_hits, hits = bins[:, bins[0] >= MIN_PLOTTED]
         points = (expected_hits / counts).tolist(), (hits / counts).tolist()
-        series.append(Series(row.name, colour_of[row.name], *points, ".-"))
+        series.append(PointSeries(row.name, colour_of[row.name], *points, ".-"))
     caption = (
         "How often the first choice is right. Below the dashes, a model is too sure. "
-        f"Bins of under {FEWEST_PLOTTED} predictions are not drawn."
+        f"Bins of under {MIN_PLOTTED} predictions are not drawn."
     )
     return Chart("Reliability", caption, series, "probability of the first choice", y_tick=None)
 
 
 def _profile(
-    rows: Sequence[Row], figure: str, breakdown: Breakdown, colour_of: Mapping[str, str]
+    rows: Sequence[ComparisonRow], figure: str, breakdown: Breakdown, colour_of: Mapping[str, str]
 ) -> Chart:
     """Slices differ far more than models do, so several models are drawn about their mean."""
     title, _, factor = text.COLUMNS[figure]
@@ -132,12 +133,12 @@ def _profile(
     series = []
     for row, own, y in zip(rows, means, values.tolist(), strict=True):
         margins = [mean.margin * factor for mean in own if mean.margin is not None]
-        series.append(Series(row.name, colour_of[row.name], ends, y, ".-", margins))
+        series.append(PointSeries(row.name, colour_of[row.name], ends, y, ".-", margins))
     heading = f"{title[0].upper()}{title[1:]} by {breakdown.title}"
     return Chart(heading, caption, series, breakdown.axis, y_tick=None)
 
 
-def _tables(rows: Sequence[Row], breakdown: Breakdown) -> Iterator[Section]:
+def _tables(rows: Sequence[ComparisonRow], breakdown: Breakdown) -> Iterator[Section]:
     if not (sliced := [row for row in rows if breakdown.slices(row)]):
         return
     parts = breakdown.slices(sliced[0])

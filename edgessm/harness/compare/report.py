@@ -12,7 +12,7 @@ import polars as pl
 from edgessm.data.writing import write_table
 from edgessm.files import replacing
 from edgessm.harness.compare import Comparison
-from edgessm.harness.compare.trials import Row
+from edgessm.harness.compare.trials import ComparisonRow
 from edgessm.measure.intervals import Mean
 from edgessm.report.tables import NOT_MEASURED, Section, print_table, say, short_count
 
@@ -65,35 +65,38 @@ def headline(result: Comparison) -> str:
     )
 
 
-def by_precision(result: Comparison) -> dict[str, list[Row]]:
+def by_precision(result: Comparison) -> dict[str, list[ComparisonRow]]:
     rows = defaultdict(list)
     for row in result.rows:
         rows[row.precision].append(row)
     return rows
 
 
-def quality_figures(rows: Sequence[Row]) -> list[str]:
+def quality_figures(rows: Sequence[ComparisonRow]) -> list[str]:
     """Those that apply to the task."""
     return [x for x in QUALITY if any(x in row.figures or x in row.not_measured for row in rows)]
 
 
-def quality(rows: Sequence[Row]) -> Section:
+def quality(rows: Sequence[ComparisonRow]) -> Section:
     return _table("quality", rows, ("seeds", lambda row: str(len(row.runs))), quality_figures(rows))
 
 
-def costs(rows: Sequence[Row]) -> Section:
+def costs(rows: Sequence[ComparisonRow]) -> Section:
     return _table("costs", rows, ("bits used", bits), list(COSTS))
 
 
 def _table(
-    title: str, rows: Sequence[Row], first: tuple[str, Callable[[Row], str]], figures: list[str]
+    title: str,
+    rows: Sequence[ComparisonRow],
+    first: tuple[str, Callable[[ComparisonRow], str]],
+    figures: list[str],
 ) -> Section:
     header = [first[0], *(COLUMNS[name].title for name in figures)]
     cells = [[row.name, first[1](row), *(_cell(row, name) for name in figures)] for row in rows]
     return Section(title, header, cells, [])
 
 
-def _cell(row: Row, figure: str) -> str:
+def _cell(row: ComparisonRow, figure: str) -> str:
     if figure == "drift" and figure not in row.figures:
         return "reference"
     return shown(figure, row.figures.get(figure))
@@ -111,7 +114,7 @@ def shown(figure: str, mean: Mean | None) -> str:
     return f"{value} ± {mean.margin * factor:{number.replace('#.4g', '.2g')}}"
 
 
-def bits(row: Row) -> str:
+def bits(row: ComparisonRow) -> str:
     """The widths of each kind of part, over all seeds, as in `weights 8, state 4/8`."""
     widths: dict[str, set[int]] = defaultdict(set)
     for format in (format for run in row.runs for format in run.formats):
@@ -198,7 +201,7 @@ def write_csv(result: Comparison, path: Path) -> None:
     write_table([pl.DataFrame(records, infer_schema_length=None)], path)
 
 
-def _record(row: Row, figures: list[str]) -> dict[str, object]:
+def _record(row: ComparisonRow, figures: list[str]) -> dict[str, object]:
     record: dict[str, object] = {"model": row.name, "precision": row.precision}
     record |= {"seeds": len(row.runs), "bits": bits(row)}
     for name in figures:

@@ -11,10 +11,10 @@ from pydantic import BeforeValidator, field_serializer
 from edgessm.bundle.manifest import StoredFormat
 from edgessm.data import Events
 from edgessm.errors import CheckError, EventError, StateError
-from edgessm.harness.bench.benchmark import Rig
+from edgessm.harness.bench.benchmark import BenchmarkRunner
+from edgessm.harness.compare.assessment import Assessment, Slice, assess
 from edgessm.harness.compare.entrants import Entrant
 from edgessm.harness.drift import drift
-from edgessm.harness.evaluate.assessment import Assessment, Slice, assess
 from edgessm.harness.sweep import Job, Returned
 from edgessm.measure.intervals import Mean, measured
 from edgessm.measure.latency import PythonStopwatch
@@ -112,7 +112,7 @@ def costs(trial: Trial, backend: str, seconds: float, meter: Meter | None) -> Co
     """As `edgessm bench` measures them."""
     engine = load(trial.bundle, backend)
     stream = replayed(trial.entrant.parts.scored, engine.manifest, sys.maxsize)
-    rig = Rig(engine, stream, seconds, None, lambda stage: None)
+    rig = BenchmarkRunner(engine, stream, seconds, None, lambda stage: None)
     figures: dict[str, float] = {"state_bytes": engine.state_bytes}
     try:
         timed = rig.timed(PythonStopwatch, "from Python", seconds)
@@ -151,7 +151,7 @@ class MeanSlice(Record):
     figures: dict[str, Mean]
 
 
-class Row(Record):
+class ComparisonRow(Record):
     name: str
     precision: str
     figures: Annotated[dict[str, Mean], BeforeValidator(measured)]  # those that every seed has
@@ -165,9 +165,9 @@ class Row(Record):
         return {name: figures.get(name) for name in (*figures, *self.not_measured, "drift")}
 
     @staticmethod
-    def of(name: str, precision: str, runs: Sequence[Run]) -> "Row":
+    def of(name: str, precision: str, runs: Sequence[Run]) -> "ComparisonRow":
         reasons = [part.not_measured for run in runs for part in (run.assessment, run.costs)]
-        return Row(
+        return ComparisonRow(
             name=name,
             precision=precision,
             figures=_means([run.figures for run in runs]),

@@ -1,5 +1,6 @@
 """`edgessm deploy` and `edgessm verify`: a bundle goes live on a device once it passes there."""
 
+import shlex
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from edgessm.bundle import open_bundle
 from edgessm.errors import CheckError, EdgessmError, PolicyError
 from edgessm.harness.remote_call import bundle_files
+from edgessm.report.tables import print_table, say
 from edgessm.runtime import BACKENDS, GPU_BACKENDS, load, probe_onnx_runtime, start, vectors
 from edgessm.signature import Record
 from edgessm.targets.board import Board, find_gpu
@@ -15,13 +17,22 @@ from edgessm.targets.messages import NoAnswerError, Progress, in_own_process
 from edgessm.targets.packages import UnavailableError
 from edgessm.targets.remote import Remote
 
-# `edgessm verify`: which back ends reproduce a bundle's test vectors on this machine.
+HOME_FOLDER = "edgessm-engines"
 
 
 class Verification(Record):
     passed: dict[str, vectors.Verified]  # by back end
     unavailable: dict[str, str]  # what each of these lacks here
     failed: dict[str, str] = {}  # these lack nothing, but crashed or did not build
+
+
+class Deployed(Record):
+    host: str
+    board: Board
+    path: str  # on the device: the link to the live release, which has `bundle` and `bin`
+    release: str
+    previous: str | None  # where a rollback goes
+    verification: Verification
 
 
 def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Verification:
@@ -41,40 +52,6 @@ def verify(bundle: str | PathLike[str], *, backends: Sequence[str] = ()) -> Veri
                 raise
             (unavailable if isinstance(error, UnavailableError) else failed)[backend] = str(error)
     return Verification(passed=passed, unavailable=unavailable, failed=failed)
-
-
-def _verify_apart(bundle: str, backend: str) -> vectors.Verified:
-    """In a process of its own, so that a library that aborts takes only its back end with it."""
-    if backend in GPU_BACKENDS and not find_gpu():
-        raise UnavailableError(NO_DRIVER)
-    try:
-        return vectors.Verified(*in_own_process(_verify, bundle, backend))
-    except NoAnswerError as error:
-        if backend == "onnx":
-            probe_onnx_runtime()  # which knows the remedy, if the import is what crashes
-        raise EdgessmError(f"The {backend} back end crashed. Use another.\n{error}") from None
-
-
-def _verify(bundle: str, backend: str) -> vectors.Verified:
-    try:
-        return vectors.verify(load(bundle, backend))
-    except PolicyError as error:
-        raise UnavailableError(str(error)) from None
-
-
-# `edgessm deploy`: put a bundle on a device, and make it live once it passes there.
-
-
-HOME_FOLDER = "edgessm-engines"
-
-
-class Deployed(Record):
-    host: str
-    board: Board
-    path: str  # on the device: the link to the live release, which has `bundle` and `bin`
-    release: str
-    previous: str | None  # where a rollback goes
-    verification: Verification
 
 
 def deploy(
@@ -101,3 +78,41 @@ def deploy(
     }
     files = {} if rollback else bundle_files(bundle)
     return Deployed(host=remote.host, **remote.do(job, files, on_progress))
+
+
+def print_verification(verification: Verification) -> None:
+    rows = [
+        (backend, "passed", "the same bits" if result.same_bits else f"within {result.error:.2g}")
+        for backend, result in verification.passed.items()
+    ]
+    rows += [(backend, "cannot run", why) for backend, why in verification.unavailable.items()]
+    rows += [(backend, "failed", why) for backend, why in verification.failed.items()]
+    print_table(["back end", "test vectors", ""], rows)
+
+
+def print_deployed(result: Deployed) -> None:
+    print_verification(result.verification)
+    say(f"Release {result.release} is live on {result.host} ({result.board}).")
+    if result.previous:
+        say(f"--rollback goes back to {result.previous}.")
+    command = [f"{result.path}/bin/edgessm", "run", f"{result.path}/bundle", "EVENTS"]
+    say(f"Next, there: {shlex.join(command)}")
+
+
+def _verify_apart(bundle: str, backend: str) -> vectors.Verified:
+    """In a process of its own, so that a library that aborts takes only its back end with it."""
+    if backend in GPU_BACKENDS and not find_gpu():
+        raise UnavailableError(NO_DRIVER)
+    try:
+        return vectors.Verified(*in_own_process(_verify, bundle, backend))
+    except NoAnswerError as error:
+        if backend == "onnx":
+            probe_onnx_runtime()  # which knows the remedy, if the import is what crashes
+        raise EdgessmError(f"The {backend} back end crashed. Use another.\n{error}") from None
+
+
+def _verify(bundle: str, backend: str) -> vectors.Verified:
+    try:
+        return vectors.verify(load(bundle, backend))
+    except PolicyError as error:
+        raise UnavailableError(str(error)) from None

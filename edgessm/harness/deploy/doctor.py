@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from edgessm.errors import EdgessmError
+from edgessm.report.tables import print_table, say
 from edgessm.runtime import probe_onnx_runtime
 from edgessm.runtime.tensorrt_build import create, find_tensorrt
 from edgessm.signature import Record
@@ -49,6 +50,17 @@ def doctor() -> Diagnosis:
     }
     findings = [_probe(ability, probe) for ability, probe in probes.items()]
     return Diagnosis(board=board, gpu=gpu, python=platform.python_version(), findings=findings)
+
+
+def print_diagnosis(diagnosis: Diagnosis) -> None:
+    board, gpu = diagnosis.board, diagnosis.gpu
+    say(f"{board}, Python {diagnosis.python}" + (f", {gpu.name} (sm_{gpu.sm})" if gpu else ""))
+    if board.target:
+        say(f"To export for this machine on another, pass --target {board.target}.")
+    print_table(
+        ["", "", ""],
+        [(f.ability, "yes" if f.available else "no", f.detail) for f in diagnosis.findings],
+    )
 
 
 def _probe(ability: str, probe: Callable[[], str]) -> Capability:

@@ -11,8 +11,8 @@ from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import Manifest, Outlook, OutputDetail
 from edgessm.data import Columns, Events
 from edgessm.errors import EdgessmError
-from edgessm.harness.drift.measurement import DriftMeter, Span
-from edgessm.harness.drift.verdict import first_break, is_rising
+from edgessm.harness.drift.measurement import DriftMeter, DriftSpan
+from edgessm.harness.drift.verdict import first_break
 from edgessm.harness.remote_call import call_on
 from edgessm.harness.sweep import Job, Sent, Sweep
 from edgessm.measure.stream import Stream, read_fitted, replayed, simulated
@@ -24,7 +24,7 @@ from edgessm.targets.messages import Progress
 from edgessm.targets.remote import Remote
 from edgessm.units import check_count
 
-FEWEST_EVENTS, SESSION_EVENTS = 100, 1_000_000
+MIN_EVENTS, SESSION_EVENTS = 100, 1_000_000
 SIMULATED_EVENTS = 100_000
 
 BudgetSource = Literal["option", "bundle", "default"]
@@ -63,9 +63,9 @@ class Drift(Record):
     resets: bool  # whether each sequence started from a fresh state
 
     details: dict[str, OutputDetail]  # by output
-    whole: Span
-    last_tenth: Span
-    bins: tuple[Span, ...]
+    whole: DriftSpan
+    last_tenth: DriftSpan
+    bins: tuple[DriftSpan, ...]
     outlook: Outlook | None  # what the export predicted
 
 
@@ -115,7 +115,7 @@ def drift(
     meter.run(engine, lambda done: on_progress(f"{done:,} of {events:,} events"))
     whole, last_tenth = meter.whole(), meter.last_tenth()
     over_budget = max(whole.error, last_tenth.error) > budget
-    broke_at = first_break(meter.overruns.values(), over_budget, last_tenth)
+    broke_at = first_break(meter.overruns.values(), over_budget, last_tenth.start)
     compared, finite = twin is not engine, math.isfinite(whole.error)
     spans = [x if compared else x.uncompared() for x in (whole, last_tenth, *meter.bins)]
     return Drift(
@@ -126,7 +126,7 @@ def drift(
         passed=False if broke_at is not None else (compared and representative) or None,
         finite=finite,
         first_break=broke_at,
-        rising=is_rising(meter.bins) if compared else None,
+        rising=meter.rising() if compared else None,
         budget=budget,
         budget_source=budget_source,
         bundle=str(Path(bundle)),
@@ -154,7 +154,7 @@ def drift(
 
 
 def _check_numbers(events: int, budget: float | None, resample: int | None, seed: int) -> None:
-    check_count("--events", events, FEWEST_EVENTS)
+    check_count("--events", events, MIN_EVENTS)
     check_count("--seed", seed, 0, math.inf)
     if resample is not None:
         check_count("--resample", resample, 1)

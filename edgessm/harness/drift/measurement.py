@@ -10,9 +10,9 @@ import numpy as np
 
 from edgessm.bundle import Manifest
 from edgessm.bundle.manifest import ModelSlot, OutputDetail
-from edgessm.harness.drift.overrun import Overrun
+from edgessm.harness.drift.verdict import Overrun, is_rising
 from edgessm.measure.error import Errors, chunk_events, root, run_chunk, share, side_by_side
-from edgessm.measure.quality import Scoring, Window, figure, window_scores
+from edgessm.measure.quality import Scoring, ScoringWindow, figure, window_scores
 from edgessm.measure.states import StateMeter
 from edgessm.measure.stream import Chunk, Stream
 from edgessm.runtime import Engine, Session
@@ -24,7 +24,7 @@ from edgessm.signature import Record
 # Two sessions through the same stream, each in its own thread, with their states along the way.
 
 
-MOST_CHUNK_EVENTS = 4096
+MAX_CHUNK_EVENTS = 4096
 
 
 class Side(NamedTuple):
@@ -44,7 +44,7 @@ class Stride(NamedTuple):
 def strides(
     engine: Session, twin: Session, stream: Stream, cuts: Sequence[int]
 ) -> Iterator[Stride]:
-    chunks = stream.chunks(chunk_events(width(engine.engine.outputs), MOST_CHUNK_EVENTS), cuts)
+    chunks = stream.chunks(chunk_events(width(engine.engine.outputs), MAX_CHUNK_EVENTS), cuts)
     taken = side_by_side([partial(_take, engine), partial(_take, twin)], chunks)
     chunk, sides = next(taken)
     for following, following_sides in taken:
@@ -97,7 +97,7 @@ def event_scores(stride: Stride, side: Side, manifest: Manifest) -> Rows:
     meaning = manifest.meaning
     outputs = meaning.by_role({n: x for n, x in side.outputs.items() if _foretells(n, manifest)})
     opens = chunk.afresh or chunk.start == 0
-    window = Window(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
+    window = ScoringWindow(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
     scores = window_scores(window, Scoring(manifest.signature, meaning))
     for name in meaning.having("type_logits", "logits"):
         if name in side.outputs:
@@ -134,7 +134,7 @@ class PhaseDrift(Record):
     slip_turns: float | None  # the RMS change of that error over `SLIP_EVENTS` events
 
 
-class Span(Record):
+class DriftSpan(Record):
     """What was measured from event `start` up to, but without, event `stop`."""
 
     start: int
@@ -148,10 +148,10 @@ class Span(Record):
     def error(self) -> float:
         return max(self.errors.values())
 
-    def uncompared(self) -> "Span":
+    def uncompared(self) -> "DriftSpan":
         """What is left if the engine was its own reference: the sizes of its states."""
         states = {name: x.model_copy(update={"error": None}) for name, x in self.states.items()}
-        return Span(
+        return DriftSpan(
             start=self.start, stop=self.stop, errors={}, states=states, phases={}, quality={}
         )
 
@@ -178,7 +178,7 @@ class _Tally:
         self.slips: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # squares, count
         self.states, self.quality = StateMeter(decoder, twin, _can_drift), PairedQuality()
 
-    def span(self, errors: dict[str, float]) -> Span:
+    def span(self, errors: dict[str, float]) -> DriftSpan:
         states, phases = {}, {}
         for name, slot in self.states.slots.items():
             error, (norm, twin_norm) = self.states.error(name), self.states.norms(name)
@@ -188,7 +188,7 @@ class _Tally:
                 phases[name] = PhaseDrift(error_turns=error, slip_turns=slip)
             else:
                 states[name] = StateDrift(error=error, norm=norm, twin_norm=twin_norm)
-        return Span(
+        return DriftSpan(
             start=self.start,
             stop=self.stop,
             errors=errors,
@@ -205,7 +205,7 @@ class DriftMeter:
         self, decoder: NativeEngine, twin: NativeEngine, stream: Stream, budget: float
     ) -> None:
         self.decoder, self.twin, self.stream = decoder, twin, stream
-        self.bins: list[Span] = []
+        self.bins: list[DriftSpan] = []
         self.overruns: dict[str, Overrun] = defaultdict(lambda: Overrun(budget, stream.length))
         self._errors = Errors(decoder.manifest, stream.length)
         self._variances: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
@@ -224,14 +224,20 @@ class DriftMeter:
                 self._close_bin()
                 on_position(stride.chunk.stop)
 
-    def whole(self) -> Span:
+    def whole(self) -> DriftSpan:
         return self._whole.span(self._errors.whole())
 
-    def last_tenth(self) -> Span:
+    def last_tenth(self) -> DriftSpan:
         return self._late.span(self._errors.last_tenth())
 
     def details(self) -> dict[str, OutputDetail]:
         return self._errors.details()
+
+    def rising(self) -> bool | None:
+        """None if the session is too short to tell."""
+        if self.stream.length < EVEN_BINS * SLIP_EVENTS:
+            return None
+        return is_rising([span.stop for span in self.bins], [span.error for span in self.bins])
 
     def _tally(self, start: int) -> _Tally:
         return _Tally(start, self.decoder, self.twin)

@@ -1,22 +1,27 @@
 """A drift run in words and tables, for the terminal and for the HTML report."""
 
 import math
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
-from edgessm.harness.drift.measurement import SLIP_EVENTS
+from edgessm.errors import EdgessmError
+from edgessm.harness.drift import Drift
+from edgessm.harness.drift.measurement import SLIP_EVENTS, DriftSpan
+from edgessm.report.page import Curve, Plot, colours, write_page
 from edgessm.report.tables import (
     NO_SUMMARY_NOTE,
     NOT_MEASURED,
-    Table,
+    TextTable,
     detail_lines,
     percent,
     print_table,
     say,
     short_count,
 )
-
-if TYPE_CHECKING:
-    from edgessm.harness.drift import Drift
 
 FIGURES = {
     "log_likelihood": "log-likelihood, nats per event",
@@ -36,7 +41,7 @@ PHASE_NOTE = (
 )
 
 
-def print_drift(result: "Drift", in_full: bool = True) -> None:
+def print_drift(result: Drift, in_full: bool = True) -> None:
     say(f"{result.bundle}: {result.precision} on {result.backend}, {result.device}")
     say(session_line(result))
     say(reference_line(result))
@@ -52,7 +57,22 @@ def print_drift(result: "Drift", in_full: bool = True) -> None:
     say(f"\n{VERDICTS[result.passed]}: {verdict_line(result)}")
 
 
-def session_line(result: "Drift") -> str:
+def drift_report(results: Sequence[Drift], path: str | PathLike[str]) -> None:
+    """Write the report on one or more results of `edgessm.drift`."""
+    if not results:
+        raise EdgessmError("A report needs at least one result of `edgessm.drift`.")
+    write_page(
+        path,
+        "harness/drift/page.html.jinja",
+        bundles=list(zip(results, _names(results), colours(len(results)), strict=True)),
+        sessions=dict.fromkeys(map(session_line, results)),
+        shared_plots=shared_plots(results),
+        own_plots=own_plots,
+        text=sys.modules[__name__],
+    )
+
+
+def session_line(result: Drift) -> str:
     source = f"{result.source_events:,} "
     source += result.source if result.simulated else f"events of {result.source}"
     if result.resample:
@@ -65,7 +85,7 @@ def session_line(result: "Drift") -> str:
     return f"{result.events:,} events, with {resets}: {source}."
 
 
-def reference_line(result: "Drift") -> str:
+def reference_line(result: Drift) -> str:
     exactness = "Its error against float64 is not measured."
     if result.float64_error is not None:
         exactness = (
@@ -78,7 +98,7 @@ def reference_line(result: "Drift") -> str:
     return line + " Against itself, it can only fail by not being finite." * _is_trivial(result)
 
 
-def verdict_line(result: "Drift") -> str:
+def verdict_line(result: Drift) -> str:
     if result.passed is not False and _is_trivial(result):
         return "the outputs stay finite. Nothing else was compared."
     if result.passed is None:
@@ -88,43 +108,43 @@ def verdict_line(result: "Drift") -> str:
     return f"the budget of {budget_text(result)} {outcome}.{trend * result.finite}"
 
 
-def _is_trivial(result: "Drift") -> bool:
+def _is_trivial(result: Drift) -> bool:
     return result.error is None
 
 
-def budget_text(result: "Drift") -> str:
+def budget_text(result: Drift) -> str:
     note = " (the default for its bits, as it records none)"
     return percent(result.budget) + note * (result.budget_source == "default")
 
 
-def output_table(result: "Drift") -> Table:
+def output_table(result: Drift) -> TextTable:
     late = result.last_tenth.errors
     rows = [
         [result.details[name].part_of(name), share(x), share(late[name])]
         for name, x in result.whole.errors.items()
     ]
-    return Table(["error of", "whole session", "last tenth"], rows)
+    return TextTable(["error of", "whole session", "last tenth"], rows)
 
 
-def quality_table(result: "Drift") -> Table:
+def quality_table(result: Drift) -> TextTable:
     rows = [
         [FIGURES[name], f"{x.engine:.5g}", f"{x.twin:.5g}", f"{x.difference:+.2g}"]
         for name, x in result.whole.quality.items()
     ]
-    return Table(["quality", "engine", "twin", "difference"], rows)
+    return TextTable(["quality", "engine", "twin", "difference"], rows)
 
 
-def state_table(result: "Drift") -> Table:
+def state_table(result: Drift) -> TextTable:
     """In the last tenth, beside what the export predicted from rounding alone."""
     predicted, heading = predictions(result, "share"), _prediction_heading(result)
     rows = [
         [name, share(x.error), share(predicted.get(name)), f"{x.norm:.3g}", f"{x.twin_norm:.3g}"]
         for name, x in result.last_tenth.states.items()
     ]
-    return Table(["state, last tenth", "error", heading, "norm", "twin's"], rows)
+    return TextTable(["state, last tenth", "error", heading, "norm", "twin's"], rows)
 
 
-def phase_table(result: "Drift") -> Table:
+def phase_table(result: Drift) -> TextTable:
     """A rotating state has a predicted angle, but carries no phase that could be measured."""
     predicted, phases = predictions(result, "turns"), result.last_tenth.phases
     rows = [
@@ -136,15 +156,15 @@ def phase_table(result: "Drift") -> Table:
         for name, turns in predicted.items()
         if name not in phases
     ]
-    return Table(["phase, last tenth", "error", "slip", "rounding, predicted"], rows)
+    return TextTable(["phase, last tenth", "error", "slip", "rounding, predicted"], rows)
 
 
-def predictions(result: "Drift", unit: str) -> dict[str, float]:
+def predictions(result: Drift, unit: str) -> dict[str, float]:
     forecasts = result.outlook.forecasts if result.outlook else ()
     return {forecast.layer: forecast.at_horizon for forecast in forecasts if forecast.unit == unit}
 
 
-def _prediction_heading(result: "Drift") -> str:
+def _prediction_heading(result: Drift) -> str:
     return f"predicted at {short_count(result.outlook.horizon)}" if result.outlook else "predicted"
 
 
@@ -156,3 +176,114 @@ def share(fraction: float | None) -> str:
 
 def _degrees(turns: float | None) -> str:
     return "–" if turns is None else f"{turns * 360:.3g}°"
+
+
+def _percent(fraction: float) -> str:
+    return f"{fraction * 100:.4g}%"
+
+
+def _level(result: Drift, colour: str, value: float) -> Curve:
+    return Curve(colour, [result.bins[0].stop, result.events], [value, value], dashed=True)
+
+
+def _curve(result: Drift, colour: str, value: Callable[[DriftSpan], float | None]) -> Curve:
+    return Curve(colour, [span.stop for span in result.bins], [value(s) for s in result.bins])
+
+
+def shared_plots(results: Sequence[Drift]) -> Iterator[Plot]:
+    """With one curve for each bundle."""
+    coloured = [x for x in zip(results, colours(len(results)), strict=True) if x[0].whole.errors]
+    if not coloured:
+        return
+    curves = [_curve(result, colour, lambda span: span.error) for result, colour in coloured]
+    errors = Plot(
+        "Output error, early",
+        "The worst output in each bin. Dashed: the budget. Dotted: where it breaks.",
+        curves + [_level(result, colour, result.budget) for result, colour in coloured],
+        _percent,
+        marks=[(r.first_break, colour) for r, colour in coloured if r.first_break is not None],
+    )
+    yield errors
+    yield replace(
+        errors,
+        title="Output error, late",
+        caption="The same, in hundredths of the session.",
+        log_x=False,
+    )
+    for figure in FIGURES:
+        scored = [(result, colour) for result, colour in coloured if figure in result.whole.quality]
+        if scored and figure in ("log_likelihood", "type_accuracy", "cross_entropy", "rmse"):
+            yield Plot(
+                f"Change in {FIGURES[figure]}",
+                "The engine's less the twin's, in each hundredth of the session.",
+                [_difference_curve(result, colour, figure) for result, colour in scored],
+                log_x=False,
+                log_y=False,
+            )
+
+
+def _difference_curve(result: Drift, colour: str, figure: str) -> Curve:
+    """Without the short early bins, whose noise would set the scale."""
+    spans = [s for s in result.bins if s.stop > result.events // 100 and figure in s.quality]
+    return Curve(colour, [s.stop for s in spans], [s.quality[figure].difference for s in spans])
+
+
+def own_plots(result: Drift) -> Iterator[Plot]:
+    """Of one bundle, with one curve for each output or layer."""
+    whole = result.whole
+    caption = "Against the spread of the session so far."
+    if whole.errors:
+        yield _by_name(result, "errors", "Error of each output", caption, lambda x: x, _percent)
+    if whole.errors and whole.states:
+        caption = "Dashed: the export's prediction for its horizon, from rounding alone."
+        plot = _by_name(result, "states", "State error", caption, lambda x: x.error, _percent)
+        predicted = predictions(result, "share")
+        levels = [_level(result, c, predicted[n]) for n, c in plot.legend if n in predicted]
+        yield replace(plot, curves=[*plot.curves, *levels])
+    if whole.states:
+        caption = "RMS. Dashed: the twin's."
+        yield _overlaid(
+            _by_name(result, "states", "State norm", caption, lambda x: x.norm),
+            _by_name(result, "states", "", "", lambda x: x.twin_norm),
+        )
+    if whole.phases:
+        caption = f"RMS on the circle. Dashed: the slip over {SLIP_EVENTS} events."
+        yield _overlaid(
+            _by_name(
+                result,
+                "phases",
+                "Phase error",
+                caption,
+                lambda x: x.error_turns * 360,
+                "{:.3g}°".format,
+            ),
+            _by_name(result, "phases", "", "", lambda x: x.slip_turns and x.slip_turns * 360),
+        )
+
+
+def _by_name(
+    result: Drift,
+    field: str,
+    title: str,
+    caption: str,
+    value: Callable[[Any], float | None],
+    tick: Callable[[float], str] = Plot.tick,
+) -> Plot:
+    names = getattr(result.whole, field)
+    legend = list(zip(names, colours(len(names)), strict=True))
+    positions = [span.stop for span in result.bins]
+    curves = [
+        Curve(colour, positions, [value(getattr(span, field)[name]) for span in result.bins])
+        for name, colour in legend
+    ]
+    return Plot(title, caption, curves, tick, legend=legend)
+
+
+def _overlaid(solid: Plot, dashed: Plot) -> Plot:
+    return replace(solid, curves=[*solid.curves, *(c._replace(dashed=True) for c in dashed.curves)])
+
+
+def _names(results: Sequence[Drift]) -> list[str]:
+    """The bundles' folder names, or their paths where those names are not enough."""
+    names = [Path(result.bundle).name for result in results]
+    return names if len(set(names) - {""}) == len(names) else [r.bundle for r in results]

@@ -1,39 +1,68 @@
 """What a drift run comes to: where the budget broke, and whether the error is still growing."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from edgessm.harness.drift.measurement import EVEN_BINS, SLIP_EVENTS, Span
-from edgessm.harness.drift.overrun import Overrun
+ALLOWANCE_SHARE = 0.1  # of the session's budget
+MIN_ALLOWED_EVENTS = 1000
+MIN_BREAKING_EVENTS = 10
 
 # Over the median of the earlier tenths. An error that grows as √events reaches 1.45.
 RISING_RATIO = 1.25
 RISING_SCATTERS = 3  # of the steps from one tenth to the next, so that noise is no trend
 
 
-def first_break(overruns: Iterable[Overrun], over_budget: bool, last_tenth: Span) -> int | None:
+class Overrun:
+    """Page's CUSUM on each column's squared error, in units of the squared budget.
+
+    An event above 1 adds its excess to a debt, and one below 1 pays some back. When the debt
+    passes the allowance, the budget has broken at the event where that debt began.
+    """
+
+    def __init__(self, budget: float, session_events: int) -> None:
+        self._squared_budget = budget**2
+        self._allowance = max(session_events * ALLOWANCE_SHARE, MIN_ALLOWED_EVENTS)
+        self._events, self._deepest = 0, 0.0
+        self._debt, self._since = np.zeros(1), np.zeros(1, int)  # of each column
+        self.broke = False
+        self.onset: int | None = None  # of the debt that broke the budget, or else the deepest
+
+    def add(self, squared_errors: np.ndarray) -> None:
+        """Take the next events' squared errors, relative to their variance: [events, columns]."""
+        if self.broke:
+            return
+        squared_errors = squared_errors.reshape(len(squared_errors), -1)
+        cap = self._allowance / MIN_BREAKING_EVENTS + 1
+        spent = np.fmin(squared_errors / self._squared_budget, cap)  # a NaN spends the cap too
+        balance = self._debt + np.cumsum(spent - 1, axis=0)
+        debts = balance - np.minimum.accumulate(np.minimum(balance, 0), axis=0)
+        peak, column = divmod(np.minimum(debts, self._allowance).argmax(), debts.shape[1])
+        if debts[peak, column] > self._deepest:
+            self._deepest, self.onset = debts[peak, column], int(self._began(debts[:peak])[column])
+            self.broke = bool(self._deepest >= self._allowance)
+        self._debt, self._since = debts[-1], self._began(debts)
+        self._events += len(debts)
+
+    def _began(self, debts: np.ndarray) -> np.ndarray:
+        """For each column, the position after the last event that left no debt."""
+        positions = self._events + 1 + np.arange(len(debts))[:, None]
+        return np.maximum(np.where(debts == 0, positions, 0).max(axis=0, initial=0), self._since)
+
+
+def first_break(overruns: Iterable[Overrun], over_budget: bool, late_start: int) -> int | None:
     """A session that is `over_budget` always has a break: the start of its worst stretch."""
     onsets = [(not x.broke, x.onset) for x in overruns if x.onset is not None]
-    unbroken, onset = min(onsets, default=(True, last_tenth.start))
+    unbroken, onset = min(onsets, default=(True, late_start))
     return onset if over_budget or not unbroken else None
 
 
-def is_rising(bins: Sequence[Span]) -> bool | None:
-    """Whether the last tenth is the worst, by a margin. None if the session is too short."""
-    length = bins[-1].stop
-    if length < EVEN_BINS * SLIP_EVENTS:
-        return None
-    *earlier, last = (
-        _pooled_error([b for b in bins if length * n // 10 < b.stop <= length * (n + 1) // 10])
-        for n in range(10)
-    )
-    with np.errstate(invalid="ignore"):  # the earlier tenths may be infinite
-        usual, scatter = float(np.median(earlier)), float(np.diff(earlier).std())
+@np.errstate(all="ignore")  # errors may be infinite
+def is_rising(stops: Sequence[int], errors: Sequence[float]) -> bool:
+    """Whether the last tenth is the worst by a margin, from the end and the error of each bin."""
+    tenths = np.searchsorted([stops[-1] * n // 10 for n in range(1, 11)], stops)
+    events = np.diff(stops, prepend=0)
+    squares = np.bincount(tenths, events * np.square(errors)) / np.bincount(tenths, events)
+    *earlier, last = np.sqrt(squares).tolist()
+    usual, scatter = float(np.median(earlier)), float(np.diff(earlier).std())
     return last > max(*earlier, RISING_RATIO * usual, usual + RISING_SCATTERS * scatter)
-
-
-def _pooled_error(bins: Sequence[Span]) -> float:
-    events = [span.stop - span.start for span in bins]
-    return math.sqrt(np.average([span.error * span.error for span in bins], weights=events))

@@ -16,17 +16,17 @@ from edgessm.harness.stress.faults import faults_for
 from edgessm.harness.stress.injection import (
     NEVER,
     WARM_UP_EVENTS,
-    Cost,
-    Outcome,
-    Settings,
+    FaultOutcome,
+    PolicyCost,
+    StressSettings,
     StressTest,
 )
 from edgessm.harness.stress.phase import PhaseRun, PhaseTest, find_rotors
-from edgessm.harness.stress.policies import own_limits, parse_lineup, settle_lineup
+from edgessm.harness.stress.policies import calibrate_policy_set, own_limits, parse_policy_set
 from edgessm.harness.sweep import Job, Sent, Sweep
 from edgessm.measure.forgetting import probe_forgetting
 from edgessm.measure.intervals import Estimate
-from edgessm.measure.policies import FEWEST_EVENTS, MOST_EVENTS, Trial
+from edgessm.measure.policies import MAX_EVENTS, MIN_EVENTS, PolicyRunner
 from edgessm.measure.stream import Stream, read_fitted, replayed
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
@@ -39,7 +39,7 @@ from edgessm.units import check_count
 # The faults of a stress test, shared out among processes.
 
 
-Outcomes = dict[str, dict[str, Outcome]]  # by fault, then by policy
+Outcomes = dict[str, dict[str, FaultOutcome]]  # by fault, then by policy
 
 
 def inject_all(test: StressTest, bundle: Path, sweep: Sweep, on_progress: Progress) -> Outcomes:
@@ -62,12 +62,12 @@ def inject_afresh(
     bundle: str,
     policies: Sequence[Policy],
     clean: Outputs,
-    settings: Settings,
+    settings: StressSettings,
     names: Sequence[str],
     on_progress: Progress,
 ) -> Outcomes:
     engine = NativeEngine.open(Path(bundle))
-    test = StressTest(Trial(engine, policies), clean, settings)
+    test = StressTest(PolicyRunner(engine, policies), clean, settings)
     test.costs()  # which leaves each policy's state at each onset
     return _inject(test, names, on_progress)
 
@@ -82,14 +82,14 @@ def _inject(test: StressTest, names: Sequence[str], on_progress: Progress) -> Ou
 
 
 SIMULATED_EVENTS = 40_000
-SHORTEST_HORIZON = 512
+MIN_HORIZON = 512
 
 
 class FaultResult(Record):
     description: str
     damages_state: bool  # so that a reset can cure it
     helped_by: tuple[str, ...]
-    policies: dict[str, Outcome]
+    policies: dict[str, FaultOutcome]
 
 
 class Stress(Record):
@@ -97,7 +97,7 @@ class Stress(Record):
 
     recommended: str | None  # None: the features were simulated at an arbitrary scale
     state_fault_contamination: dict[str, Estimate]  # by policy, over the faults of the state
-    costs: dict[str, Cost]
+    costs: dict[str, PolicyCost]
     faults: dict[str, FaultResult]
     forgetting: Forgetting
     phase: dict[str, PhaseRun]  # by intervention; empty unless the model rotates
@@ -140,11 +140,11 @@ def stress(
     has limits of its own. The recommendation supposes one fault in `events_per_fault`.
     The faults are shared among local `workers`, or those of a Dask `scheduler`.
     """
-    settings = Settings(seeds, seed, horizon, tolerance)
+    settings = StressSettings(seeds, seed, horizon, tolerance)
     _check_numbers(settings, events_per_fault)
     sweep, engine = Sweep(scheduler, workers), NativeEngine.open(Path(bundle))
     manifest = engine.manifest
-    asked = parse_lineup(policies, manifest)
+    asked = parse_policy_set(policies, manifest)
     if data is None:
         source = simulate(manifest.signature, SIMULATED_EVENTS, seed)
     else:
@@ -152,9 +152,9 @@ def stress(
     early, clean = _split(source, manifest, settings)
 
     on_progress("calibrating")
-    monitored, settled = settle_lineup(asked, engine, early)
+    monitored, settled = calibrate_policy_set(asked, engine, early)
     on_progress("running the clean stream")
-    test = StressTest(Trial(engine, settled), clean, settings)
+    test = StressTest(PolicyRunner(engine, settled), clean, settings)
     costs, faults = test.costs(), {}
     injected = inject_all(test, Path(bundle), sweep, on_progress)
     for fault in faults_for(test.trial.layout):
@@ -192,16 +192,16 @@ def stress(
     )
 
 
-def _check_numbers(settings: Settings, events_per_fault: int) -> None:
+def _check_numbers(settings: StressSettings, events_per_fault: int) -> None:
     check_count("--seeds", settings.seeds, 2)
     check_count("--seed", settings.seed, 0, np.inf)
-    check_count("--horizon", settings.horizon, SHORTEST_HORIZON)
+    check_count("--horizon", settings.horizon, MIN_HORIZON)
     check_count("--events-per-fault", events_per_fault, 1)
     if not 0 < settings.tolerance < 1:
         raise EdgessmError(f"--tolerance {settings.tolerance}: pass a fraction such as 0.1.")
 
 
-def _split(source: Events, manifest: Manifest, settings: Settings) -> tuple[Stream, Outputs]:
+def _split(source: Events, manifest: Manifest, settings: StressSettings) -> tuple[Stream, Outputs]:
     """The events to calibrate on, and those to test on, with times in place of gaps."""
     stream = replayed(source, manifest, len(source))
     if len(stream.resets) or manifest.window or not manifest.slots:
@@ -210,15 +210,15 @@ def _split(source: Events, manifest: Manifest, settings: Settings) -> tuple[Stre
             "long session to stress. `edgessm drift` checks it."
         )
     calibrates = not own_limits(manifest)
-    first = min(len(source) // 2, MOST_EVENTS) * calibrates
+    first = min(len(source) // 2, MAX_EVENTS) * calibrates
     needed = WARM_UP_EVENTS + settings.horizon + settings.seeds
-    needed = 2 * max(needed, FEWEST_EVENTS) if calibrates else needed
+    needed = 2 * max(needed, MIN_EVENTS) if calibrates else needed
     if len(source) < needed:
         raise EdgessmError(
             f"{source.source} has {len(source):,} events, and this test needs {needed:,}. "
             "Pass a longer stream, or none for a simulated one."
         )
-    clean = part_of(stream.columns, np.s_[first : first + MOST_EVENTS])
+    clean = part_of(stream.columns, np.s_[first : first + MAX_EVENTS])
     if timing := manifest.signature.timing:
         clean["time"] = (timing.origin or 0.0) + np.cumsum(clean.pop("gap"))
     return replace(stream, length=first or len(source)), clean
@@ -231,5 +231,5 @@ def _phase_runs(engine: NativeEngine, monitored: Policy, test: StressTest) -> di
     if not rotors:
         return {}
     events = part_of(test.clean, np.s_[test.onsets[len(test.onsets) // 2] - WARM_UP_EVENTS :])
-    phase_test = PhaseTest(Trial(twin, [NEVER, monitored]), monitored, rotors, events)
+    phase_test = PhaseTest(PolicyRunner(twin, [NEVER, monitored]), monitored, rotors, events)
     return phase_test.runs(test.errors, test.settings.tolerance, test.settings.seed)

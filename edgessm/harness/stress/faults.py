@@ -18,7 +18,7 @@ GLITCH_FACTOR = 2.0**16
 LONG_GAP = 1000  # in mean gaps
 
 
-class Spoiled(NamedTuple):
+class FaultedEvents(NamedTuple):
     """Events after a fault that starts at the first of them."""
 
     columns: Outputs
@@ -27,11 +27,11 @@ class Spoiled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fault:
+class InjectedFault:
     name: str
     description: str
     damage: Callable[[np.ndarray, PolicyLayout, Generator], None] | None = None
-    spoil: Callable[[Outputs, Generator], Spoiled] | None = None
+    spoil: Callable[[Outputs, Generator], FaultedEvents] | None = None
     needs_time: bool = False
     stored: bool = True  # False: the damage happens during a step, before the checksum is taken
     real: bool = False  # nothing is wrong with the events, so the right answer follows them
@@ -82,93 +82,99 @@ def _positions(clean: Outputs) -> np.ndarray:
     return np.arange(length_of(clean))
 
 
-def _picked(clean: Outputs, rows: np.ndarray) -> Spoiled:
+def _picked(clean: Outputs, rows: np.ndarray) -> FaultedEvents:
     repeated = np.diff(rows, prepend=-1) == 0
     end = int(np.flatnonzero(rows >= FAULT_EVENTS)[0])
-    return Spoiled(part_of(clean, rows), np.where(repeated, -1, rows), end)
+    return FaultedEvents(part_of(clean, rows), np.where(repeated, -1, rows), end)
 
 
-def _retimed(clean: Outputs, shift: Callable[[np.ndarray, float], np.ndarray], end: int) -> Spoiled:
+def _retimed(
+    clean: Outputs, shift: Callable[[np.ndarray, float], np.ndarray], end: int
+) -> FaultedEvents:
     """`shift` gives each event's error in time, from the positions and the mean gap."""
     positions, times = _positions(clean), clean["time"]
     times = times + shift(positions, float(np.diff(times).mean()))
-    return Spoiled(clean | {"time": times}, positions, end)
+    return FaultedEvents(clean | {"time": times}, positions, end)
 
 
-def _jitter(clean: Outputs, rng: Generator) -> Spoiled:
+def _jitter(clean: Outputs, rng: Generator) -> FaultedEvents:
     times = clean["time"].copy()
     early = times[1:FAULT_EVENTS]
     early += rng.normal(size=len(early)) * np.median(np.diff(times)) / 2
     early[:] = np.sort(early.clip(times[0], times[FAULT_EVENTS]))
-    return Spoiled(clean | {"time": times}, _positions(clean))
+    return FaultedEvents(clean | {"time": times}, _positions(clean))
 
 
-def _drift(clean: Outputs, rng: Generator) -> Spoiled:
+def _drift(clean: Outputs, rng: Generator) -> FaultedEvents:
     times, end = clean["time"], 2 * FAULT_EVENTS
     elapsed = np.minimum(times, times[end]) - times[0]
     return _retimed(clean, lambda at, gap: elapsed * rng.uniform(0.1, 0.3), end)
 
 
-def _jump_forward(clean: Outputs, rng: Generator) -> Spoiled:
+def _jump_forward(clean: Outputs, rng: Generator) -> FaultedEvents:
     return _retimed(clean, lambda at, gap: np.full(len(at), LONG_GAP * gap), 1)
 
 
-def _jump_back(clean: Outputs, rng: Generator) -> Spoiled:
+def _jump_back(clean: Outputs, rng: Generator) -> FaultedEvents:
     lost = int(rng.integers(4, 32))
     jump = clean["time"][lost] - clean["time"][0]
     return _retimed(clean, lambda at, gap: np.full(len(at), -jump), lost + 1)
 
 
-def _drop(clean: Outputs, rng: Generator) -> Spoiled:
+def _drop(clean: Outputs, rng: Generator) -> FaultedEvents:
     at = _positions(clean)
     return _picked(clean, at[(at >= FAULT_EVENTS) | (rng.random(len(at)) > 0.3)])
 
 
-def _duplicate(clean: Outputs, rng: Generator) -> Spoiled:
+def _duplicate(clean: Outputs, rng: Generator) -> FaultedEvents:
     at = _positions(clean)
     return _picked(clean, at.repeat(1 + (at < FAULT_EVENTS) * (rng.random(len(at)) < 0.3)))
 
 
-def _delay(clean: Outputs, rng: Generator) -> Spoiled:
+def _delay(clean: Outputs, rng: Generator) -> FaultedEvents:
     at = _positions(clean)
     late = (at < FAULT_EVENTS - 4) & (rng.random(len(at)) < 0.1)
     return _picked(clean, np.argsort(at + 3.5 * late))
 
 
-def _outage(clean: Outputs, rng: Generator) -> Spoiled:
+def _outage(clean: Outputs, rng: Generator) -> FaultedEvents:
     return _picked(clean, _positions(clean)[2 * FAULT_EVENTS :])
 
 
-def _burst(clean: Outputs, rng: Generator) -> Spoiled:
+def _burst(clean: Outputs, rng: Generator) -> FaultedEvents:
     at, count = _positions(clean), 2 * FAULT_EVENTS
     rows = np.concatenate([[0], np.full(count, rng.choice(at)), at[1:]])
     columns = part_of(clean, rows)
     if "time" in columns:
         first, second = clean["time"][:2]
         columns["time"][: count + 1] = np.linspace(first, second, count + 1, endpoint=False)
-    return Spoiled(columns, np.concatenate([[0], np.full(count, -1), at[1:]]), count + 1)
+    return FaultedEvents(columns, np.concatenate([[0], np.full(count, -1), at[1:]]), count + 1)
 
 
 FAULTS = (
-    Fault("bit flip", "one bit of the stored state", damage=_flip_bit),
-    Fault("scrambled block", "64 stored bytes become random", damage=_scramble_block),
-    Fault("lost page", "4,096 stored bytes become zero", damage=_zero_page),
-    Fault("NaN", "in place of one stored float", damage=_plant_nan),
-    Fault("glitch", "a step leaves one tensor 65,536 times too large", _inflate, stored=False),
-    Fault("jitter", "64 times are off by about half a gap", spoil=_jitter, needs_time=True),
-    Fault("clock drift", "10 to 30% fast for 128 events", spoil=_drift, needs_time=True),
-    Fault("clock jump", "forward by 1,000 gaps", spoil=_jump_forward, needs_time=True),
-    Fault("clock set back", "by 4 to 31 events", spoil=_jump_back, needs_time=True),
-    Fault("missing", "30% of 64 events", spoil=_drop),
-    Fault("duplicates", "30% of 64 events", spoil=_duplicate),
-    Fault("late", "10% of 60 events come three places late", spoil=_delay),
-    Fault("outage", "128 events in a row are lost", spoil=_outage),
-    Fault("silence", "a real pause of 1,000 gaps", spoil=_jump_forward, needs_time=True, real=True),
-    Fault("burst", "128 copies of one event are injected", spoil=_burst),
+    InjectedFault("bit flip", "one bit of the stored state", damage=_flip_bit),
+    InjectedFault("scrambled block", "64 stored bytes become random", damage=_scramble_block),
+    InjectedFault("lost page", "4,096 stored bytes become zero", damage=_zero_page),
+    InjectedFault("NaN", "in place of one stored float", damage=_plant_nan),
+    InjectedFault(
+        "glitch", "a step leaves one tensor 65,536 times too large", _inflate, stored=False
+    ),
+    InjectedFault("jitter", "64 times are off by about half a gap", spoil=_jitter, needs_time=True),
+    InjectedFault("clock drift", "10 to 30% fast for 128 events", spoil=_drift, needs_time=True),
+    InjectedFault("clock jump", "forward by 1,000 gaps", spoil=_jump_forward, needs_time=True),
+    InjectedFault("clock set back", "by 4 to 31 events", spoil=_jump_back, needs_time=True),
+    InjectedFault("missing", "30% of 64 events", spoil=_drop),
+    InjectedFault("duplicates", "30% of 64 events", spoil=_duplicate),
+    InjectedFault("late", "10% of 60 events come three places late", spoil=_delay),
+    InjectedFault("outage", "128 events in a row are lost", spoil=_outage),
+    InjectedFault(
+        "silence", "a real pause of 1,000 gaps", spoil=_jump_forward, needs_time=True, real=True
+    ),
+    InjectedFault("burst", "128 copies of one event are injected", spoil=_burst),
 )
 
 
-def faults_for(layout: PolicyLayout) -> list[Fault]:
+def faults_for(layout: PolicyLayout) -> list[InjectedFault]:
     """Those that can happen to this model."""
     no_floats = () if _float_fields(layout) else (_plant_nan, _inflate)
     timed = layout.clock is not None

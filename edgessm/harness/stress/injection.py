@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from edgessm.bundle.policy import Action, Policy, Reason
-from edgessm.harness.stress.faults import Fault, Spoiled
+from edgessm.harness.stress.faults import FaultedEvents, InjectedFault
 from edgessm.meaning import Meaning
 from edgessm.measure.error import Spread, squared_differences
 from edgessm.measure.intervals import Estimate, mean_of, share_of
-from edgessm.measure.policies import Trial
+from edgessm.measure.policies import PolicyRunner
 from edgessm.measure.states import copy_of
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import joined, length_of, part_of
@@ -61,7 +61,7 @@ WARM_UP_EVENTS = 512
 TIMED_EVENTS, TIMED_ROUNDS = 256, 20
 
 
-class Cost(Record):
+class PolicyCost(Record):
     """Of a policy, when nothing is wrong."""
 
     false_resets: int  # actions of any kind that change the state
@@ -73,7 +73,7 @@ class Cost(Record):
     state_bytes: int
 
 
-class Outcome(Record):
+class FaultOutcome(Record):
     """Of one policy against one fault, over the seeds."""
 
     recovery_rate: Estimate
@@ -90,7 +90,7 @@ class _Case(NamedTuple):
     """One fault at one onset."""
 
     at: int  # among the onsets
-    events: Spoiled
+    events: FaultedEvents
     expected: Outputs  # for the events that are not intruders
 
 
@@ -103,7 +103,7 @@ class _Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class StressSettings:
     seeds: int
     seed: int
     horizon: int  # the events that a trial lasts
@@ -113,7 +113,7 @@ class Settings:
 class StressTest:
     """`trial` must include `NEVER`, whose clean session gives the right answers."""
 
-    def __init__(self, trial: Trial, clean: Outputs, settings: Settings) -> None:
+    def __init__(self, trial: PolicyRunner, clean: Outputs, settings: StressSettings) -> None:
         self.trial, self.clean, self.settings = trial, clean, settings
         self.length = length_of(clean)
         room = self.length - WARM_UP_EVENTS - settings.horizon
@@ -123,12 +123,12 @@ class StressTest:
         self._right, _, _ = self._run_clean(NEVER)
         self.errors = EventErrors(self._right, trial.engine.manifest.meaning)
 
-    def costs(self) -> dict[str, Cost]:
+    def costs(self) -> dict[str, PolicyCost]:
         """Call this before `outcomes`."""
         latencies_us, costs = self._latencies_us(), {}
         for policy, latency_us in zip(self.trial.policies, latencies_us, strict=True):
             outputs, reasons, alerts = self._run_clean(policy)
-            costs[str(policy)] = Cost(
+            costs[str(policy)] = PolicyCost(
                 false_resets=len(reasons),
                 false_resets_per_million=share_of(len(reasons), self.length).scaled(1e6),
                 false_reasons=Counter(reasons),
@@ -139,7 +139,7 @@ class StressTest:
             )
         return costs
 
-    def outcomes(self, fault: Fault) -> dict[str, Outcome]:
+    def outcomes(self, fault: InjectedFault) -> dict[str, FaultOutcome]:
         cases = [self._case(fault, at) for at in range(len(self.onsets))]
         return {
             str(policy): _outcome([self._try(policy, fault, case) for case in cases])
@@ -167,12 +167,12 @@ class StressTest:
             times_ns[round, at] = thread_time_ns() - started_ns
         return list(times_ns.min(axis=0) / TIMED_EVENTS / 1e3)
 
-    def _rng(self, fault: Fault, at: int) -> np.random.Generator:
+    def _rng(self, fault: InjectedFault, at: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, at, zlib.crc32(fault.name.encode())])
 
-    def _case(self, fault: Fault, at: int) -> _Case:
+    def _case(self, fault: InjectedFault, at: int) -> _Case:
         ahead = np.s_[self.onsets[at] : self.onsets[at] + self.settings.horizon]
-        events = Spoiled(part_of(self.clean, ahead), np.arange(self.settings.horizon), end=0)
+        events = FaultedEvents(part_of(self.clean, ahead), np.arange(self.settings.horizon), end=0)
         if fault.spoil:
             events = fault.spoil(events.columns, self._rng(fault, at))
         right = part_of(self._right, ahead)
@@ -180,7 +180,7 @@ class StressTest:
             right = self.trial.run(NEVER, copy_of(self.states["never"][at]), events.columns).outputs
         return _Case(at, events, part_of(right, events.origins[events.origins >= 0]))
 
-    def _try(self, policy: Policy, fault: Fault, case: _Case) -> _Result:
+    def _try(self, policy: Policy, fault: InjectedFault, case: _Case) -> _Result:
         state, events = copy_of(self.states[str(policy)][case.at]), case.events
         if fault.damage:
             fault.damage(state, self.trial.layout, self._rng(fault, case.at))
@@ -200,10 +200,10 @@ class StressTest:
         )
 
 
-def _outcome(results: list[_Result]) -> Outcome:
+def _outcome(results: list[_Result]) -> FaultOutcome:
     delays = [r.events_to_recover for r in results if r.events_to_recover is not None]
     actions = sum(len(r.actions) for r in results)
-    return Outcome(
+    return FaultOutcome(
         recovery_rate=share_of(len(delays), len(results)),
         events_to_recover=mean_of(delays) if delays else None,
         contamination=mean_of([r.contamination for r in results]),

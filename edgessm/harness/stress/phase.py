@@ -13,7 +13,7 @@ from edgessm.bundle.manifest import Manifest, StateField
 from edgessm.bundle.policy import Policy, Reason
 from edgessm.errors import EdgessmError
 from edgessm.harness.stress.injection import NEVER, WARM_UP_EVENTS, EventErrors
-from edgessm.measure.policies import Trial
+from edgessm.measure.policies import PolicyRunner
 from edgessm.measure.states import copy_of, turned
 from edgessm.runtime.engine import Engine, Outputs
 from edgessm.runtime.rows import joined, length_of, part_of
@@ -45,7 +45,7 @@ class Rotor(Protocol):
 
 
 @dataclass(frozen=True)
-class Framed:
+class FramedRotor:
     """The state stands still, and a running phase turns what is written to it and read from it."""
 
     tensor: StateField
@@ -65,7 +65,7 @@ class Framed:
 
 
 @dataclass(frozen=True)
-class Modes:
+class ModalRotor:
     """The state itself turns: real parts, then imaginary ones."""
 
     tensor: StateField
@@ -95,9 +95,9 @@ def find_rotors(bundle: Manifest, twin: Manifest) -> list[Rotor]:
     fields, rotors = {field.name: field for field in twin.state}, list[Rotor]()
     for slot in twin.slots:
         if slot.name in fields and slot.frame in fields:
-            rotors.append(Framed(fields[slot.name], fields[slot.frame]))
+            rotors.append(FramedRotor(fields[slot.name], fields[slot.frame]))
         elif slot.name in fields and f"{slot.name}.angle" in bundle.formats:
-            rotors.append(Modes(fields[slot.name]))
+            rotors.append(ModalRotor(fields[slot.name]))
     return rotors
 
 
@@ -120,7 +120,7 @@ class PhaseRun(Record):
     norms: tuple[float, ...]  # the RMS of the rotating states, over that of a clean session's
 
 
-class Intervention(NamedTuple):
+class PhaseRule(NamedTuple):
     # From an event's turns, its position and a generator, to the turns that it makes instead.
     turns: Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
     # Writes are also turned by this many times all the true turns so far.
@@ -131,24 +131,24 @@ def _noisy(turns: np.ndarray, at: int, rng: np.random.Generator) -> np.ndarray:
     return turns + rng.normal(size=turns.shape) * BUDGETS_TURNS[at // STEP_EVENTS]
 
 
-UNTOUCHED = Intervention(lambda turns, at, rng: turns)
+UNTOUCHED = PhaseRule(lambda turns, at, rng: turns)
 RISING_NOISE = "rising noise"
 INTERVENTIONS = {
-    "removal": Intervention(lambda turns, at, rng: 0 * turns),
-    "reversal": Intervention(lambda turns, at, rng: -turns),
-    "shuffle": Intervention(
+    "removal": PhaseRule(lambda turns, at, rng: 0 * turns),
+    "reversal": PhaseRule(lambda turns, at, rng: -turns),
+    "shuffle": PhaseRule(
         lambda turns, at, rng: rng.permutation(turns.ravel()).reshape(turns.shape)
     ),
-    "write side only": Intervention(lambda turns, at, rng: turns, write_turns=-1),
-    "read side only": Intervention(lambda turns, at, rng: 0 * turns, write_turns=1),
-    RISING_NOISE: Intervention(_noisy),
+    "write side only": PhaseRule(lambda turns, at, rng: turns, write_turns=-1),
+    "read side only": PhaseRule(lambda turns, at, rng: 0 * turns, write_turns=1),
+    RISING_NOISE: PhaseRule(_noisy),
 }
 
 
-class Bender:
+class PhaseIntervention:
     """One intervention on one stream."""
 
-    def __init__(self, rotors: Sequence[Rotor], intervention: Intervention, seed: int) -> None:
+    def __init__(self, rotors: Sequence[Rotor], intervention: PhaseRule, seed: int) -> None:
         self.rotors, self.intervention = rotors, intervention
         self._rng = np.random.default_rng(seed)
         self._totals = [np.zeros(()) for _ in rotors]
@@ -161,7 +161,7 @@ class Bender:
             turns = rotor.turns(state, preview)
             self._totals[layer] = self._totals[layer] + turns
             rotor.bend(state, self.intervention.turns(turns, at, self._rng) - turns)
-            if self.intervention.write_turns and isinstance(rotor, Framed):
+            if self.intervention.write_turns and isinstance(rotor, FramedRotor):
                 extra = self.intervention.write_turns * self._totals[layer]
                 additions.append((rotor, rotor.rewriting(state, preview, extra)))
         yield
@@ -174,7 +174,7 @@ class Bender:
 
 
 def intervene(
-    engine: Engine, intervention: Intervention, events: Outputs, seed: int = 0
+    engine: Engine, intervention: PhaseRule, events: Outputs, seed: int = 0
 ) -> tuple[Outputs, np.ndarray]:
     """Each event's outputs and state norm, in a new session of a float32 engine."""
     rotors = find_rotors(engine.manifest, engine.manifest)
@@ -187,7 +187,7 @@ def intervene(
         scratch.run(**event)
         return scratch.state.copy()
 
-    bender, rows, norms = Bender(rotors, intervention, seed), [], []
+    bender, rows, norms = PhaseIntervention(rotors, intervention, seed), [], []
     for at in range(length_of(events)):
         event = part_of(events, np.s_[at : at + 1])
         with bender.event(at, session.state, partial(preview, event)):
@@ -200,7 +200,7 @@ class PhaseTest:
     """`trial` has a float32 engine, under `NEVER` and under the `monitored` policy."""
 
     def __init__(
-        self, trial: Trial, monitored: Policy, rotors: Sequence[Rotor], clean: Outputs
+        self, trial: PolicyRunner, monitored: Policy, rotors: Sequence[Rotor], clean: Outputs
     ) -> None:
         self.trial, self.monitored, self.rotors = trial, monitored, rotors
         self.events = part_of(clean, np.s_[WARM_UP_EVENTS : WARM_UP_EVENTS + PHASE_EVENTS])
@@ -212,18 +212,19 @@ class PhaseTest:
 
     def runs(self, errors: EventErrors, tolerance: float, seed: int) -> dict[str, PhaseRun]:
         """A state that turns by itself has no write side or read side."""
-        has_sides = all(isinstance(rotor, Framed) for rotor in self.rotors)
+        has_sides = all(isinstance(rotor, FramedRotor) for rotor in self.rotors)
         return {
             name: self._run(name, errors, tolerance, seed)
             for name, intervention in INTERVENTIONS.items()
             if has_sides or not intervention.write_turns
         }
 
-    def follow(
-        self, intervention: Intervention, seed: int
-    ) -> tuple[Outputs, np.ndarray, np.ndarray]:
+    def follow(self, intervention: PhaseRule, seed: int) -> tuple[Outputs, np.ndarray, np.ndarray]:
         """Each event's outputs, state norm, and the reason of any monitor that fired at it."""
-        bender, size = Bender(self.rotors, intervention, seed), self.trial.layout.model_bytes
+        bender, size = (
+            PhaseIntervention(self.rotors, intervention, seed),
+            self.trial.layout.model_bytes,
+        )
         state, watched = copy_of(self._warm[:size]), copy_of(self._warm)
         rows, norms, reasons = [], [], []
         for at in range(PHASE_EVENTS):

@@ -7,7 +7,7 @@ import numpy as np
 from edgessm.bundle import Manifest
 from edgessm.bundle.policy import Limits, Policy
 from edgessm.errors import EdgessmError
-from edgessm.harness.stress.injection import NEVER, Cost, Outcome
+from edgessm.harness.stress.injection import NEVER, FaultOutcome, PolicyCost
 from edgessm.health import parse_policy
 from edgessm.measure.intervals import Estimate, mean_of
 from edgessm.measure.policies import calibrated
@@ -21,7 +21,7 @@ WORTHWHILE_SHARE = 0.1  # of never resetting's contamination
 # A policy ties with the best if it is within this share of what the best gains over doing nothing.
 TIE_SHARE = 0.05
 
-Outcomes = Mapping[str, Outcome]  # of one fault, by policy
+Outcomes = Mapping[str, FaultOutcome]  # of one fault, by policy
 
 
 def helping(outcomes: Outcomes) -> list[str]:
@@ -44,7 +44,9 @@ def pooled(faults: Iterable[Outcomes]) -> dict[str, Estimate]:
     }
 
 
-def recommend(faults: Iterable[Outcomes], costs: Mapping[str, Cost], events_per_fault: int) -> str:
+def recommend(
+    faults: Iterable[Outcomes], costs: Mapping[str, PolicyCost], events_per_fault: int
+) -> str:
     """The least error from a fault and from the clean events between two; of ties, the lightest."""
     totals = {
         name: estimate.value + costs[name].error_per_thousand * events_per_fault / 1000
@@ -68,14 +70,14 @@ def own_limits(manifest: Manifest) -> Limits | None:
     return limits if limits and limits.events else None
 
 
-def parse_lineup(texts: Sequence[str], manifest: Manifest) -> list[Policy]:
+def parse_policy_set(texts: Sequence[str], manifest: Manifest) -> list[Policy]:
     """Those named, or else the usual ones; and the bundle's own."""
     usual = [text for text in USUAL if text != "silence" or manifest.signature.timing]
     asked = [policy for policy in map(parse_policy, texts or usual) if policy != NEVER]
     return [*asked, manifest.policy] if manifest.policy else asked
 
 
-def settle_lineup(
+def calibrate_policy_set(
     asked: Sequence[Policy], engine: NativeEngine, early: Stream
 ) -> tuple[Policy, list[Policy]]:
     """The adaptive policy, and the calibrated lineup. All monitors share one set of limits."""

@@ -1,20 +1,20 @@
 """A stress test in words and tables, for the terminal and for the HTML report."""
 
+import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from os import PathLike
 
+from edgessm.harness.stress import FaultResult, Stress
 from edgessm.measure.intervals import Estimate
+from edgessm.report.page import Curve, Plot, colours, write_page
 from edgessm.report.tables import (
     FORGETTING_NOTE,
     NO_SUMMARY_NOTE,
-    Table,
+    TextTable,
     forgetting_table,
     print_table,
     say,
 )
-
-if TYPE_CHECKING:
-    from edgessm.harness.stress import FaultResult, Stress
 
 CONTAMINATION_NOTE = (
     "Contamination is the error summed from a fault until recovery, in events' worth: one event "
@@ -23,7 +23,7 @@ CONTAMINATION_NOTE = (
 PHASE_NOTE = "Phase interventions run on the float32 engine. Positions count from their start."
 
 
-def print_stress(result: "Stress") -> None:
+def print_stress(result: Stress) -> None:
     say(f"{result.bundle}: {result.precision}, {result.device}")
     say(session_line(result))
     for note, table in (
@@ -40,7 +40,13 @@ def print_stress(result: "Stress") -> None:
         say(line)
 
 
-def session_line(result: "Stress") -> str:
+def stress_report(result: Stress, path: str | PathLike[str]) -> None:
+    """Write the report on a result of `edgessm.stress`."""
+    context = {"result": result, "phase_plots": _phase_plots(result), "text": sys.modules[__name__]}
+    write_page(path, "harness/stress/page.html.jinja", **context)
+
+
+def session_line(result: Stress) -> str:
     source = result.source if result.simulated else f"events of {result.source}"
     limits = "The monitors have the bundle's limits."
     if result.calibration_events:
@@ -48,7 +54,7 @@ def session_line(result: "Stress") -> str:
     return f"Each fault at {result.seeds} places in {result.events:,} {source}. {limits}"
 
 
-def verdict_lines(result: "Stress") -> list[str]:
+def verdict_lines(result: Stress) -> list[str]:
     if result.recommended is None:
         return [f"No policy is recommended. {NO_SUMMARY_NOTE}"]
     hopeless = ", ".join(name for name, fault in result.faults.items() if not fault.helped_by)
@@ -60,7 +66,7 @@ def verdict_lines(result: "Stress") -> list[str]:
     return [f"No policy clearly helps with: {hopeless}.", advice] if hopeless else [advice]
 
 
-def cost_table(result: "Stress") -> Table:
+def cost_table(result: Stress) -> TextTable:
     plain_us = result.costs["never"].latency_us
     rows = [
         [
@@ -74,20 +80,20 @@ def cost_table(result: "Stress") -> Table:
         for name, cost in result.costs.items()
     ]
     header = ["policy", "resets per million", "alerts", "error per 1,000", "step", "state bytes"]
-    return Table(header, rows)
+    return TextTable(header, rows)
 
 
-def contamination_table(result: "Stress") -> Table:
+def contamination_table(result: Stress) -> TextTable:
     rows = [
         [name, *(_number(outcome.contamination.value) for outcome in fault.policies.values())]
         for name, fault in result.faults.items()
     ]
     pooled = [_number(x.value) for x in result.state_fault_contamination.values()]
     rows.insert(sum(f.damages_state for f in result.faults.values()), ["all of those", *pooled])
-    return Table(["fault", *(name.replace(":", "\n") for name in result.costs)], rows)
+    return TextTable(["fault", *(name.replace(":", "\n") for name in result.costs)], rows)
 
 
-def fault_table(fault: "FaultResult") -> Table:
+def fault_table(fault: FaultResult) -> TextTable:
     header = ["policy", "recovered", "events to recover", "contamination", "recall", "precision"]
     rows = [
         [
@@ -101,10 +107,10 @@ def fault_table(fault: "FaultResult") -> Table:
         ]
         for name, outcome in fault.policies.items()
     ]
-    return Table([*header, "first reason"], rows)
+    return TextTable([*header, "first reason"], rows)
 
 
-def phase_table(result: "Stress") -> Table:
+def phase_table(result: Stress) -> TextTable:
     rows = []
     for name, run in result.phase.items():
         failure = "never" if run.first_failure is None else f"by {run.first_failure}"
@@ -113,7 +119,7 @@ def phase_table(result: "Stress") -> Table:
         alarm = "none" if run.first_alarm is None else f"{run.alarm_reason} at {run.first_alarm}"
         first = {True: "yes", False: "no", None: "–"}[run.monitor_first]
         rows.append([name, failure, f"× {max(run.norms):.2f}", alarm, first])
-    return Table(["intervention", "output fails", "highest norm", "alarm", "alarm first"], rows)
+    return TextTable(["intervention", "output fails", "highest norm", "alarm", "alarm first"], rows)
 
 
 def _number(value: float) -> str:
@@ -128,3 +134,24 @@ def _interval(estimate: Estimate | None, unit: str = "") -> str:
 
 def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} × {count}" for name, count in counts.items()) or "–"
+
+
+def _phase_plots(result: Stress) -> list[Plot]:
+    runs = list(zip(result.phase.values(), colours(len(result.phase)), strict=True))
+    legend = [(name, colour) for name, (_, colour) in zip(result.phase, runs, strict=True)]
+    alarms = [(run.first_alarm, colour) for run, colour in runs if run.first_alarm]
+    return [
+        Plot(
+            title,
+            f"{caption} A dotted line marks a monitor's first alarm.",
+            [Curve(colour, run.positions, getattr(run, series)) for run, colour in runs],
+            log_x=False,
+            legend=legend,
+            marks=alarms,
+        )
+        for title, series, caption in (
+            ("Output error", "errors", "Against the untouched session."),
+            ("State norm", "norms", "As a multiple of the untouched session's."),
+        )
+        if runs
+    ]

@@ -12,7 +12,7 @@ from edgessm.bundle import drafting, open_bundle
 from edgessm.bundle.folder import check_replaceable
 from edgessm.data import Columns
 from edgessm.errors import EdgessmError
-from edgessm.harness.bench import Benchmark, check_seconds, processor_of
+from edgessm.harness.bench import Benchmark, check_seconds
 from edgessm.harness.sweep import Sweep
 from edgessm.harness.tune.candidates import (
     COSTS,
@@ -25,11 +25,11 @@ from edgessm.harness.tune.candidates import (
     rank,
     unmet_limits,
 )
-from edgessm.harness.tune.search import Notebook, Search
+from edgessm.harness.tune.search import Search, TuneCache
 from edgessm.health import parse_policy
 from edgessm.measure.quality import Quality
 from edgessm.pipeline.load import Model
-from edgessm.runtime import BACKENDS
+from edgessm.runtime import BACKENDS, Backend
 from edgessm.signature import Record
 from edgessm.targets.messages import Progress
 from edgessm.targets.meters import NoMeterError, find_meter
@@ -98,7 +98,7 @@ def tune(
     check_replaceable(path)
 
     work_folder = path.resolve().with_name(f"{path.resolve().name}.tuning")
-    notebook = Notebook(work_folder / subject.digest, path.resolve().name)
+    notebook = TuneCache(work_folder / subject.digest, path.resolve().name)
     search = Search(subject, notebook, on_progress)
     qualities = search.score(variants, sweep)
     metric = choose_metric(next(iter(qualities.values())), metric)
@@ -163,13 +163,14 @@ def _check_measuring(
     needs_energy: bool,
 ) -> None:
     """What would stop the timings is found before the exports."""
-    _check_among("--backend", [name.partition(":")[0] for name in backends], list(BACKENDS))
+    if not (processors := {Backend.parse(name).processor for name in backends}):
+        raise EdgessmError(f"--backend: choose from {', '.join(BACKENDS)}.")
     if metric is not None:
         _check_among("--metric", [metric], list(METRICS))
     if "native" not in backends and any(variant.policy != "never" for variant in variants):
         raise EdgessmError("Only the native back end runs a reset policy. Add --backend native.")
     check_seconds(timing["seconds"])
-    for processor in {processor_of(name) for name in backends if timing["on"] is None}:
+    for processor in processors if timing["on"] is None else ():
         try:
             find_meter(processor, timing["meter"], timing["meter_log"], timing["columns"])
         except NoMeterError as error:
@@ -178,7 +179,7 @@ def _check_measuring(
 
 
 def _candidate(
-    variant: Variant, notebook: Notebook, quality: Quality, metric: str, result: Benchmark
+    variant: Variant, notebook: TuneCache, quality: Quality, metric: str, result: Benchmark
 ) -> Candidate:
     costs = {
         "p95_us": result.p95_us,

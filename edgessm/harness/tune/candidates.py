@@ -45,17 +45,17 @@ METRICS = {
 }
 
 
-class Cost(NamedTuple):
+class CostKind(NamedTuple):
     option: str
     title: str
     units: Units
 
 
 COSTS = {
-    "p95_us": Cost("--max-p95", "p95", MICROSECONDS),
-    "memory_bytes": Cost("--max-memory", "memory", BYTES),
-    "state_bytes": Cost("--max-state", "state", BYTES),
-    "energy_j": Cost("--max-energy", "energy", JOULES),
+    "p95_us": CostKind("--max-p95", "p95", MICROSECONDS),
+    "memory_bytes": CostKind("--max-memory", "memory", BYTES),
+    "state_bytes": CostKind("--max-state", "state", BYTES),
+    "energy_j": CostKind("--max-energy", "energy", JOULES),
 }
 
 Limits = Mapping[str, float]  # by the name of a cost

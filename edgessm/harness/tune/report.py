@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING
 
 from edgessm.harness.tune import Tuning
 from edgessm.harness.tune.candidates import COSTS, METRICS, Candidate, dominates, variant_name
-from edgessm.report.page import write_page
-from edgessm.report.plots import GREY, Chart, Series, colours
+from edgessm.report.page import GREY, Chart, PointSeries, colours, write_page
 from edgessm.report.tables import Section, print_table, say
 
-# A tuning's candidates and its verdict. The terminal and the page show the same ones.
+CAPTION = "Line: the frontier. Dotted: the limit. Star: the choice. Dots: native; squares: others."
 
 
-if TYPE_CHECKING:
-    from edgessm.harness.tune import Tuning
-
-
-def print_tuning(result: "Tuning") -> None:
+def print_tuning(result: Tuning) -> None:
     section = candidates(result)
     say(headline(result))
     print_table(["", *section.header], section.rows)
@@ -25,15 +19,26 @@ def print_tuning(result: "Tuning") -> None:
         say(line)
 
 
-def headline(result: "Tuning") -> str:
+def tune_report(result: Tuning, path: str | PathLike[str]) -> None:
+    """Write the report on a result of `edgessm.tune`."""
+    write_page(
+        path,
+        title="Quality against cost",
+        lines=[headline(result), *verdict(result)[1:]],
+        charts=[_chart(result, cost) for cost in measured_costs(result)],
+        sections=[candidates(result)],
+    )
+
+
+def headline(result: Tuning) -> str:
     return f"Scored on {result.dev_events:,} dev events, and timed on {result.device}."
 
 
-def measured_costs(result: "Tuning") -> list[str]:
+def measured_costs(result: Tuning) -> list[str]:
     return [name for name in COSTS if any(name in x.costs for x in result.candidates)]
 
 
-def candidates(result: "Tuning") -> Section:
+def candidates(result: Tuning) -> Section:
     costs = measured_costs(result)
     rows = [
         [
@@ -54,7 +59,7 @@ def candidates(result: "Tuning") -> Section:
     return Section("candidates", header, rows, notes)
 
 
-def verdict(result: "Tuning") -> list[str]:
+def verdict(result: Tuning) -> list[str]:
     resumed = f" {result.resumed} results came from there." * bool(result.resumed)
     kept = f"The work is kept in {result.work_folder}; remove it to start afresh.{resumed}"
     if not result.winner:
@@ -63,28 +68,10 @@ def verdict(result: "Tuning") -> list[str]:
     return [kept, f"Wrote {result.bundle}: {result.winner.name}. Run it with --backend {backend}."]
 
 
-def _standing(candidate: Candidate, result: "Tuning") -> str:
+def _standing(candidate: Candidate, result: Tuning) -> str:
     if candidate.over:
         return "over: " + ", ".join(COSTS[name].title for name in candidate.over)
     return "chosen" if candidate == result.winner else "fits"
-
-
-# A tuning as one HTML file, with its frontier against each cost.
-
-
-CAPTION = "Line: the frontier. Dotted: the limit. Star: the choice. Dots: native; squares: others."
-
-
-def tune_report(result: Tuning, path: str | PathLike[str]) -> None:
-    """Write the report on a result of `edgessm.tune`."""
-    write_page(
-        "measured",
-        path,
-        title="Quality against cost",
-        lines=[headline(result), *verdict(result)[1:]],
-        charts=[_chart(result, cost) for cost in measured_costs(result)],
-        sections=[candidates(result)],
-    )
 
 
 def _chart(result: Tuning, cost: str) -> Chart:
@@ -92,8 +79,10 @@ def _chart(result: Tuning, cost: str) -> Chart:
     names = sorted({variant_name(x.format, x.policy) for x in measured})
     colour_of = dict(zip(names, colours(len(names)), strict=True))
 
-    def points(name: str, colour: str, among: Sequence[Candidate], style: str) -> Series:
-        return Series(name, colour, [x.costs[cost] for x in among], [x.score for x in among], style)
+    def points(name: str, colour: str, among: Sequence[Candidate], style: str) -> PointSeries:
+        return PointSeries(
+            name, colour, [x.costs[cost] for x in among], [x.score for x in among], style
+        )
 
     series = [points("", GREY, frontier(measured, result.metric, cost), "-")]
     for candidate in measured:

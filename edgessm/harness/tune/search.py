@@ -14,7 +14,7 @@ from edgessm.harness.bench import Benchmark, bench
 from edgessm.harness.sweep import Sweep
 from edgessm.harness.tune.candidates import Scored, Subject, Variant
 from edgessm.measure.quality import Quality
-from edgessm.measure.records import read_note, write_note
+from edgessm.measure.records import read_record, write_record
 from edgessm.targets.board import power_mode, processor_name
 from edgessm.targets.messages import Progress
 
@@ -22,7 +22,7 @@ from edgessm.targets.messages import Progress
 
 
 @dataclass(frozen=True)
-class Notebook:
+class TuneCache:
     """Whatever is missing or damaged reads as not done."""
 
     folder: Path
@@ -32,7 +32,7 @@ class Notebook:
         return self.folder / variant.name.replace(":", "-") / self.bundle_name
 
     def score(self, variant: Variant) -> Scored | None:
-        scored = read_note(self._score_file(variant), Scored)
+        scored = read_record(self._score_file(variant), Scored)
         try:
             if scored and scored.quality:
                 open_bundle(self.bundle(variant))
@@ -41,13 +41,13 @@ class Notebook:
         return scored
 
     def note_score(self, variant: Variant, scored: Scored) -> None:
-        write_note(self._score_file(variant), scored)
+        write_record(self._score_file(variant), scored)
 
     def benchmark(self, variant: Variant, setup: Mapping[str, Any]) -> Benchmark | None:
-        return read_note(self._benchmark_file(variant, setup), Benchmark)
+        return read_record(self._benchmark_file(variant, setup), Benchmark)
 
     def note_benchmark(self, variant: Variant, setup: Mapping[str, Any], result: Benchmark) -> None:
-        write_note(self._benchmark_file(variant, setup), result)
+        write_record(self._benchmark_file(variant, setup), result)
 
     def _score_file(self, variant: Variant) -> Path:
         return self.bundle(variant).parent / f"score-{self.bundle_name}.json"
@@ -60,7 +60,7 @@ class Notebook:
 @dataclass
 class Search:
     subject: Subject
-    notebook: Notebook
+    notebook: TuneCache
     on_progress: Progress
     left_out: dict[str, str] = field(default_factory=dict)  # why, by name
     resumed: int = 0  # exports and timings taken from the notebook

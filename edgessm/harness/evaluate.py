@@ -11,7 +11,7 @@ from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_spli
 from edgessm.data.fitting import number_classes
 from edgessm.errors import EdgessmError
 from edgessm.meaning import Meaning
-from edgessm.measure.quality import Quadrature, Quality, Session, measure
+from edgessm.measure.quality import Predictor, Quadrature, Quality, measure
 from edgessm.signature import Signature
 from edgessm.targets.packages import naming_missing_packages
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class _Subject(NamedTuple):
-    new_session: Callable[[], Session]
+    new_session: Callable[[], Predictor]
     signature: Signature
     meaning: Meaning
 

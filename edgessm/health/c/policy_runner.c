@@ -3,18 +3,18 @@
 
 #include "guard.h"
 
-void trial_reset(const guarded *g, int at, void *state) {
+void runner_reset(const guarded *g, int at, void *state) {
   if (policies[at].kind == NEVER) memcpy(state, g->initial, GUARD_MODEL_BYTES);
   else reset_guarded(g, policies + at, state);
 }
 
 /* Takes the state as it is for what the model computed, so that no checksum objects to it. */
-void trial_seal(const guarded *g, int at, void *state) {
+void runner_seal(const guarded *g, int at, void *state) {
   if (has_monitors(policies + at)) seal(g, state);
 }
 
 /* Goes on past refused events. `readings`, if any, gets the change detector's and the tensors'. */
-void trial_run(const guarded *g, int at, void *state, const char *events, size_t event_stride,
+void runner_run(const guarded *g, int at, void *state, const char *events, size_t event_stride,
                float *outputs, int32_t *statuses, float *readings, size_t count) {
   const policy *p = policies + at;
   for (size_t i = 0; i < count; i++, events += event_stride, outputs += GUARD_OUTPUTS + 3) {

@@ -178,7 +178,7 @@ def _timing(engine: Engine, events: Events, log_likelihood: np.ndarray | None) -
     rule = Quadrature.named()
     terms = np.array(
         [
-            quality.look_ahead(session, meaning, gap, kind, rule)
+            quality.likelihood_terms(session, meaning, gap, kind, rule)
             for session, gap, kind in _before_each(engine, events)
         ]
     )
