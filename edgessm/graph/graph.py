@@ -74,6 +74,15 @@ class Entry:
         """The slots of which this entry overwrites a single row."""
         return {name for name, node in self.writes.items() if node.op == "with_row"}
 
+    def counters(self) -> set[str]:
+        """The slots of one number whose next value depends on nothing but that number."""
+
+        def is_counter(name: str, write: Node) -> bool:
+            leaves = (x for x in in_order([write]) if x.op in ("input", "slot"))
+            return all((x.op, x.arg) == ("slot", name) for x in leaves)
+
+        return {name for name, x in self.writes.items() if not x.shape and is_counter(name, x)}
+
     def unmarked(self) -> "Entry":
         return self.rewrite(lambda node: node.inputs[0] if node.op == "mark" else node)
 

@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from edgessm.graph import Entry, Node
+from edgessm.graph import Entry, Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 
@@ -23,7 +25,7 @@ class Branch(NamedTuple):
         return ops.apply(self.op, self.left, self.right, float(self.holds), float(not self.holds))
 
 
-def branches(entry: Entry) -> dict[Node, Branch]:
+def branches(entry: Entry, slots: Mapping[str, Slot]) -> dict[Node, Branch]:
     """The nodes whose values are discarded unless their branch is taken."""
     roots = [*entry.outputs.values(), *entry.writes.values()]
     needed_in: dict[Node, Branch | None] = dict.fromkeys(roots)  # None: always
@@ -34,19 +36,27 @@ def branches(entry: Entry) -> dict[Node, Branch]:
     saved: Counter[Branch | None] = Counter()
     for node, branch in needed_in.items():
         saved[branch] += _operations(node)
+    settled = {name for name in entry.counters() if _settles(entry, slots[name])}
     worthwhile = {
         branch
         for branch, operations in saved.items()
-        if branch and operations >= MIN_SAVED_OPERATIONS and not _detects_first_event(branch, entry)
+        if branch and operations >= MIN_SAVED_OPERATIONS and not _tests_only(branch, settled)
     }
     return {node: x for node, x in needed_in.items() if x and x in worthwhile and node.inputs}
 
 
-def _detects_first_event(branch: Branch, entry: Entry) -> bool:
-    """A test of slots that are set to a constant goes the same way at every later event."""
-    latches = {name for name, value in entry.writes.items() if value.op == "const"}
+def _settles(entry: Entry, counter: Slot) -> bool:
+    """Whether a counter is set to a constant, stops at a limit, or stays at its initial value."""
+    write, start = entry.writes[counter.name], ops.const(counter.initial, counter.read().dtype)
+    alone = replace(entry, outputs={}, writes={counter.name: write})
+    first = alone.rewrite(lambda x: start if x.op == "slot" else x).writes[counter.name]
+    return write.op in ("const", "min") or first.equals(start.arg)
+
+
+def _tests_only(branch: Branch, settled: set[str]) -> bool:
+    """Such a test marks a stream's first or last events, so skipping work there saves nothing."""
     leaves = (x for x in in_order([branch.left, branch.right]) if x.op in ("input", "slot"))
-    return all(leaf.op == "slot" and leaf.arg in latches for leaf in leaves)
+    return all(leaf.op == "slot" and leaf.arg in settled for leaf in leaves)
 
 
 def _arm(user: Node, position: int) -> Branch | None:

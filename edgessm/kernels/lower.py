@@ -48,8 +48,9 @@ class _Lowering:
         fed = Counter(node.inputs[0] for node in nodes if node.op == "linear")
         self.unshaped = {x for x in fed if x.op == "reshape" and self.uses[x] == fed[x] == 1}
         self.results: dict[Node, list[View]] = {}  # of each loop
+        self.counters = {name for name in entry.counters() if slots[name].role == "exact"}
         self.flags: dict[Branch, Buffer] = {}
-        branch_of = branches(entry)
+        branch_of = branches(entry, slots)
         for node in outside_loops(nodes):
             self._lower_in(branch_of.get(node), node)
         for name, node in entry.outputs.items():
@@ -126,6 +127,9 @@ class _Lowering:
         if node.op in VIEWS:
             return self._restrided(node, self.views[node.inputs[0]])
         match node.op:
+            case "slot" if node.arg in self.counters and self.uses[node] > 2:
+                # With a copy, the step is done with the slot at once. A block of events needs that.
+                return self._copy(View.dense(self.state[node.arg], ()), _buffer_for(node))
             case "slot":
                 return View.dense(self.state[node.arg], node.shape)
             case "input":

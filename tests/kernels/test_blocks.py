@@ -5,12 +5,14 @@ import pytest
 
 from edgessm.data import simulate
 from edgessm.errors import EventError
+from edgessm.graph import Slot
+from edgessm.graph import node as ops
 from edgessm.kernels.c import blocks
 from edgessm.kernels.c.blocks import stages
 from edgessm.kernels.program import schedule
 from edgessm.quant import Precision, Quantizer
 from edgessm.tracing import trace
-from tests.engines import LOG, assert_same_bits, engines_of, paths_of, point_process
+from tests.engines import LOG, assert_same_bits, engines_of, graph_of, paths_of, point_process
 from tests.graph.streaming import dilated_stack, events_for, in_format
 
 EVENTS = simulate(LOG, 23).inputs(LOG)
@@ -80,3 +82,17 @@ def test_a_block_of_float32_is_taken_whole_or_refused_whole(tmp_path):
         with pytest.raises(EventError):
             session.run(x=x)
     assert session.save() == saved
+
+
+def test_a_counter_that_every_layer_reads_does_not_keep_products_out_of_a_block():
+    """As in a model with look-ahead, whose layers each hide the time before the stream."""
+    position = Slot("position", "exact", np.zeros((), np.float32))
+
+    def step(x):
+        for layer in range(3):
+            product = ops.linear(ops.apply("tanh", x), np.full((128, 128), layer + 1, np.float32))
+            x = ops.apply("if_less", position.read(), layer, 0, product)
+        return {"y": x, "position": ops.apply("min", position.read() + 1, 3)}
+
+    kernels = schedule(graph_of(step, 128, [position])).functions["step"].kernels
+    assert sum(stage.shared for stage in stages(kernels)) == 3
