@@ -84,6 +84,11 @@ class UserModel(StreamModel):
             positions = torch.arange(count + self.recording.events + -count % quantum) % count
             whole = self.swapped(**{name: x[:, positions] for name, x in inputs.items()})
             for name, x in whole.items():
+                if delay + x.shape[1] < count and not self.outputs[name].pooled:
+                    raise ExportError(
+                        f"For {count:,} events the module gives only {x.shape[1]:,} rows of {name}. "
+                        "It must answer for sequences of any length."
+                    )
                 rows[name] = torch.cat([x.new_zeros(1, delay, *x.shape[2:]), x], dim=1)[:, :count]
         return rows | self._pooled(inputs) if self.pools else rows
 

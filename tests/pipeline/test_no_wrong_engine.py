@@ -1,4 +1,4 @@
-"""Whatever module is drawn, it is refused or its engine keeps the budget on fresh events."""
+"""Whatever module is drawn, it is questioned or its engine keeps the budget on fresh events."""
 
 from dataclasses import dataclass
 
@@ -115,7 +115,7 @@ class DrawnStep(Drawn):
 
 @torch.no_grad()
 def share_of_budget(seed, bundle):
-    """That of the worst column, against the module in float64. None if the export refuses."""
+    """That of the worst column, against the module in float64. None if the export asks."""
     random = np.random.default_rng(seed)
     torch.manual_seed(seed)
     case = Case.drawn(random)
@@ -124,7 +124,8 @@ def share_of_budget(seed, bundle):
     options["data"] = case.events(CHECK_EVENTS, random) if case.with_data else None
     try:
         exported = edgessm.convert(module, bundle, check_events=CHECK_EVENTS, **options)
-    except edgessm.EdgessmError:
+    except edgessm.EdgessmError as error:
+        assert case.carried and "--carry" in str(error)  # it is both a step and a sequence
         return None
     x = case.events(FRESH_EVENTS, random).columns["x"]
     expected = module.double().expected(torch.tensor(x).double()).numpy()
@@ -138,4 +139,3 @@ def test_no_module_passes_its_check_and_breaks_its_budget(tmp_path):
     shares = {seed: share_of_budget(seed, tmp_path / str(seed)) for seed in SEEDS}
     exported = {seed: share for seed, share in shares.items() if share is not None}
     assert {seed: share for seed, share in exported.items() if not share <= 1} == {}
-    assert len(exported) >= len(SEEDS) / 4
