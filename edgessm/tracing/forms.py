@@ -181,7 +181,7 @@ def _along_dims(op: Operation, *args: Any, **kwargs: Any) -> Any:
     dims = [dim % len(x.shape) - len(x.shape) for dim in listed]
     if (time := x.dim - len(x.shape)) in dims:
         if op.name not in ACROSS_TIME:
-            raise AcrossTimeError("along time, its result at a step depends on later steps")
+            raise AcrossTimeError("along time, it has no form that needs only earlier steps")
         x = plain(op.line, x)
         if others := [dim for dim in dims if dim != time]:
             x = op.line.delayed(x, 0)

@@ -1,5 +1,6 @@
 """Records a pass over a whole sequence, and follows its time axis through every operator."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -51,6 +52,7 @@ class SequenceRecorder(Recorder):
         super().__init__(where)
         self.line, self.loops, self.blocks = line, Loops(line), Blocks(self, line, blocks)
         self.fixed_slices, self.slices = fixed_slices, set[Slice]()
+        self._passes: dict[tuple[Node, int], list[Node]] = {}  # that each sequence was joined from
         self._unwritten: dict[int, Tensor] = {}  # constant storages, as they were before any write
 
     @contextmanager
@@ -140,9 +142,10 @@ class SequenceRecorder(Recorder):
         given = [x for x in tree_leaves(operands, _is_tensor) if _is_tensor(x)]
         if all(isinstance(x, Traced) and x.node.op == "const" for x in given):
             return list(map(constant, results))
+        if name in ("stack", "cat") and (joined := self._joined(name, operands[0], results[0])):
+            return [joined]
         if not any(isinstance(x, Timed) for x in given):
-            stacked = self._stacked(operands[0], results[0]) if name in ("stack", "cat") else None
-            return [stacked] if stacked else super()._apply(name, func, args, operands, results)
+            return super()._apply(name, func, args, operands, results)
         still = [x.node for x in given if isinstance(x, Traced) and x.node.op != "const"]
         if still and name != "cat":  # which may pad with the first step, or the last
             faults = [refused(found.site, [], ()) for found in moments_in(still)]
@@ -155,11 +158,31 @@ class SequenceRecorder(Recorder):
         pairs = zip(values if isinstance(values, list) else [values], shapes, strict=True)
         return [value or refused(absent, [], shape) for value, shape in pairs]
 
-    def _stacked(self, args: Any, result: Tensor) -> Timed | None:
-        parts, dim = args[0], (args[1:] or [0])[0] % result.ndim
-        if len({part.shape for part in parts}) > 1:
+    def _joined(self, name: str, args: Any, result: Tensor) -> Timed | None:
+        """The sequence that a loop's passes make up, joined at the end or one by one."""
+        parts, dim = [x for x in args[0] if math.prod(x.shape)], (args[1:] or [0])[0] % result.ndim
+        if not any(isinstance(x, Traced) and self.loops.pass_of(x.node) >= 0 for x in parts):
             return None
-        return self.loops.stacked([part.node for part in parts], result.shape, dim)
+        unit, steps = min(x.shape[dim] for x in parts) if name == "cat" else 1, []
+        for x in parts:
+            if isinstance(x, Timed) and (
+                name == "stack" or x.dim != dim or (x.node, x.count) not in self._passes
+            ):
+                return None
+            if isinstance(x, Timed):
+                steps += self._passes[x.node, x.count]
+            elif name == "stack":
+                steps.append(x.node)
+            elif x.shape[dim] % unit == 0:
+                steps += [
+                    ops.take(x.node, x.axis(dim), at, at + unit)
+                    for at in range(0, x.shape[dim], unit)
+                ]
+        if len(steps) * unit != result.shape[dim]:
+            return None
+        if joined := self.loops.stacked(steps, result.shape, dim):
+            self._passes[as_float(joined.node), joined.count] = steps
+        return joined
 
     def _is_fixed(self, steps: int) -> bool:
         key = (self.where.layer, current_line(), steps)

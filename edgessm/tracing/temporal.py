@@ -38,10 +38,7 @@ def _pool(op: Operation, x: Timed, *_: Any) -> list[Node | None]:
     elif op.name == "sum":
         course = op.line.running(x, Node.__add__, 0)
     else:
-        extreme = op.name.removeprefix("a")
-        course = op.line.running(
-            x, partial(apply, extreme), LOWEST if extreme == "max" else -LOWEST
-        )
+        course = _running_extreme(op.line, x, op.name.removeprefix("a"))
     op.line.pools |= op.line.slots.keys() - earlier
     return [op.moment(course, x.count - 1), None][: len(op.shapes)]
 
@@ -55,6 +52,15 @@ def _cumulate(op: Operation, x: Timed) -> Timed:
     if op.name == "cumsum" and total.lag == x.lag >= 0:
         op.line.summands[_bare(total.node)] = x.node
     return total
+
+
+@form("cummax", "cummin", table=ACROSS_TIME)
+def _extreme_so_far(op: Operation, x: Timed) -> list[Timed | None]:
+    return [_running_extreme(op.line, x, op.name.removeprefix("cum")), None]
+
+
+def _running_extreme(line: Timeline, x: Timed, extreme: str) -> Timed:
+    return line.running(x, partial(apply, extreme), LOWEST if extreme == "max" else -LOWEST)
 
 
 def _scan_in_logarithms(line: Timeline, x: Timed) -> Timed | None:

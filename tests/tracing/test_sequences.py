@@ -105,6 +105,7 @@ STREAMS = {
     ),
     "first step again": (nothing(lambda h: h.diff(dim=1, prepend=h[:, :1])), 1, 0),
     "last step again": (nothing(lambda h: torch.cat([h[:, 1:], h[:, -1:]], 1)), 1, 1),
+    "maximum so far": (nothing(lambda h: h.cummax(1).values), 1, 0),
     "echo": ((echoed, None), 1, 0),
     "residual in place": ((residual_in_place, conv(3, padding=1)), 1, 1),
     "cumulative mean": (
@@ -221,6 +222,14 @@ def over_a_copy(_, h):
     return y
 
 
+def joined_one_by_one(_, h):
+    state, out = 0, h[:, :0]
+    for step in h.split(1, dim=1):
+        state = 0.5 * state + step
+        out = torch.cat([out, state], 1)
+    return out
+
+
 def after_upsampling(cell, h):
     return cell_loop(cell, h[:, 1:].repeat_interleave(2, dim=1))
 
@@ -232,6 +241,7 @@ LOOPS = {
     "learned start": (learned_start, nn.Linear(6, 6), None),
     "from the first step": (from_the_first_step, None, 7),
     "two steps back": (two_steps_back, None, None),
+    "joined one by one": (joined_one_by_one, None, 7),
     "over a copy": (over_a_copy, None, 7),
     "after upsampling": (after_upsampling, nn.RNNCell(6, 5), 6),
 }
@@ -311,7 +321,7 @@ def test_one_refusal_lists_every_operator_with_its_line():
     def forward(_, h):
         h = h.flip(1)
         h = (h @ h.mT) @ h
-        h.cummax(1)
+        h.median(1)
         return h.sort(-1).values / h.std(1, keepdim=True)
 
     with pytest.raises(ExportError) as refusal:
@@ -322,4 +332,4 @@ def test_one_refusal_lists_every_operator_with_its_line():
             f"operator {operator} " in text and f".py:{first + line}:" in text
             for text in str(refusal.value).split("The")
         ), refusal.value
-    assert "cummax" not in str(refusal.value)
+    assert "median" not in str(refusal.value)
