@@ -86,7 +86,7 @@ class UserModel(StreamModel):
             for name, x in whole.items():
                 if delay + x.shape[1] < count and not self.outputs[name].pooled:
                     raise ExportError(
-                        f"For {count:,} events the module gives only {x.shape[1]:,} rows of {name}. "
+                        f"For {count:,} events the module gives {x.shape[1]:,} rows of {name}. "
                         "It must answer for sequences of any length."
                     )
                 rows[name] = torch.cat([x.new_zeros(1, delay, *x.shape[2:]), x], dim=1)[:, :count]
@@ -174,6 +174,8 @@ def _record(interface: Interface) -> tuple[Recording, Step | None]:
     """A module over sequences is traced as it is. If that shows no memory, it may be one step."""
     options = interface.options
     step = find_step(interface) if options.carry or interface.required else None
+    if step and options.carry and (recording := _record_despite_carry(interface, step)):
+        return recording, None
     if step and (options.carry or interface.stated_shapes):
         return _record_step(interface, step), step
     further, layouts = [] if step else interface.required, []
@@ -210,6 +212,17 @@ def _record_sequence(
             "is a whole event, pass --time-axis 0. Otherwise it must take sequences of any length."
         )
     return recording
+
+
+def _record_despite_carry(interface: Interface, step: Step) -> Recording | None:
+    """A module over sequences may return only part of its state, and none for its convolutions."""
+    further = [name for name in interface.required if name not in step.start]
+    with suppress(ExportError):
+        layouts = [] if interface.stated_shapes else interface.layouts(step.start, further)
+        if _returns_final_state(interface, layouts, step) and _rank(layouts[0]) > 2:
+            recording = _record_sequence(interface, layouts, step)
+            return recording if recording.slots and not recording.outputs[0].pooled else None
+    return None
 
 
 def _record_step(interface: Interface, step: Step) -> Recording:

@@ -11,9 +11,11 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional as F
+from typer.testing import CliRunner
 
 import edgessm
 import edgessm.nn as blocks
+from edgessm.cli import app
 from edgessm.errors import EdgessmError, ExportError
 from edgessm.models.base import StreamModel
 from edgessm.pipeline.load import load_source, step_graph
@@ -303,6 +305,11 @@ class Plain(nn.Module):
     def forward(self, x):
         return self.gru(x)[0].mean(1)
 
+class Step(nn.Module):
+    def forward(self, audio, level, total, gain):
+        total = total / 2 + gain * audio + level
+        return total.sum(1), total
+
 def build():
     print("building")
     return Plain()
@@ -352,3 +359,15 @@ def test_export_from_the_command_line(file):
     printed = subprocess.check_output([sys.executable, *command.split()], cwd=file.parent)
     engine = edgessm.load(file.parent / json.loads(printed)["bundle"])
     assert_close(engine.session().run(x=X.numpy())["logits"][-1], gru(X)[0].mean(0))
+
+
+def test_a_step_with_several_inputs_from_the_command_line(file):
+    options = "--carry total:y1 --shape audio:1,2,3 --shape level:1,3 --shape total:1,2,3"
+    command = f"export {file}:Step -o {file}.edgessm {options} --constant gain=3 --check-events 50"
+    result = CliRunner().invoke(app, command.split())
+    assert result.exit_code == 0, result.output
+    session, audio = edgessm.load(f"{file}.edgessm").session(), np.arange(6.0).reshape(2, 3)
+    assert session.step(audio=audio, level=[1, 0, 0])["y"].tolist() == [11, 15, 21]
+    assert session.step(audio=np.zeros(6), level=np.zeros(3))["y"].tolist() == [5.5, 7.5, 10.5]
+    with pytest.raises(EdgessmError, match=r"audio must be \[2, 3\] or flat"):
+        session.step(audio=audio.T, level=np.zeros(3))

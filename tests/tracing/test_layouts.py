@@ -165,6 +165,18 @@ def test_a_first_output_is_carried_only_when_asked():
     assert_same_steps(streamed(graph_of(module, carry={"hx": "y0"}), X)["y"], expected(X))
 
 
+class PartlyCarried(nn.GRU):
+    def forward(self, x, h=None):
+        return super().forward(x - F.pad(x, (0, 0, 1, -1)), h)
+
+
+def test_carry_does_not_cost_a_module_the_rest_of_its_memory():
+    module = PartlyCarried(4, 3, batch_first=True)
+    actual = streamed(graph_of(module, carry={"h": "y1"}), X)
+    assert list(actual) == ["y"]
+    assert_same_steps(actual["y"], module(X[None])[0])
+
+
 class MixedCell(nn.GRU):
     def forward(self, x, h=None):
         h = torch.tanh(super().forward(x)[0] + (0 if h is None else h))
