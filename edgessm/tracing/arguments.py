@@ -165,6 +165,7 @@ class Interface:
     def layouts(self, constants: Mapping[str, Any], inputs: Sequence[str]) -> list[Arguments]:
         """Each axis that the module takes at any length. `inputs` are further float inputs."""
         failures: list[ExportError] = []
+        doubts: list[ExportError] = []
         for rank, factor in product((3, 2), LENGTH_FACTORS):
             groups = [
                 group
@@ -172,12 +173,28 @@ class Interface:
                 for group in self._groups(roles | dict.fromkeys(inputs, "x"), rank, constants)
             ]
             started = time.thread_time()
-            working = [g for g in groups if any(self._takes(x, factor, failures) for x in g)]
-            if working:
+            if working := self._working(groups, factor, failures, along_rows=False):
                 return self._only(working, factor)
+            if not doubts and (working := self._working(groups, factor, failures, along_rows=True)):
+                try:
+                    return self._only(working, factor)
+                except ExportError as doubt:  # the width may be time, if it needs more steps
+                    doubts.append(doubt)
             if time.thread_time() - started > MAX_FAILURE_S * len(groups):
                 break
-        raise next(iter(failures), open_features())
+        raise next(iter(doubts + failures), open_features())
+
+    def _working(
+        self,
+        groups: list[list[Arguments]],
+        factor: int,
+        failures: list[ExportError],
+        along_rows: bool,
+    ) -> list[list[Arguments]]:
+        """Axis 0 shows least: to a module of raw samples, any width is a batch of sequences."""
+        tried = ([x for x in group if along_rows == (x.time_axis == 0)] for group in groups)
+        pairs = zip(groups, tried, strict=True)
+        return [g for g, some in pairs if any(self._takes(x, factor, failures) for x in some)]
 
     def _only(self, working: list[list[Arguments]], factor: int) -> list[Arguments]:
         if any(group[0].roles != working[0][0].roles for group in working):
@@ -185,7 +202,7 @@ class Interface:
         found = [x for layout in working[0] if (x := self._with_quantum(layout, factor))]
         guessed = [name for name in found[0].features if name not in self.shapes]
         if guessed and not self.options.features:
-            name, layout = guessed[0], found[0]
+            name, layout = guessed[0], min(found, key=lambda x: not x.time_axis)
             shape, axis = layout.shapes[name], 1 if layout.time_axis == 2 else 2
             wider = (*shape[:axis], (*shape, 1)[axis] + 1, *shape[axis + 1 :])
             if any(group[0].features != layout.features for group in working) or self._takes(

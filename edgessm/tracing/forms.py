@@ -255,7 +255,7 @@ def _product(op: Operation, a: Timed | Traced, b: Timed | Traced) -> Timed:
     if -3 in from_end:  # time is within the batch of matrices
         (left, right), x = met(op.line, [a, b])
         left, right = (y._replace(shape=(1, *y.shape)[-4:]) for y in (left, right))
-        return _broadcast(x, op.rule(left, right), op.shape)
+        return x.like(op.rule(left, right), op.shape)
     (x,) = (operand for operand in (a, b) if isinstance(operand, Timed))
     return x.like(op.rule(a, b), op.shape)
 

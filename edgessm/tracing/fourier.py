@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from edgessm.tracing.complex_pairs import ComplexPairs, Pair, polar
+from edgessm.tracing.sliding import overlap_add
 from edgessm.tracing.timeline import AcrossTimeError, Timed
 
 MIN_SPLIT_POINTS = 128  # from here on, a transform is cheaper as two smaller ones
@@ -132,8 +133,8 @@ def _istft(
     frames = transform(input.mT, n_fft, norm="ortho" if normalized else None)
     # These ones follow the stream, so the sum of the windows is right at its two ends as well.
     ones = frames.real[..., :1].eq(math.inf).logical_not().to(window.dtype)
-    power = _overlap_add(ones * window**2, hop).clamp(min=MIN_WINDOW_POWER)
-    signal = _overlap_add(frames * window, hop) / power
+    power = overlap_add(ones * window**2, hop).clamp(min=MIN_WINDOW_POWER)
+    signal = overlap_add(frames * window, hop) / power
     margin = n_fft // 2 * center
     excess = margin if length is None else signal.shape[-1] - margin - length
     return F.pad(signal, [-margin, -excess])
@@ -143,15 +144,6 @@ def _window(window: Tensor | None, length: int | None, points: int) -> Tensor:
     window = torch.ones(length or points) if window is None else window
     spare = points - len(window)
     return F.pad(window, [spare // 2, spare - spare // 2])
-
-
-def _overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """[..., frames, points] as one signal. Summed from the last part back, each is delayed once."""
-    spare = -frames.shape[-1] % hop
-    *earlier, total = F.pad(frames, [0, spare]).split(hop, dim=-1)
-    for later, part in enumerate(reversed(earlier), 1):
-        total = F.pad(total, [0, 0, 1, 0]) + F.pad(part, [0, 0, 0, later])
-    return F.pad(total.flatten(-2), [0, -spare])
 
 
 _DEFINITIONS: dict[Any, Callable[..., Tensor]] = {torch.stft: _stft, torch.istft: _istft}

@@ -39,6 +39,7 @@ _ON_BOOLEANS = {
 }
 _BOOLEAN = (torch.bool, bool)
 _READS_A_VALUE = "Python code reads a value of the event; use torch operators such as torch.where"
+_NEEDS_A_CONSTANT = "an index or a size in it depends on the event"
 _IS_RANDOM = "it is random; draw noise only when self.training is set"
 
 
@@ -181,7 +182,7 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
-            self.escape(name)
+            self.escape(name, _READS_A_VALUE if self._operator == name else _NEEDS_A_CONSTANT)
             return func(*args, **kwargs)
         if name in _ON_BOOLEANS and all(getattr(x, "dtype", type(x)) in _BOOLEAN for x in args):
             name = _ON_BOOLEANS[name]
@@ -213,7 +214,7 @@ class Recorder(TorchDispatchMode):
 
     def _apply(self, name: str, func: Any, args: Any, operands: Any, results: list[Tensor]) -> Any:
         if name == "as_strided":  # it names places in memory, which only the recorder knows
-            return [_restrided(operands[0][0].node, places(args[0]), results[0])]
+            return [restrided(operands[0][0].node, places(args[0]), results[0])]
         nodes = apply_rule(name, *operands[0], **operands[1])
         return [nodes] if isinstance(nodes, Node) else nodes
 
@@ -318,7 +319,7 @@ def overwritten(old: Node, old_places: np.ndarray, new: Node, new_places: np.nda
     return reshape(concat(parts, -1), old.shape)
 
 
-def _restrided(source: Node, source_places: np.ndarray, view: Tensor) -> Node:
+def restrided(source: Node, source_places: np.ndarray, view: Tensor) -> Node:
     if not np.isin(places(view), source_places).all():
         raise UnsupportedError("it reaches outside its input")
     return overwritten(const(np.zeros(view.shape)), places(view), source, source_places)
@@ -335,12 +336,13 @@ def _writes_in_place(func: Any) -> bool:
 
 def _definition(name: str, func: Any) -> Callable[..., Any] | None:
     """An operator in terms of simpler ones: by our definition, or else by torch's."""
-    if name in DEFINITIONS or name == "as_strided" or not hasattr(func, "overloadpacket"):
+    if name == "as_strided" or not hasattr(func, "overloadpacket"):
         return DEFINITIONS.get(name)
-    if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if name not in DEFINITIONS and func.has_kernel_for_dispatch_key(composite):
         return func.decompose
     if func.overloadpacket.__name__ == name:
-        return decomposition_table.get(func)
+        return DEFINITIONS.get(name) or decomposition_table.get(func)
     overload: Any = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
-    pure = decomposition_table.get(overload)  # of the same operator, out of place
+    pure = DEFINITIONS.get(name) or decomposition_table.get(overload)  # the same, out of place
     return pure and (lambda x, *args, **kwargs: x.copy_(pure(x, *args, **kwargs)))

@@ -8,11 +8,21 @@ from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node, apply, reshape
 from edgessm.graph.products import MIN_MATRIX_WEIGHTS, batched_linear
-from edgessm.tracing.operators import RULES, Traced, UnsupportedError, permuted, real, rule
+from edgessm.tracing.operators import (
+    DEFINITIONS,
+    RULES,
+    Traced,
+    UnsupportedError,
+    permuted,
+    real,
+    rule,
+)
 
 
 def _axes(x: Traced, dim: int | Sequence[int] | None) -> list[int]:
@@ -170,3 +180,23 @@ def _times_weights(x: Traced, weights: Traced) -> Node:
     shape = (math.prod(x.shape[:-3]), *x.shape[-3:])
     y = batched_linear(permuted(real(x), shape, (0, 2, 1, 3)), matrices)
     return permuted(y, (shape[0], shape[2], *matrices.shape[:2]), (0, 2, 1, 3))
+
+
+def _solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """By substitution, as the delta rule's chunks need."""
+    if not left:
+        return _solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    if upper:
+        flipped = a.flip(-2, -1), b.flip(-2)
+        return _solve_triangular(*flipped, upper=False, unitriangular=unitriangular).flip(-2)
+    rows = []
+    for at in range(a.shape[-1]):
+        rows.append(b[..., :1, :] if unitriangular else b[..., :1, :] / a[..., at, at, None, None])
+        if at + 1 < a.shape[-1]:
+            b = b[..., 1:, :] - a[..., at + 1 :, at, None] * rows[-1]
+    return torch.cat(torch.broadcast_tensors(*rows), dim=-2)
+
+
+DEFINITIONS.update(linalg_solve_triangular=_solve_triangular)

@@ -28,6 +28,7 @@ from edgessm.tracing.recorder import (
     overwritten,
     places,
     refused,
+    restrided,
 )
 from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
@@ -109,11 +110,15 @@ class SequenceRecorder(Recorder):
             return self._values[id(self.bind(tensor, value))][1]
 
     def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        writes = self.writes(args[0]) if name in ("select", "slice") else []
+        writes = self.writes(args[0]) if name in ("select", "slice", "copy") else []
         seen = self._values[id(args[0])][2] if writes and id(args[0]) in self._values else 0
         if not writes[seen:] or any(isinstance(write.value, Timed) for write in writes[seen:]):
             return super()._record(name, func, args, kwargs)
         # A loop is filling this tensor step by step. Only the part that is picked is looked at.
+        if name == "copy":  # and not even that, since it is replaced
+            if args[0] is not args[1] and id(args[0]) in self._values:
+                self.bind(args[0], self._values[id(args[0])][1])
+            return super()._record(name, func, args, kwargs)
         pending, writes[seen:] = writes[seen:], []
         try:
             return super()._record(name, func, args, kwargs)
@@ -225,20 +230,25 @@ class SequenceRecorder(Recorder):
 
     def _filled(self, tensor: Tensor, value: Timed | Node, pending: list[Write]) -> Timed | None:
         """The sequence that a loop has written into `tensor`, one step at each pass."""
-        steps = {w.places.tobytes(): w.value for w in pending if isinstance(w.value, Node)}
-        for dim in (at for at, extent in enumerate(tensor.shape) if 2 < len(steps) <= extent):
-            keys = [places(row).tobytes() for row in tensor.unbind(dim)]
-            if not steps.keys() <= set(keys):
+        if len(pending) <= 2 or any(isinstance(write.value, Timed) for write in pending):
+            return None
+        last_write = np.full(tensor.untyped_storage().nbytes() // tensor.element_size(), -1)
+        for at, write in enumerate(pending):
+            last_write[write.places] = at
+        writers = last_write[places(tensor)].reshape(tensor.shape)
+        fault = self.fault(AcrossTimeError("it is a step that no pass wrote"))
+        for dim in (at for at, extent in enumerate(tensor.shape) if extent > 2):
+            rows = np.moveaxis(writers, dim, 0).reshape(tensor.shape[dim], -1)
+            if (rows != rows[:, :1]).any() or len(np.unique(rows)) <= 2:
                 continue
-            fault, axis = (
-                self.fault(AcrossTimeError("it is a step that no pass wrote")),
-                dim - tensor.ndim,
-            )
-            if isinstance(value, Timed):
-                old = [moment(value, at, fault) for at in range(value.count)]
-            else:
-                old = [ops.take(value, axis, at, at + 1) for at in range(len(keys))]
-            parts = [steps.get(key, part) for key, part in zip(keys, old, strict=False)]
+            parts = []
+            for at, (row, writer) in enumerate(zip(tensor.split(1, dim), rows[:, 0], strict=True)):
+                if writer >= 0:
+                    parts.append(restrided(pending[writer].value, pending[writer].places, row))
+                elif isinstance(value, Timed):
+                    parts.append(moment(value, at, fault))
+                else:
+                    parts.append(ops.take(value, dim - tensor.ndim, at, at + 1))
             return self.loops.stacked(parts, tensor.shape, dim)
         return None
 

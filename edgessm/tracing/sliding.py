@@ -171,6 +171,44 @@ def _image_columns(x: Tensor, size: Any, dilation: Any, padding: Any, stride: An
     return patches.movedim((-2, -1), (-4, -3)).flatten(-5, -3).flatten(-2)
 
 
+def overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """[..., frames, points] as one signal. Summed from the last part back, each is delayed once."""
+    spare = -frames.shape[-1] % hop
+    *earlier, total = F.pad(frames, [0, spare]).split(hop, dim=-1)
+    for later, part in enumerate(reversed(earlier), 1):
+        total = F.pad(total, [0, 0, 1, 0]) + F.pad(part, [0, 0, 0, later])
+    return F.pad(total.flatten(-2), [0, -spare])
+
+
+def _fold(x: Tensor, space: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    axes = list(
+        zip(*(_each(of, 2) for of in (space, size, dilation, padding, stride)), strict=True)
+    )
+    counts = [
+        (n + 2 * margin - (taps - 1) * gap - 1) // hop + 1 for n, taps, gap, margin, hop in axes
+    ]
+    x = x.unflatten(-1, counts).unflatten(-3, (-1, *_each(size, 2))).movedim((-2, -1), (-4, -2))
+    for extent, _, gap, margin, hop in reversed(axes):  # [..., windows, taps] for each axis
+        spaced = F.pad(F.pad(x[..., None], [0, gap - 1]).flatten(-2), [0, 1 - gap])
+        x = overlap_add(spaced, hop)
+        x = F.pad(x, [-margin, extent + margin - x.shape[-1]]).movedim(-1, 0)
+    return x.movedim((0, 1), (-2, -1))
+
+
+def _index_add(base: Tensor, dim: int, index: Tensor, x: Tensor, alpha: float = 1) -> Tensor:
+    """An overlap-add, if the index lists evenly spaced windows. That alone can run along time."""
+    x, extent, start = x.movedim(dim, -1), base.shape[dim], int(index[0])
+    size = int(F.pad(index.diff() != 1, [0, 1], value=True).int().argmax()) + 1
+    hop = int(index[size]) - start if size < len(index) else 1
+    at = torch.arange(len(index))
+    if hop < 1 or len(index) % size or not torch.equal(index, start + at // size * hop + at % size):
+        added = x @ (index[:, None] == torch.arange(extent)).to(x.dtype)
+    else:
+        added = overlap_add(x.unflatten(-1, (-1, size)), hop) if size < len(index) else x
+        added = F.pad(added, [start, extent - start - added.shape[-1]])
+    return base + alpha * added.movedim(-1, dim)
+
+
 def _nearest(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:
     for dim, wanted in enumerate(size, -len(size)):
         if wanted % x.shape[dim]:
@@ -197,6 +235,8 @@ DEFINITIONS.update(
     avg_pool2d=_average_pool,
     adaptive_max_pool2d=_adaptive_max_pool,
     im2col=_image_columns,
+    col2im=_fold,
+    index_add=_index_add,
     upsample_nearest1d=_nearest,
     upsample_nearest2d=_nearest,
 )

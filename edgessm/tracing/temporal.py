@@ -127,7 +127,8 @@ def _slice(
     kept = range(x.count)[start:stop]
     if len(kept) == x.count and step == 1:
         return x
-    if len(kept) == 1 or (len(kept) < x.steps * op.line.events and op.is_fixed(len(kept))):
+    is_short = len(kept) != 1 and len(kept) < x.steps * op.line.events
+    if (is_short and op.is_fixed(len(kept))) or len(kept) <= 1:
         moments = [reshape(op.moment(x, at), x.step_shape) for at in kept[::step]]
         return ops.concat(moments, x.dim - len(x.shape)) if kept else ops.const(np.zeros(op.shape))
     op.line.require_steps(x, x.count - len(kept) + 2)
