@@ -203,13 +203,18 @@ class Interface:
         guessed = [name for name in found[0].features if name not in self.shapes]
         if guessed and not self.options.features:
             name, layout = guessed[0], min(found, key=lambda x: not x.time_axis)
-            shape, axis = layout.shapes[name], 1 if layout.time_axis == 2 else 2
-            wider = (*shape[:axis], (*shape, 1)[axis] + 1, *shape[axis + 1 :])
-            if any(group[0].features != layout.features for group in working) or self._takes(
-                replace(layout, shapes=layout.shapes | {name: wider}), layout.quantum, []
-            ):
+            is_open = any(group[0].features != layout.features for group in working)
+            if is_open or self._takes_wider(layout, name):
                 raise open_features()
         return found
+
+    def _takes_wider(self, layout: Arguments, name: str) -> bool:
+        shape = layout.shapes[name]
+        axis = 1 if layout.time_axis == 2 or (layout.time_axis, len(shape)) == (0, 2) else 2
+        wider = (*shape[:axis], 2 * (*shape, 1)[axis], *shape[axis + 1 :])
+        return self._takes(
+            replace(layout, shapes=layout.shapes | {name: wider}), layout.quantum, []
+        )
 
     def _with_quantum(self, layout: Arguments, first: int) -> Arguments | None:
         for factor in (n for n in LENGTH_FACTORS if n >= first):

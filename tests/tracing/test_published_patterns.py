@@ -55,6 +55,14 @@ def test_an_lstm_over_blocks_of_raw_samples():
     assert_streams(Net(in_blocks, lstm=nn.LSTM(1, 3, batch_first=True)), noise(1, 40))
 
 
+def test_a_window_of_samples_is_not_taken_for_the_width_of_an_event():
+    def framed(net, x):
+        return net.gru(net.first(x.unfold(1, 48, 8)))[0]
+
+    module = Net(framed, first=nn.Linear(48, 3), gru=nn.GRU(3, 3, batch_first=True))
+    assert cadence_of(assert_streams(module, noise(1, 96))).frame == 8
+
+
 def test_a_u_net_that_pads_to_a_valid_length():
     def u_net(net, x):
         length = x.shape[-1]
