@@ -30,6 +30,16 @@ Role = Literal[
     "reason",
     "layers",
 ]
+
+# What a tensor of the state is for, which says how it may be stored in fewer bits.
+SlotRole = Literal[
+    "recurrent",  # feeds back into itself; the values along its last axis but one share a scale
+    "window",  # holds recent inputs, so its rounding errors do not add up
+    "phase",  # an angle in turns, within [-1/2, 1/2]
+    "exact",  # always stored as it is
+    "counter",  # a wrapping int32 that quantization adds
+]
+
 GATE_READINGS: tuple[Role, ...] = ("gate", "gate_risk")
 FLAGS: tuple[Role, ...] = ("ready", "restarted")
 REPORT: tuple[Role, ...] = ("action", "reason", "layers")

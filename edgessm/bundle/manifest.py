@@ -1,14 +1,13 @@
 """`manifest.json`: all that a runtime needs to know about a bundle."""
 
 import math
-import re
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, StringConstraints
 
 from edgessm.bundle.formats import Format
 from edgessm.bundle.policy import Policy
-from edgessm.meaning import Meaning
+from edgessm.meaning import Meaning, SlotRole
 from edgessm.signature import Record, Signature
 
 FORMAT_VERSION = 2
@@ -20,30 +19,36 @@ WEIGHTS = "c/weights.bin"
 VECTORS = "vectors.npz"
 CUDA_PROJECT = "cuda"
 TWIN = "twin"  # the float32 bundle inside a quantized one
-CLOCK = "(clock)"  # the field of the state that holds the time
-POLICY = "(policy)"  # the last field, with all that a reset policy keeps
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
 StoredFormat = Annotated[Format, Field(discriminator="kind")]
 FiniteCheck = Literal["before", "after"]  # every event; only outputs that are not finite
+# The host adds two fields to the graph's: the time, and last, all that a reset policy keeps.
+FieldRole = SlotRole | Literal["clock", "policy"]
+LayerPosition = tuple[str, NonNegativeInt]  # a list of layers, and an index into it
 
 
-def in_any_layer(part: str) -> str:
-    """The name that a part shares with its like in the other layers."""
-    return re.sub(r"\.\d+\.", ".*.", part)
+def onnx_state_names(field: str) -> tuple[str, str]:
+    """The input and the output through which an ONNX graph passes a field of the state."""
+    return f"state.{field}", f"next.{field}"
 
 
 class StateField(Record):
     """One tensor within the bytes of a stream's state."""
 
     name: str
-    role: str
+    role: FieldRole
     storage: str
     shape: Shape
     offset_bytes: NonNegativeInt
     size_bytes: NonNegativeInt
     finite_check: FiniteCheck | None = None
+    layer: LayerPosition | None = None
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset_bytes, self.offset_bytes + self.size_bytes)
 
     @property
     def size(self) -> int:
@@ -54,8 +59,9 @@ class ModelSlot(Record):
     """A tensor that the float model carries, however it is stored."""
 
     name: str
-    role: str
+    role: SlotRole
     shape: Shape
+    layer: LayerPosition | None = None
     frame: str | None = None  # the phase that its pairs of rows are turned by
 
 
@@ -179,6 +185,15 @@ class Manifest(Record):
             "This model takes a mean over all the events of a session, so on a long stream its "
             "answer goes stale. Reset it for each clip, or export it with --window N."
         )
+
+    @property
+    def clock(self) -> StateField | None:
+        return next((field for field in self.state if field.role == "clock"), None)
+
+    @property
+    def state_without_policy(self) -> list[StateField]:
+        """Without the memory of a reset policy."""
+        return [field for field in self.state if field.role != "policy"]
 
     @property
     def state_bytes(self) -> int:

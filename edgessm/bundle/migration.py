@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from edgessm.bundle.manifest import Manifest
+from edgessm.bundle.manifest import LayerPosition, Manifest
 from edgessm.meaning import REPORT, Meaning, Role
 
 _FORMAT_1_PROSE = re.compile(
@@ -12,14 +12,25 @@ _FORMAT_1_PROSE = re.compile(
     r"|(?P<rounding>dither|stochastic|nearest)|(?P<form>\w+)))?"
     r"(?: every (?P<round_every>\d+) events)?"
 )
+_FORMAT_1_LAYER = re.compile(r"(?:(?P<stack>.+?)\.)??(?P<index>\d+)\.")
 
 
 def from_format_1(fields: dict[str, Any]) -> Manifest:
-    """Format 1 told formats in prose, and left roles to the names of outputs and families."""
+    """Format 1 told formats in prose, and left roles and layers to names."""
     if isinstance(prose := fields.get("formats"), dict):
         fields = fields | {"formats": {part: _format(text) for part, text in prose.items()}}
     manifest = Manifest.model_validate(fields)
-    return manifest.model_copy(update={"meaning": _meaning(manifest)})
+    state, slots = (
+        tuple(x.model_copy(update={"layer": _layer(x.name)}) for x in records)
+        for records in (manifest.state, manifest.slots)
+    )
+    update = {"meaning": _meaning(manifest), "state": state, "slots": slots}
+    return manifest.model_copy(update=update)
+
+
+def _layer(name: str) -> LayerPosition | None:
+    found = _FORMAT_1_LAYER.match(name)
+    return (found["stack"] or "", int(found["index"])) if found else None
 
 
 def _format(text: object) -> object:

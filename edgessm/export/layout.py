@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgessm.bundle.manifest import CLOCK, POLICY, Manifest, ModelSlot, StateField
+from edgessm.bundle.manifest import FieldRole, Manifest, ModelSlot, StateField
 from edgessm.bundle.policy import Policy
 from edgessm.clock import Clock
 from edgessm.errors import ExportError
@@ -46,8 +46,10 @@ def describe(graph: Graph, name: str) -> Manifest:
         meaning=meaning.settled(outputs.get("peek", {}) | outputs["step"], signature),
         state=_state_fields(graph),
         slots=tuple(
-            ModelSlot(name=slot.name, role=slot.role, shape=slot.initial.shape, frame=slot.frame)
-            for slot in graph.originals.values()
+            ModelSlot(
+                name=x.name, role=x.role, shape=x.initial.shape, layer=x.path.layer, frame=x.frame
+            )
+            for x in graph.originals.values()
         ),
     )
 
@@ -57,7 +59,7 @@ def with_policy(manifest: Manifest, policy: Policy) -> Manifest:
     _check_free(manifest.outputs["step"], REPORT, "--reset adds one")
     size = PolicyLayout(manifest).state_bytes(policy) - manifest.state_bytes
     memory = StateField(
-        name=POLICY,
+        name="(policy)",
         role="policy",
         storage="uint8",
         shape=(size,),
@@ -87,17 +89,17 @@ def initial_state(graph: Graph, manifest: Manifest) -> bytes:
     """Of the model alone. A policy starts its own memory."""
     parts = {name: slot.to_bytes(slot.initial) for name, slot in graph.slots.items()}
     clock = np.array(Clock(), np.float64).tobytes()
-    fields = (field for field in manifest.state if field.name != POLICY)
+    fields = manifest.state_without_policy
     return b"".join(clock if field.role == "clock" else parts[field.name] for field in fields)
 
 
 def _state_fields(graph: Graph) -> tuple[StateField, ...]:
     """Fields whose sizes are the largest multiples of 2 come first, so none needs padding."""
-    specs = [
+    specs: list[tuple[str, FieldRole, str, tuple[int, ...], int]] = [
         (s.name, s.role, str(s.storage), s.initial.shape, s.nbytes) for s in graph.slots.values()
     ]
     if graph.signature.timing:
-        specs.append((CLOCK, "clock", "float64", (2,), 16))
+        specs.append(("(clock)", "clock", "float64", (2,), 16))
     fields, offset_bytes, checks = [], 0, finite_checks(graph)
     for name, role, storage, shape, size in sorted(specs, key=lambda s: -min(s[-1] & -s[-1], 64)):
         fields.append(
@@ -109,6 +111,7 @@ def _state_fields(graph: Graph) -> tuple[StateField, ...]:
                 offset_bytes=offset_bytes,
                 size_bytes=size,
                 finite_check=checks.get(name),
+                layer=None if role == "clock" else graph.slots[name].path.layer,
             )
         )
         offset_bytes += size

@@ -8,11 +8,40 @@ import numpy as np
 
 from edgessm.graph.node import Node, concat, leaf, origin, rebuilt, take
 from edgessm.graph.semantics import Shape, round_bfloat16
-from edgessm.meaning import Meaning
+from edgessm.meaning import Meaning, SlotRole
 from edgessm.signature import Signature
 
 Storage = Literal["float32", "bfloat16", "uint8", "int32"]
 STORAGE_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "uint8": 1, "int8": 1}
+
+
+@dataclass(frozen=True)
+class ModulePath:
+    """The keys from a model down to one of its modules. A position in a list is an integer."""
+
+    keys: tuple[str | int, ...] = ()
+
+    @staticmethod
+    def of(dotted: str) -> "ModulePath":
+        """From a name as `named_modules` gives it. Torch allows no dot within a key."""
+        return ModulePath(tuple(int(k) if k.isdecimal() else k for k in dotted.split(".") if k))
+
+    @property
+    def layer(self) -> tuple[str, int] | None:
+        """The outermost list that the module lies within, and the position in that list."""
+        for depth, key in enumerate(self.keys[:-1]):
+            if isinstance(key, int):
+                return ".".join(map(str, self.keys[:depth])), key
+        return None
+
+    @property
+    def in_any_layer(self) -> str:
+        """The name that the module shares with its counterparts in the other layers."""
+        keys = list(self.keys)
+        for depth in range(1, len(keys) - 1):
+            if isinstance(self.keys[depth], int) and isinstance(self.keys[depth - 1], str):
+                keys[depth] = "*"
+        return ".".join(map(str, keys))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +53,23 @@ class Slot:
     """
 
     name: str
-    role: str
+    role: SlotRole
     initial: np.ndarray
     storage: Storage = "float32"
     frame: str | None = None  # the phase that this state's pairs of rows are turned by
+    path: ModulePath = ModulePath()  # empty for a slot that no module owns
+    original: str | None = None  # the float slot, if this one stores a part of it
+
+    def field(
+        self,
+        suffix: str,
+        initial: np.ndarray,
+        storage: Storage = "float32",
+        role: SlotRole | None = None,
+    ) -> "Slot":
+        """A slot that stores a part of this one, such as its codes or its scales."""
+        name, original = self.name + suffix, self.original or self.name
+        return Slot(name, role or self.role, initial, storage, path=self.path, original=original)
 
     @property
     def nbytes(self) -> int:

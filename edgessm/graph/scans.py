@@ -38,9 +38,9 @@ def cut_scans(graph: Graph) -> tuple[Entry, dict[str, CutScan]]:
 
 
 def _quantized_states(graph: Graph) -> list[list[str]]:
-    """The fields of each. A codec names them after the state, as in `h.codes` or `h[1].scales`."""
+    """The fields of each."""
     states = [
-        [field for field in graph.slots if field.startswith((f"{name}.", f"{name}["))]
+        [field.name for field in graph.slots.values() if field.original == name]
         for name, slot in graph.originals.items()
         if slot.role == "recurrent"
     ]

@@ -67,7 +67,10 @@ def windowed(graph: Graph, windows: Windows) -> Graph:
     ready: Node | float = 0.0
     for lane in range(windows.lanes):
         start = lane * windows.hop
-        own = {n: Slot(f"{n}[{lane}]", s.role, s.initial) for n, s in graph.slots.items()}
+        own = {
+            name: Slot(f"{name}[{lane}]", slot.role, slot.initial, path=slot.path)
+            for name, slot in graph.slots.items()
+        }
         entry = _restarting(graph, own, in_period, start)
         slots += own.values()
         writes |= {own[name].name: value for name, value in entry.writes.items()}

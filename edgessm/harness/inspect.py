@@ -15,10 +15,10 @@ from edgessm.bundle.manifest import (
     Shape,
     Tracking,
     Withheld,
-    in_any_layer,
 )
 from edgessm.bundle.policy import Policy
 from edgessm.errors import EdgessmError
+from edgessm.graph import ModulePath
 from edgessm.report.tables import (
     FORGETTING_NOTE,
     detail_lines,
@@ -189,7 +189,7 @@ def _listed(parts: list[str]) -> str:
     """Many parts are counted by their name within a layer."""
     if len(parts) <= 4:
         return ", ".join(parts)
-    counts = Counter(map(in_any_layer, parts))
+    counts = Counter(ModulePath.of(part).in_any_layer for part in parts)
     return ", ".join(f"{count} × {name}" for name, count in counts.items())
 
 

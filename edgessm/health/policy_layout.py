@@ -1,22 +1,20 @@
 """A model's state as a policy sees it: runs of bytes by layer, and the tensors to watch."""
 
 import math
-import re
 from itertools import accumulate
 from typing import NamedTuple
 
-from edgessm.bundle.manifest import POLICY, Manifest
+from edgessm.bundle.manifest import LayerPosition, Manifest
 from edgessm.bundle.policy import Policy
 from edgessm.meaning import REPORT
 
 MONITOR_EVENTS = 32  # decoding the state costs about as much as a step, so it is done this seldom
-STRIKES = 3
+STRIKES = 3  # monitor passes in a row that must find a reading past its limit
 LOG_EVENTS = MONITOR_EVENTS + STRIKES
 MAX_LAYERS = 24  # the mask of layers is reported in a float32
 CLOCK_BIT, TALLY_BIT, CHANGED_BIT = (1 << MAX_LAYERS + n for n in range(3))
 LINE_BYTES = 64
 MAX_SPAN_BYTES = 1 << 14  # a repair takes time with the square of this
-OTHER = "(other)"
 TALLY_WORDS = 10  # of `tally` in recovery.h, before its readings
 READINGS = 3  # for each watched tensor
 
@@ -28,6 +26,8 @@ class ByteSpan(NamedTuple):
 
 
 class Watch(NamedTuple):
+    """A recurrent tensor that the monitors read."""
+
     name: str
     first: int  # among the decoded values
     size: int
@@ -35,28 +35,29 @@ class Watch(NamedTuple):
 
 
 class PolicyLayout:
-    """The bytes of a stream are the model's, a tally, digests, parity, a spare state and a log."""
+    """A stream's bytes: the model's state, a tally, digests, parity, a spare state and a log."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.fields = [field for field in manifest.state if field.name != POLICY]
+        self.fields = manifest.state_without_policy
         self.model_bytes = sum(field.size_bytes for field in self.fields)
         self.model_room = _rounded_up(max(self.model_bytes, 1), 8)
-        self.clock = next((field for field in self.fields if field.role == "clock"), None)
+        self.clock = manifest.clock
         reported = REPORT if manifest.policy else ()
         self.outputs = {n: s for n, s in manifest.outputs["step"].items() if n not in reported}
 
-        names = sorted({_layer(f.name) for f in self.fields if f is not self.clock}, key=_natural)
-        per_bit = -(-len(names) // MAX_LAYERS) or 1
-        self._bits = {name: 1 << at // per_bit for at, name in enumerate(names)}
+        found = {field.layer for field in self.fields if field.role != "clock"}
+        layers = sorted(found, key=lambda layer: (layer is None, layer))
+        names, per_bit = list(map(_label, layers)), -(-len(layers) // MAX_LAYERS) or 1
+        self._bits = {layer: 1 << at // per_bit for at, layer in enumerate(layers)}
         self.layers = tuple(
             " and ".join(names[at : at + per_bit]) for at in range(0, len(names), per_bit)
         )
         *firsts, self.values = accumulate((math.prod(s.shape) for s in manifest.slots), initial=0)
         self.watches = [
-            Watch(slot.name, first, math.prod(slot.shape), self._bits[_layer(slot.name)])
+            Watch(slot.name, first, math.prod(slot.shape), self._bits[slot.layer])
             for slot, first in zip(manifest.slots, firsts, strict=True)
-            if slot.role == "recurrent" and _layer(slot.name) in self._bits
+            if slot.role == "recurrent" and slot.layer in self._bits
         ]
         self.tally_bytes = 4 * (TALLY_WORDS + READINGS * max(len(self.watches), 1))
         self.spans = [*self._model_spans(), ByteSpan(self.model_room, self.tally_bytes, TALLY_BIT)]
@@ -80,7 +81,7 @@ class PolicyLayout:
     def _model_spans(self) -> list[ByteSpan]:
         spans: list[ByteSpan] = []
         for field in self.fields:
-            bit = CLOCK_BIT if field is self.clock else self._bits[_layer(field.name)]
+            bit = CLOCK_BIT if field.role == "clock" else self._bits[field.layer]
             if spans and spans[-1].layer_bit == bit:
                 spans[-1] = spans[-1]._replace(size_bytes=spans[-1].size_bytes + field.size_bytes)
             else:
@@ -92,15 +93,12 @@ class PolicyLayout:
         ]
 
 
-def _layer(slot: str) -> str:
-    """A slot's name up to its first index, as in `backbone.layers.2`."""
-    found = re.match(r"(?:[^.]+\.)*?\d+(?=\.)", slot)
-    return found[0] if found else OTHER
-
-
-def _natural(layer: str) -> tuple[bool, str, int]:
-    prefix, _, index = layer.rpartition(".")
-    return layer == OTHER, prefix, int(index) if index.isdecimal() else 0
+def _label(layer: LayerPosition | None) -> str:
+    """As in `backbone.layers.2`."""
+    if layer is None:
+        return "(other)"
+    stack, index = layer
+    return f"{stack}.{index}" if stack else str(index)
 
 
 def _rounded_up(count: int, unit: int) -> int:

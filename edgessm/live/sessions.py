@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from edgessm.bundle.manifest import CLOCK
 from edgessm.live.batch import LineBatch
 from edgessm.live.evidence.recording import EvidenceRecorder
 from edgessm.live.evidence.recovery import HARMFUL
@@ -35,7 +34,6 @@ class Jumps:
         self._streams, self._store = streams, store
         self._far_gap = max_jump * typical_gap
         self._near_gap = min(max_jump, MIN_JUMP_GAPS) * typical_gap
-        self._clock = next(field for field in streams.engine.manifest.state if field.name == CLOCK)
         self._doubted: set[int] = set()  # the slots whose keys have a state to fall back on
 
     def track(self, key: str, slot: int) -> None:
@@ -91,8 +89,7 @@ class Jumps:
         return float(self._last_times(np.array([slot]))[0])
 
     def _last_times(self, slots: np.ndarray) -> np.ndarray:
-        start = self._clock.offset_bytes
-        return self._streams.states()[slots, start : start + 8].view(np.float64)[:, 0]
+        return self._streams.engine.clock_of(self._streams.states())[slots, 0]
 
 
 Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue

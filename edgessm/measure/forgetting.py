@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from edgessm.bundle.manifest import CLOCK, Manifest
+from edgessm.bundle.manifest import Manifest
 from edgessm.bundle.policy import Forgetting
 from edgessm.clock import Clock
 from edgessm.errors import EdgessmError, EventError, StateError
@@ -135,7 +135,7 @@ def _calibrated(manifest: Manifest) -> Forgetting:
 
 def _checked(session: Session, events: dict[str, Any]) -> tuple[Outputs, int]:
     """The events' columns, and how many more there are than one probe needs."""
-    clock = Clock(*session.field(CLOCK).view(np.float64).tolist())
+    clock = Clock(*session.engine.clock_of(session.state).tolist())
     checked = check_events(session.engine.signature, clock, events)
     if checked.length < PROBE_EVENTS:
         raise EventError(f"The probe needs {PROBE_EVENTS} events, and got {checked.length}.")

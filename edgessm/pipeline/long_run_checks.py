@@ -14,7 +14,6 @@ from edgessm.measure.stream import Stream
 from edgessm.pipeline.build import ExportJob
 from edgessm.quant import Plan, Quantizer, diagnosis
 from edgessm.quant.diagnosis import PlannedState
-from edgessm.quant.precision import angle_name
 from edgessm.quant.state import COUNTER
 from edgessm.runtime import Session
 from edgessm.runtime.native import NativeEngine
@@ -57,11 +56,11 @@ def check_long_runs(
         meter = _state_errors(engine, twin, sessions, first)
         forecasts += [_state_forecast(state, meter, first.length, horizon) for state in rounded]
         findings += _check_counter(engine, twin, sessions, first, [x.name for x in rounded])
-    for name, turns in statistics.turns.items():
-        format = plan[angle_name(name)]
+    for part, turns in statistics.turns.items():
+        format = plan[part]
         assert isinstance(format, AngleFormat)
-        findings += diagnosis.check_angle(angle_name(name), turns, format, horizon)
-        forecasts.append(_angle_forecast(angle_name(name), turns, format, horizon))
+        findings += diagnosis.check_angle(part, turns, format, horizon)
+        forecasts.append(_angle_forecast(part, turns, format, horizon))
     return Outlook(horizon=horizon, findings=tuple(findings), forecasts=tuple(forecasts))
 
 

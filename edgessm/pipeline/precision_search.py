@@ -14,7 +14,6 @@ from typing import Protocol
 import numpy as np
 
 from edgessm.bundle.formats import MatrixFormat
-from edgessm.bundle.manifest import in_any_layer
 from edgessm.export import write_native
 from edgessm.measure.error import Errors, run_chunk, track
 from edgessm.measure.silence import Silence
@@ -131,7 +130,7 @@ class _PrecisionSearch:
         }
         self.groups: dict[str, list[str]] = defaultdict(list)
         for part in plan:
-            group = in_any_layer(part) if len(plan) > MAX_SEARCHED_PARTS else part
+            group = quantizer.parts[part].in_any_layer if len(plan) > MAX_SEARCHED_PARTS else part
             self.groups[group].append(part)
         self.top = {g: max(len(self.ladders[p]) for p in ps) - 1 for g, ps in self.groups.items()}
         manifest = write_native(quantizer.switchable(self.options), "search", scratch)

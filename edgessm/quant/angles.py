@@ -9,7 +9,15 @@ import numpy as np
 from edgessm.bundle.formats import AngleFormat
 from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
-from edgessm.quant.state import COUNTER, PLANES, Writes, offsets, pack, unpack
+from edgessm.quant.state import (
+    COUNTER,
+    Writes,
+    offsets,
+    pack,
+    plane_slots,
+    unpack,
+    writes_to,
+)
 
 PHASE_BITS = 32
 
@@ -27,6 +35,11 @@ class AngleCodec:
     slots: list[Slot]
     decoded: Node
     advance: Callable[[Node], Advance]
+
+
+def angle_part(mark: str, slot: str) -> str:
+    """The part that holds a marked angle: a phase itself, or one beside a rotating state."""
+    return slot if mark == "phase" else f"{slot}.angle"
 
 
 def angle_codec(slot: Slot, format: AngleFormat) -> AngleCodec:
@@ -57,7 +70,7 @@ def turned(pairs: Node, turns: Node) -> Node:
 def _accumulated(slot: Slot, bits: int) -> AngleCodec:
     """As in a numerically controlled oscillator, the error is at most half a step for ever."""
     start = np.asarray(np.rint(slot.initial * 2.0**PHASE_BITS)).astype(np.int64).astype(np.int32)
-    phase = Slot(f"{slot.name}.phase", slot.role, start, "int32")
+    phase = slot.field(".phase", start, "int32")
     dropped = PHASE_BITS - bits
 
     def read(total: Node) -> tuple[Node, Node]:
@@ -91,14 +104,12 @@ def _stored(slot: Slot, bits: int) -> AngleCodec:
         whole = ops.apply("round", turns * steps)
         return pack(whole - ops.apply("floor", whole / steps) * steps, bits)
 
-    starts = zip(PLANES[bits], planes_of(ops.const(slot.initial)), strict=True)
-    planes = [Slot(f"{slot.name}.{name}", slot.role, x.arg, "uint8") for name, x in starts]
+    planes = plane_slots(slot, bits, planes_of(ops.const(slot.initial)))
     decoded = wrapped(unpack([plane.read() for plane in planes], bits, slot.initial.shape) / steps)
 
     def advance(turns: Node) -> Advance:
         rounded = ops.apply("round", turns * steps) / steps
         angle = wrapped(decoded + wrapped(rounded))
-        writes = dict(zip((plane.name for plane in planes), planes_of(angle), strict=True))
-        return Advance(angle, rounded - turns, writes)
+        return Advance(angle, rounded - turns, writes_to(planes, planes_of(angle)))
 
     return AngleCodec(planes, decoded, advance)

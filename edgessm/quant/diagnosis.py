@@ -1,4 +1,4 @@
-"""The ways in which a long session goes wrong, checked for each layer before it happens."""
+"""Predicts the error that rounding builds up, and checks each layer for long-run failures."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,10 +17,15 @@ from edgessm.quant.state import COUNTER, largest_code
 from edgessm.quant.statistics import StateStatistics
 from edgessm.signature import Signature, Timing
 
-# The error that rounding alone will have built up after any number of events.
-
-
 RANDOM_ANGLE_TURNS = 1 / math.sqrt(12)  # the RMS error once nothing of an angle is left
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_COUNT = 2**24
+MAX_STALLED = 0.05  # of a state's movement
+MAX_NOISE = 0.5  # of a channel's range; beyond it, noise sets the scale and so feeds itself
+MAX_ALIASED = 0.01  # of turns
+MAX_UNRESOLVED = 0.05  # of turns
+MAX_CLOCK_ERROR = 0.01  # of a short gap
 
 
 def stalled_share(statistics: StateStatistics, format: StateFormat) -> np.ndarray:
@@ -78,15 +83,6 @@ def replayed_angle_errors(turns: np.ndarray, format: AngleFormat, start: float =
     angles = np.array([interpreter.call("step", {"x": row})["angle"] for row in turns])
     errors = angles - (start + turns.cumsum(axis=0, dtype=np.float64))
     return errors - np.rint(errors)
-
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-FLOAT32_COUNT = 2**24
-MAX_STALLED = 0.05  # of a state's movement
-MAX_NOISE = 0.5  # of a channel's range; beyond it, noise sets the scale and so feeds itself
-MAX_ALIASED = 0.01  # of turns
-MAX_UNRESOLVED = 0.05  # of turns
-MAX_CLOCK_ERROR = 0.01  # of a short gap
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from edgessm.bundle.formats import MatrixFormat
-from edgessm.graph import Graph, Node
+from edgessm.graph import Graph, ModulePath, Node
 from edgessm.graph import node as ops
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Matrix:
     weights: np.ndarray
     inputs: np.ndarray | None = None  # rows recorded on real events
     allows_gptq: bool = True
+    in_any_layer: str = ""  # the name that it shares with its counterparts in the other layers
     _codes: dict[int, "Codes"] = field(default_factory=dict)
 
     def codes(self, bits: int) -> "Codes":
@@ -67,6 +68,10 @@ def find_matrices(graph: Graph) -> dict[Hashable, Matrix]:
         if node.op == "linear" and node.arg[1] >= MIN_INPUTS and matrix_key(node) not in found:
             layer = node.origin or "model"
             counts[layer] += 1
-            name = layer if counts[layer] == 1 else f"{layer}#{counts[layer]}"
-            found[matrix_key(node)] = Matrix(name, node.inputs[1].arg.reshape(node.arg))
+            number = f"#{counts[layer]}" if counts[layer] > 1 else ""
+            found[matrix_key(node)] = Matrix(
+                layer + number,
+                node.inputs[1].arg.reshape(node.arg),
+                in_any_layer=ModulePath.of(layer).in_any_layer + number,
+            )
     return found

@@ -1,5 +1,6 @@
-"""What a user asks for, and the formats that each part may then take."""
+"""What a user asks for, and the parts of a graph, each with the formats that it may take."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import get_args
@@ -16,8 +17,9 @@ from edgessm.bundle.formats import (
     WindowFormat,
 )
 from edgessm.errors import ExportError
-from edgessm.graph import Graph, Slot
+from edgessm.graph import Graph, ModulePath, Slot
 from edgessm.graph.graph import in_order
+from edgessm.quant.angles import angle_part
 from edgessm.quant.state import can_buffer
 from edgessm.quant.statistics import ROUNDED_WIDTHS, StateStatistics
 
@@ -27,10 +29,18 @@ BUDGETS = {32: 0.001, 16: 0.03, 8: 0.03, 4: 0.06}  # by the fewest bits in use
 WIDTHS = (4, 8, 16, 32)
 MAX_EVENTS_BETWEEN_ROUNDINGS = 32
 
+# Rounding errors add up over a channel's memory. Past this many roundings it needs twice the bits.
+MAX_ROUNDINGS = {4: 200, 8: 4000}
+# A state that hardly reaches the outputs needs only to keep that noise from setting its scale.
+NEGLIGIBLE_ERROR = 0.0025
+MAX_ROUNDINGS_IF_NEGLIGIBLE = {4: 200, 8: 60_000}
+GROUP_STARTS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # among channels sorted by how much they matter
+VECTOR_CHANNELS = 16  # a group along the lanes holds whole vectors
+
 
 @dataclass(frozen=True)
 class Precision:
-    """A preset, and the bits set by name, which are never raised."""
+    """A preset, and any bits that the user set explicitly, which are never raised."""
 
     preset: str = "float32"
     state_bits: int | None = None
@@ -39,8 +49,8 @@ class Precision:
     rounding: Rounding = "dither"
     angle_form: AngleForm = "accumulated"
     round_every: int = 1
-    # No real features were seen. The error of 8 bits and of bfloat16 then depends on what nobody
-    # measured: a step of 1013 / 127 hides a signal of ±8. So the preset gives only 16-bit codes.
+    # Without real features their scale is unknown, and so is the error of 8 bits or bfloat16:
+    # around 1013, a step of 1013 / 127 hides a signal of ±8. The preset then gives 16-bit codes.
     scale_unknown: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -112,20 +122,10 @@ class Precision:
         return [named] if named else [bits for bits in WIDTHS if bits >= fewest]
 
 
-# The parts of a float graph that each get a format, and how many bits they start with.
-
-
-# Rounding errors add up over a channel's memory. Beyond these many, it needs twice the bits.
-MAX_ROUNDINGS = {4: 200, 8: 4000}
-# A state that hardly reaches the outputs needs only to keep that noise from setting its scale.
-NEGLIGIBLE_ERROR = 0.0025
-MAX_ROUNDINGS_IF_NEGLIGIBLE = {4: 200, 8: 60_000}
-GROUP_STARTS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # among channels sorted by how much they matter
-VECTOR_CHANNELS = 16  # a group along the lanes holds whole vectors
-
-
 @dataclass(frozen=True)
 class Part:
+    """A matrix, a window, an angle or some channels of a state: whatever gets one format."""
+
     ladder: list[Format]  # the format that it starts with, then those it may be raised to
     values: int
     slot: str | None = None
@@ -133,6 +133,7 @@ class Part:
     channels: tuple[int, ...] | None = None  # if it is only a group of its slot's
     narrowest: Format | None = None  # what was asked for, which a long memory may rule out
     squared_errors: dict[int, float] = field(default_factory=dict)  # of outputs, predicted, by bits
+    in_any_layer: str = ""  # the name that it shares with its counterparts in the other layers
 
     def is_widened(self, format: Format) -> bool:
         return format in self.ladder and format != (self.narrowest or self.ladder[0])
@@ -145,35 +146,46 @@ class Part:
         )
 
 
-def angle_name(slot: str) -> str:
-    """A phase is a part under its own name; a rotating state's angle is one beside it."""
-    return slot if slot.endswith(".angle") else f"{slot}.angle"
-
-
 def slot_parts(
     graph: Graph, precision: Precision, statistics: dict[str, StateStatistics]
 ) -> dict[str, Part]:
     """States with `statistics` are divided into groups of channels."""
-    parts, buffered = {}, set()
+    parts, buffered, shared = {}, set(), _names_in_any_layer(graph)
     for node in graph.entries["step"].nodes():
         if node.op == "mark" and node.arg[0] != "decay":
-            angles = node.size // 2 if node.arg[0] == "rotation" else node.size
-            parts[angle_name(node.arg[1])] = Part([*precision.angle()], angles, node.arg[1])
+            kind, name = node.arg
+            angles = node.size // 2 if kind == "rotation" else node.size
+            parts[angle_part(kind, name)] = Part(
+                [*precision.angle()], angles, name, in_any_layer=f"{shared[name]}.angle"
+            )
         elif node.op == "mark" and can_buffer(node.inputs[1:]):
             buffered.add(node.arg[1])
     if precision.round_every > 1 and not buffered:
         raise ExportError("--round-every needs a scan with one decay per head. Leave it out.")
     for name, slot in graph.slots.items():
+        if name in parts:  # it is marked as a phase
+            continue
         if slot.role == "window":
-            parts[name] = Part([*precision.window()], slot.initial.size, name)
+            size = slot.initial.size
+            parts[name] = Part([*precision.window()], size, name, in_any_layer=shared[name])
         elif slot.role == "recurrent":
             ladder = precision.state()
             if precision.scale_unknown and _holds_features(graph, name):
                 ladder = ladder[-1:]
             if name not in buffered:
                 ladder = [StateFormat(format.bits, format.rounding) for format in ladder]
-            parts |= _state_parts(slot, ladder, statistics.get(name))
+            for channels, part in _channel_groups(slot, ladder, statistics.get(name)).items():
+                parts[name + channels] = replace(part, in_any_layer=shared[name] + channels)
     return parts
+
+
+def _names_in_any_layer(graph: Graph) -> dict[str, str]:
+    """By slot. A module that is called twice has two slots, which are numbered."""
+    names, counts = {}, Counter[ModulePath]()
+    for name, slot in graph.slots.items():
+        counts[slot.path] += 1
+        names[name] = f"{slot.path.in_any_layer}#{counts[slot.path]}"
+    return names
 
 
 def _holds_features(graph: Graph, slot: str) -> bool:
@@ -188,12 +200,13 @@ def _holds_features(graph: Graph, slot: str) -> bool:
     return False
 
 
-def _state_parts(
+def _channel_groups(
     slot: Slot, ladder: list[StateFormat], statistics: StateStatistics | None
 ) -> dict[str, Part]:
+    """By their range among the channels in order of need, as `[0:16]`; empty for all channels."""
     shape = slot.initial.shape
     if statistics is None or len(ladder) == 1:
-        return {slot.name: Part([*ladder], slot.initial.size, slot.name)}
+        return {"": Part([*ladder], slot.initial.size, slot.name)}
     axis, unit = (-3, 1) if len(shape) == 3 else (-1, VECTOR_CHANNELS)
 
     def by_channel(values: np.ndarray) -> np.ndarray:
@@ -206,9 +219,9 @@ def _state_parts(
     negligible = 0 < errors[8].sum() < NEGLIGIBLE_ERROR**2
     memory = by_channel(statistics.memory_events).max(axis=1)
     needed = np.full(len(memory), ladder[0].bits)
-    for bits, most in (MAX_ROUNDINGS_IF_NEGLIGIBLE if negligible else MAX_ROUNDINGS).items():
+    for bits, limit in (MAX_ROUNDINGS_IF_NEGLIGIBLE if negligible else MAX_ROUNDINGS).items():
         roundings = by_channel(statistics.remembered_roundings(bits)).max(axis=1)
-        needed[(needed == bits) & (roundings > most * ladder[0].round_every)] *= 2
+        needed[(needed == bits) & (roundings > limit * ladder[0].round_every)] *= 2
 
     def part(channels: np.ndarray) -> Part:
         return Part(
@@ -222,11 +235,11 @@ def _state_parts(
         )
 
     order = np.lexsort((-memory, -errors[4], -needed))
-    whole = len(shape) not in (2, 3) or shape[-2] == 1 or ladder[0].round_every > 1
-    units = 0 if whole else shape[axis] // unit
+    indivisible = len(shape) not in (2, 3) or shape[-2] == 1 or ladder[0].round_every > 1
+    units = 0 if indivisible else shape[axis] // unit
     if units < 2:
-        return {slot.name: part(order)}
+        return {"": part(order)}
     cuts = {int(units * share) for share in GROUP_STARTS}
     cuts |= {-(-int((needed >= bits).sum()) // unit) for bits in np.unique(needed)}
     bounds = [*sorted(cut * unit for cut in cuts if cut < units), len(order)]
-    return {f"{slot.name}[{a}:{b}]": part(order[a:b]) for a, b in pairwise(bounds)}
+    return {f"[{a}:{b}]": part(order[a:b]) for a, b in pairwise(bounds)}

@@ -1,11 +1,8 @@
-"""Turns a float graph into the graph of a plan."""
+"""Chooses formats for the parts of a float graph, and builds the graph of that plan."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-
-import numpy as np
+from dataclasses import replace
 
 from edgessm.bundle.formats import (
     AngleFormat,
@@ -15,97 +12,18 @@ from edgessm.bundle.formats import (
     StateFormat,
     WindowFormat,
 )
-from edgessm.graph import Entry, Graph, Node, Slot
+from edgessm.graph import Entry, Graph
 from edgessm.graph import node as ops
 from edgessm.graph.rings import with_rings
-from edgessm.graph.semantics import ELEMENTWISE
 from edgessm.graph.verify import verify
 from edgessm.quant.matrices import find_matrices
 from edgessm.quant.precision import Part, Precision, slot_parts
-from edgessm.quant.rewriting import rewrite
+from edgessm.quant.rewriting import Split, rewrite, split_slots
 from edgessm.quant.statistics import Statistics
 
-# Splits a state into groups of channels, so that each can have its own bits.
-#
-# The update of the state is split with it. Only the narrow vectors that enter and leave are
-# reordered, and each group still fuses into one kernel.
-
-
-@dataclass(frozen=True)
-class Split:
-    axis: int
-    groups: dict[str, tuple[int, ...]]  # the channels of each new slot
-
-
-def split_slots(graph: Graph, splits: dict[str, Split]) -> Graph:
-    slots: dict[str, Slot] = {}
-    for name, slot in graph.slots.items():
-        if name not in splits:
-            slots[name] = slot
-            continue
-        for part, channels in splits[name].groups.items():
-            initial = ops.gather(ops.const(slot.initial), splits[name].axis, channels).arg
-            slots[part] = replace(slot, name=part, initial=initial)
-    entries = {name: _Splitter(slots, splits).entry(e) for name, e in graph.entries.items()}
-    return replace(graph, slots=slots, entries=entries)
-
-
-class _Splitter:
-    def __init__(self, slots: dict[str, Slot], splits: dict[str, Split]) -> None:
-        self.slots, self.splits = slots, splits
-        self.pieces: dict[tuple[Node, str], Node] = {}  # of the nodes that were put together
-        self.wide: dict[Node, str] = {}  # those of them that have rows, and whose they are
-        self.piece = cache(self._piece)
-
-    def entry(self, entry: Entry) -> Entry:
-        entry, writes = entry.rewrite(self._rule), dict[str, Node]()
-        for name, value in entry.writes.items():
-            if name in self.splits:
-                writes |= {p: self.piece(value, name, p) for p in self.splits[name].groups}
-            else:
-                writes[name] = value
-        return replace(entry, writes=writes)
-
-    def _rule(self, node: Node) -> Node:
-        if node.op == "slot" and node.arg in self.splits:
-            groups = self.splits[node.arg].groups
-            return self._joined(node.arg, [self.slots[part].read() for part in groups])
-        if node.op == "mark" and node.arg[0] == "decay" and node.arg[1] in self.splits:
-            return node.inputs[0]
-        name = next((self.wide[x] for x in node.inputs if x in self.wide), None)
-        if name is None or not self._keeps_channels(node, name):
-            return node
-        return self._joined(name, [self._rebuilt(node, name, p) for p in self.splits[name].groups])
-
-    def _joined(self, name: str, pieces: list[Node]) -> Node:
-        split = self.splits[name]
-        order = np.argsort(np.concatenate(list(split.groups.values()))).tolist()
-        whole = ops.gather(ops.concat(pieces, split.axis), split.axis, order)
-        self.pieces |= {(whole, part): x for part, x in zip(split.groups, pieces, strict=True)}
-        if whole.extent(-2) > 1:
-            self.wide[whole] = name
-        return whole
-
-    def _keeps_channels(self, node: Node, name: str) -> bool:
-        """Whether each channel of the result depends on the same channel of the inputs alone."""
-        if node.op in ("sum", "amax", "concat", "slice"):
-            return (node.arg[0] if node.op == "slice" else node.arg) != self.splits[name].axis
-        return node.op in ELEMENTWISE
-
-    def _piece(self, node: Node, name: str, part: str) -> Node:
-        split = self.splits[name]
-        if (node, part) in self.pieces:
-            return self.pieces[node, part]
-        if node.extent(split.axis) == 1:
-            return node
-        if node.extent(-2) > 1 and self._keeps_channels(node, name):
-            return self._rebuilt(node, name, part)
-        return ops.gather(node, split.axis, split.groups[part])
-
-    def _rebuilt(self, node: Node, name: str, part: str) -> Node:
-        split = self.splits[name]
-        shape = ops.resized(node.shape, split.axis, len(split.groups[part]))
-        return ops.rebuilt(node, [self.piece(x, name, part) for x in node.inputs], shape)
+BYTE_SHARES = {"int8": 1 / 3, "int4": 1 / 4.5}  # what a preset may use of the float32 state's bytes
+STATE_SHARE_OF_BUDGET = 1 / 3
+CLOCK_BYTES = 16
 
 
 class Quantizer:
@@ -124,14 +42,15 @@ class Quantizer:
         """Divide the graph into `parts` for a precision, and give the format each starts with."""
         precision = Precision(precision) if isinstance(precision, str) else precision
         parts = {
-            m.name: Part([*precision.matrix()], m.weights.size) for m in self.matrices.values()
+            m.name: Part([*precision.matrix()], m.weights.size, in_any_layer=m.in_any_layer)
+            for m in self.matrices.values()
         }
         parts |= slot_parts(self.graph, precision, self.statistics.states if by_memory else {})
         self.parts |= parts
         return {name: part.ladder[0] for name, part in parts.items()}
 
     def code_bytes(self, plan: Plan) -> tuple[int, int]:
-        """Those of the matrices, and those of the state. Scales are not counted."""
+        """The bytes of the matrices, and of the state. Scales are not counted."""
         weight_bits = state_bits = 0
         for name, format in plan.items():
             if isinstance(format, MatrixFormat):
@@ -185,16 +104,11 @@ class Quantizer:
         return replace(graph, originals=slots, view=view)
 
 
-# Spends a preset's spare state bytes on the channels that matter most to the outputs.
-
-
-BYTE_SHARES = {"int8": 1 / 3, "int4": 1 / 4.5}  # of the float32 state's
-STATE_SHARE_OF_BUDGET = 1 / 3
-CLOCK_BYTES = 16
-
-
 def allocate(quantizer: Quantizer, plan: Plan, preset: str, budget: float) -> Plan:
-    """Widen groups of channels until their predicted error is small, or the bytes are used up."""
+    """Spend a preset's spare state bytes on the channels that matter most to the outputs.
+
+    It stops once their predicted error is small, or the bytes are used up.
+    """
     if preset not in BYTE_SHARES:
         return plan
     plan, parts = dict(plan), quantizer.parts
@@ -224,9 +138,10 @@ def allocate(quantizer: Quantizer, plan: Plan, preset: str, budget: float) -> Pl
 
 
 def drop_costly_angle_formats(quantizer: Quantizer, plan: Plan) -> Plan:
-    """A rotating state keeps no angle in float32, and an accumulator per mode in fewer bits.
+    """Keep the angles of rotating states in float32 if quantizing them cancels the saving.
 
-    Where those would leave the state no smaller than float32's, they go, unless set by name.
+    A float32 angle takes no state, while a quantized one needs an accumulator per mode. Bits that
+    the user set explicitly stay.
     """
     slots, parts = quantizer.graph.slots, quantizer.parts
     exact = {

@@ -1,7 +1,8 @@
-"""The pass that puts codecs and integer products in place of a graph's float slots and matrices."""
+"""The passes of quantization: one puts in codecs and integer products, one splits states."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from edgessm.graph import Entry, Graph, Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.rings import row_first
-from edgessm.quant.angles import AngleCodec, angle_codec, turned
+from edgessm.graph.semantics import ELEMENTWISE
+from edgessm.quant.angles import AngleCodec, angle_codec, angle_part, turned
 from edgessm.quant.matrices import Matrix, matrix_key
-from edgessm.quant.precision import angle_name
 from edgessm.quant.state import (
     COUNTER,
     BufferedCodec,
@@ -24,7 +25,9 @@ from edgessm.quant.state import (
     window_codec,
 )
 
-SWITCHES = "(switches)"
+SWITCHES = "(switches)"  # the slot that selects among each part's formats
+
+AnyCodec = Codec | BufferedCodec | AngleCodec
 
 
 def rewrite(
@@ -44,39 +47,34 @@ class _Rewriter:
     ) -> None:
         self.options, self.matrices = options, matrices
         self.switches = Slot(SWITCHES, "exact", np.zeros(len(options), np.float32))
-        self.codecs: dict[str, Sequence[Codec | BufferedCodec | AngleCodec]] = {}
+        self.codecs: dict[str, Sequence[AnyCodec]] = {}  # by part, one for each of its formats
         self.facts: dict[str, tuple[Node, ...]] = {}  # of each slot's decay mark
         self.rings = graph.entries["step"].rings()
         self.decoded_rings: set[Node] = set()
-        angles = {}
+        by_part = dict(graph.slots)
         for node in graph.entries["step"].nodes():
-            if node.op == "mark":
-                kind, name = node.arg
-                if kind == "decay":
-                    self.facts[name] = node.inputs[1:]
-                elif kind == "phase":
-                    angles[name] = graph.slots[name]
-                else:  # the turns of a state are summed only to carry their rounding forward
-                    zeros = ops.const(np.zeros(ops.resized(node.shape, -2, 1))).arg
-                    angles[name] = Slot(f"{name}.turns", "phase", zeros)
-        self.parts_of = {name: name for name in graph.slots}
-        for name, slot in angles.items():
-            self.parts_of[slot.name] = angle_name(name)
-        for slot in {**graph.slots, **{slot.name: slot for slot in angles.values()}}.values():
-            formats = options.get(self.parts_of[slot.name], [None])
-            self.codecs[self.parts_of[slot.name]] = [
-                self._codec(replace(slot, name=f"{slot.name}@{at}") if at else slot, format)
-                for at, format in enumerate(formats)
-            ]
+            if node.op == "mark" and node.arg[0] == "decay":
+                self.facts[node.arg[1]] = node.inputs[1:]
+            elif node.op == "mark" and node.arg[0] == "rotation":
+                # The turns of a state are summed only to carry their rounding forward.
+                state = graph.slots[node.arg[1]]
+                zeros = ops.const(np.zeros(ops.resized(node.shape, -2, 1))).arg
+                by_part[angle_part(*node.arg)] = state.field(".turns", zeros, role="phase")
+        for part, slot in by_part.items():
+            formats = enumerate(options.get(part, [None]))
+            self.codecs[part] = [self._codec(slot, format, at) for at, format in formats]
 
-    def _codec(self, slot: Slot, format: Format | None) -> Codec | BufferedCodec | AngleCodec:
+    def _codec(self, slot: Slot, format: Format | None, option: int) -> AnyCodec:
+        facts = self.facts.get(slot.name, ())
+        if option:
+            slot = replace(slot, name=f"{slot.name}@{option}")
         match format:
             case AngleFormat():
                 return angle_codec(slot, format)
             case WindowFormat():
                 return window_codec(slot, format)
             case StateFormat() if format.round_every > 1:
-                return buffered_codec(slot, format, self.facts[slot.name.partition("@")[0]])
+                return buffered_codec(slot, format, facts)
             case StateFormat():
                 return state_codec(slot, format)
         return plain_codec(slot)
@@ -90,7 +88,7 @@ class _Rewriter:
         entry = entry.rewrite(self._rule)
         for name, value in entry.writes.items():
             with ops.origin(name):
-                for codec in self.codecs[self.parts_of[name]]:
+                for codec in self.codecs[name]:
                     if isinstance(codec, BufferedCodec):
                         self.writes |= codec.encode(value, *self.facts[name])
                     elif isinstance(codec, Codec) and value.op == "with_row":
@@ -101,8 +99,7 @@ class _Rewriter:
 
     def _rule(self, node: Node) -> Node:
         if node.op == "slot":
-            part = self.parts_of[node.arg]
-            decoded = self._chosen(part, [codec.decoded for codec in self.codecs[part]])
+            decoded = self._chosen(node.arg, [codec.decoded for codec in self.codecs[node.arg]])
             self.decoded_rings |= {decoded} if node.arg in self.rings else set()
             return decoded
         if node.op == "row" and node.inputs[0] in self.decoded_rings:
@@ -118,7 +115,7 @@ class _Rewriter:
         return node
 
     def _angle(self, kind: str, slot: str, value: Node, turns: Node) -> Node:
-        part, results = angle_name(slot), []
+        part, results = angle_part(kind, slot), []
         for codec in self.codecs[part]:
             assert isinstance(codec, AngleCodec)
             advance = codec.advance(ops.expand(turns, codec.decoded.shape))
@@ -147,3 +144,85 @@ def _pruned(graph: Graph) -> Graph:
     return replace(
         graph, slots=slots, entries=graph.entries | {"step": replace(step, writes=writes)}
     )
+
+
+@dataclass(frozen=True)
+class Split:
+    axis: int
+    groups: dict[str, tuple[int, ...]]  # the channels of each new slot
+
+
+def split_slots(graph: Graph, splits: dict[str, Split]) -> Graph:
+    """Split states into groups of channels, so that each group can have its own bits.
+
+    The update of a state is split with it. Only the narrow vectors that enter and leave are
+    reordered, and each group still fuses into one kernel.
+    """
+    slots: dict[str, Slot] = {}
+    for name, slot in graph.slots.items():
+        if name not in splits:
+            slots[name] = slot
+            continue
+        for part, channels in splits[name].groups.items():
+            initial = ops.gather(ops.const(slot.initial), splits[name].axis, channels).arg
+            slots[part] = replace(slot, name=part, initial=initial, original=name)
+    entries = {name: _Splitter(slots, splits).entry(e) for name, e in graph.entries.items()}
+    return replace(graph, slots=slots, entries=entries)
+
+
+class _Splitter:
+    def __init__(self, slots: dict[str, Slot], splits: dict[str, Split]) -> None:
+        self.slots, self.splits = slots, splits
+        self.pieces: dict[tuple[Node, str], Node] = {}  # of the concatenated nodes, by group
+        self.wide: dict[Node, str] = {}  # the concatenated nodes that have rows, and their slots
+        self.piece = cache(self._piece)
+
+    def entry(self, entry: Entry) -> Entry:
+        entry, writes = entry.rewrite(self._rule), dict[str, Node]()
+        for name, value in entry.writes.items():
+            if name in self.splits:
+                writes |= {p: self.piece(value, name, p) for p in self.splits[name].groups}
+            else:
+                writes[name] = value
+        return replace(entry, writes=writes)
+
+    def _rule(self, node: Node) -> Node:
+        if node.op == "slot" and node.arg in self.splits:
+            groups = self.splits[node.arg].groups
+            return self._joined(node.arg, [self.slots[part].read() for part in groups])
+        if node.op == "mark" and node.arg[0] == "decay" and node.arg[1] in self.splits:
+            return node.inputs[0]
+        name = next((self.wide[x] for x in node.inputs if x in self.wide), None)
+        if name is None or not self._keeps_channels(node, name):
+            return node
+        return self._joined(name, [self._rebuilt(node, name, p) for p in self.splits[name].groups])
+
+    def _joined(self, name: str, pieces: list[Node]) -> Node:
+        split = self.splits[name]
+        order = np.argsort(np.concatenate(list(split.groups.values()))).tolist()
+        whole = ops.gather(ops.concat(pieces, split.axis), split.axis, order)
+        self.pieces |= {(whole, part): x for part, x in zip(split.groups, pieces, strict=True)}
+        if whole.extent(-2) > 1:
+            self.wide[whole] = name
+        return whole
+
+    def _keeps_channels(self, node: Node, name: str) -> bool:
+        """Whether each channel of the result depends on the same channel of the inputs alone."""
+        if node.op in ("sum", "amax", "concat", "slice"):
+            return (node.arg[0] if node.op == "slice" else node.arg) != self.splits[name].axis
+        return node.op in ELEMENTWISE
+
+    def _piece(self, node: Node, name: str, part: str) -> Node:
+        split = self.splits[name]
+        if (node, part) in self.pieces:
+            return self.pieces[node, part]
+        if node.extent(split.axis) == 1:
+            return node
+        if node.extent(-2) > 1 and self._keeps_channels(node, name):
+            return self._rebuilt(node, name, part)
+        return ops.gather(node, split.axis, split.groups[part])
+
+    def _rebuilt(self, node: Node, name: str, part: str) -> Node:
+        split = self.splits[name]
+        shape = ops.resized(node.shape, split.axis, len(split.groups[part]))
+        return ops.rebuilt(node, [self.piece(x, name, part) for x in node.inputs], shape)

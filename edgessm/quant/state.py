@@ -11,79 +11,14 @@ from edgessm.graph import Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.semantics import Shape
 
-# Offsets that make rounding keep, on average, updates far smaller than a step.
-#
-# An offset is a fraction of 2³² in wrapping integers, a function of the value's position and the
-# event count alone. So it is the same on every back end, and survives saving and resuming.
-
-
 COUNTER = Slot("(events)", "counter", np.zeros((), np.int32), "int32")
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread the most evenly
 _ROW_STRIDE = math.sqrt(2) - 1
 _SCRAMBLE = math.sqrt(3) - 1
 
-
-def offsets(rounding: Rounding, rows: int, count: Node) -> Node:
-    """Within ±½, [rows, 1], for the `count`th rounding. All channels share them."""
-    if rounding == "nearest":
-        return ops.const(0)
-    phase = count * _fixed(_GOLDEN)
-    starts = np.arange(rows, dtype=np.int32)[:, None] * _fixed(_ROW_STRIDE)
-    if rounding == "stochastic":
-        return ops.as_float(_scrambled(phase + starts)) * 2.0**-32
-    # The golden sequence alone resonates with inputs of period 34, 55, 89 and so on. A jump every
-    # 64 events breaks that up.
-    jump = _scrambled(ops.apply("shift_right", count, 6) * _fixed(_GOLDEN))
-    return ops.as_float(phase + jump + starts) * 2.0**-32
-
-
-def _scrambled(x: Node) -> Node:
-    """A hash by squaring and folding, since TensorRT has no exclusive or."""
-    for _ in range(2):
-        x = (x + ops.apply("shift_right", x, 15)) * (x + _fixed(_SCRAMBLE))
-    return x
-
-
-def _fixed(fraction: float) -> np.ndarray:
-    """An odd 32-bit number near `fraction` · 2³²."""
-    return np.array(int(fraction * 2**32) | 1, np.uint32).view(np.int32)
-
-
-# Unsigned codes of 4, 8 or 16 bits in planes of bytes, the only small integer TensorRT takes.
-
-
+# Unsigned codes are stored in planes of bytes, the only small integer that TensorRT takes.
 PLANES = {4: ["pairs"], 8: ["codes"], 16: ["high", "low"]}
-
-
-def pack(codes: Node, bits: int) -> list[Node]:
-    """The planes for codes that round into `range(2**bits)`."""
-    if bits == 8:
-        return [codes]  # storing a byte rounds
-    whole = ops.apply("round", codes)
-    if bits == 16:
-        return list(_digits(whole, 256))
-    axis = -2
-    if whole.extent(-2) % 2:  # rows cannot pair up, so the two halves of all the values do
-        spare = ops.const(np.zeros(whole.size % 2))
-        whole, axis = ops.concat([ops.reshape(whole, [whole.size]), spare], -1), -1
-    half = whole.extent(axis) // 2
-    return [ops.take(whole, axis, None, half) * 16 + ops.take(whole, axis, half, None)]
-
-
-def unpack(planes: list[Node], bits: int, shape: Shape) -> Node:
-    if bits != 4:
-        return planes[0] if bits == 8 else planes[0] * 256 + planes[1]
-    nibbles = _digits(planes[0], 16)
-    if len(shape) > 1 and shape[-2] % 2 == 0:
-        return ops.concat(nibbles, -2)
-    return ops.reshape(ops.take(ops.concat(nibbles, -1), -1, None, math.prod(shape)), shape)
-
-
-def _digits(whole: Node, base: int) -> tuple[Node, Node]:
-    high = ops.apply("floor", whole * (1 / base))
-    return high, high * -base + whole
-
 
 MIN_SCALE = 1e-25
 KEEP_NORMAL = 1e-30  # added to a float state, so that a long decay never reaches denormals
@@ -108,13 +43,11 @@ class Codec:
         return {x.name: ops.with_row(x.read(), index, fields[x.name]) for x in self.slots}
 
 
-def largest_code(bits: int) -> int:
-    return 2 ** (bits - 1) - 1
-
-
-def scale_axis(shape: tuple[int, ...]) -> int:
-    """The rows of a channel share a scale. So do all the values of a plain vector."""
-    return -2 if len(shape) > 1 and shape[-2] > 1 else -1
+@dataclass(frozen=True)
+class BufferedCodec:
+    slots: list[Slot]
+    decoded: Node
+    encode: Callable[..., Writes]  # from the new value, and the facts of its decay mark
 
 
 def plain_codec(slot: Slot, floor: float = 0) -> Codec:
@@ -148,69 +81,27 @@ def state_codec(slot: Slot, format: StateFormat, count: Node | None = None) -> C
     return _scaled_codec(slot, format.bits, scale_of, dither)
 
 
-def _tight_scale(axis: int, largest: int) -> Callable[[Node, Node], Node]:
-    """Values that have not changed get the same scale again, so they are not rounded twice."""
-    return lambda value, held: _as_scale(_peak(value, axis) * (1 / largest))
-
-
-def _peak(value: Node, axis: int) -> Node:
-    return ops.reduce("amax", abs(value), axis)
-
-
-def _as_scale(needed: Node) -> Node:
-    return ops.apply("round_bfloat16", ops.apply("max", needed, MIN_SCALE))
-
-
-def _scaled_codec(
-    slot: Slot, bits: int, scale_of: Callable[[Node, Node], Node], dither: Node
-) -> Codec:
-    """Integer codes around a zero point, times bfloat16 scales."""
-    zero = 2 ** (bits - 1)
-    names = [f"{slot.name}.{part}" for part in (*PLANES[bits], "scales")]
-
-    def encode(value: Node, held: Node, dither: Node) -> Writes:
-        scale = scale_of(value, held)
-        codes = value * (1 / scale) + (dither + zero)
-        if bits == 4:  # a tight scale may have been rounded down
-            codes = ops.apply("min", codes, 2**bits - 1)
-        return dict(zip(names, [*pack(codes, bits), scale], strict=True))
-
-    start = encode(ops.const(slot.initial), ops.const(MIN_SCALE), ops.const(0))
-    planes = [Slot(name, slot.role, start[name].arg, "uint8") for name in names[:-1]]
-    scales = Slot(names[-1], slot.role, start[names[-1]].arg, "bfloat16")
-    held = scales.read()
-    codes = unpack([plane.read() for plane in planes], bits, slot.initial.shape)
-    return Codec([*planes, scales], codes * held + held * -zero, lambda x: encode(x, held, dither))
-
-
-# Rounding a scan's state once in several events, with the writes in between kept aside.
-#
-# Error grows with the number of roundings that a state remembers, so this divides it by the root
-# of that many events. It needs one decay per head: the state is then a multiple of the rounded one
-# plus a few outer products. Every event does the same work, so there is no spike in latency.
-
-
-@dataclass(frozen=True)
-class BufferedCodec:
-    slots: list[Slot]
-    decoded: Node
-    encode: Callable[..., Writes]  # from the new value, and the facts of its decay mark
-
-
 def can_buffer(facts: tuple[Node, ...]) -> bool:
     return len(facts) == 3 and facts[0].extent(-1) == facts[0].extent(-2) == 1
 
 
 def buffered_codec(slot: Slot, format: StateFormat, facts: tuple[Node, ...]) -> BufferedCodec:
-    """The facts are the log decay [heads, 1, 1], k [writes, heads, N] and v [writes, heads, P]."""
+    """Round a scan's state once in several events, and buffer the writes in between.
+
+    Error grows with the number of roundings that a state remembers, so this divides it by the root
+    of `round_every`. It needs one decay per head: the state is then a multiple of the rounded one
+    plus a few outer products. Every event does the same work, so there is no spike in latency.
+
+    The facts are the log decay [heads, 1, 1], k [writes, heads, N] and v [writes, heads, P].
+    """
     decay, *factors = facts
     heads, writes = decay.extent(-3), factors[1].extent(-3)
     depth = (format.round_every - 1) * writes
 
     def zeros(name: str, *shape: int) -> Slot:
-        return Slot(f"{slot.name}.{name}", "window", ops.const(np.zeros(shape)).arg)
+        return slot.field(f".{name}", ops.const(np.zeros(shape)).arg, role="window")
 
-    roundings = Slot(f"{slot.name}.roundings", "counter", np.zeros((), np.int32), "int32")
+    roundings = slot.field(".roundings", np.zeros((), np.int32), "int32", "counter")
     position, base_decay = zeros("position"), zeros("decay", heads, 1, 1)
     weights = zeros("weights", depth, heads, 1)  # what each waiting write has decayed to
     base = state_codec(slot, format, roundings.read())
@@ -249,3 +140,117 @@ def buffered_codec(slot: Slot, format: StateFormat, facts: tuple[Node, ...]) -> 
     buffers = [s for codec in waiting for s in codec.slots]
     own = [roundings, position, base_decay, weights]
     return BufferedCodec([*base.slots, *buffers, *own], decoded, encode)
+
+
+def largest_code(bits: int) -> int:
+    return 2 ** (bits - 1) - 1
+
+
+def scale_axis(shape: tuple[int, ...]) -> int:
+    """The rows of a channel share a scale. So do all the values of a plain vector."""
+    return -2 if len(shape) > 1 and shape[-2] > 1 else -1
+
+
+def _scaled_codec(
+    slot: Slot, bits: int, scale_of: Callable[[Node, Node], Node], dither: Node
+) -> Codec:
+    """Integer codes around a zero point, times bfloat16 scales."""
+    zero = 2 ** (bits - 1)
+
+    def encode(value: Node, held: Node, dither: Node) -> list[Node]:
+        scale = scale_of(value, held)
+        codes = value * (1 / scale) + (dither + zero)
+        if bits == 4:  # a tight scale may have been rounded down
+            codes = ops.apply("min", codes, 2**bits - 1)
+        return [*pack(codes, bits), scale]
+
+    *first_planes, first_scale = encode(ops.const(slot.initial), ops.const(MIN_SCALE), ops.const(0))
+    planes = plane_slots(slot, bits, first_planes)
+    fields = [*planes, slot.field(".scales", first_scale.arg, "bfloat16")]
+    held = fields[-1].read()
+    codes = unpack([plane.read() for plane in planes], bits, slot.initial.shape)
+    decoded = codes * held + held * -zero
+    return Codec(fields, decoded, lambda x: writes_to(fields, encode(x, held, dither)))
+
+
+def _tight_scale(axis: int, largest: int) -> Callable[[Node, Node], Node]:
+    """Values that have not changed get the same scale again, so they are not rounded twice."""
+    return lambda value, held: _as_scale(_peak(value, axis) * (1 / largest))
+
+
+def _peak(value: Node, axis: int) -> Node:
+    return ops.reduce("amax", abs(value), axis)
+
+
+def _as_scale(needed: Node) -> Node:
+    return ops.apply("round_bfloat16", ops.apply("max", needed, MIN_SCALE))
+
+
+def plane_slots(slot: Slot, bits: int, initial: list[Node]) -> list[Slot]:
+    """The fields that hold a slot's packed codes."""
+    planes = zip(PLANES[bits], initial, strict=True)
+    return [slot.field(f".{name}", x.arg, "uint8") for name, x in planes]
+
+
+def writes_to(slots: list[Slot], values: list[Node]) -> Writes:
+    return {slot.name: value for slot, value in zip(slots, values, strict=True)}
+
+
+def pack(codes: Node, bits: int) -> list[Node]:
+    """The planes for codes that round into `range(2**bits)`."""
+    if bits == 8:
+        return [codes]  # storing a byte rounds
+    whole = ops.apply("round", codes)
+    if bits == 16:
+        return list(_digits(whole, 256))
+    axis = -2
+    if whole.extent(-2) % 2:  # rows cannot pair up, so the two halves of all the values do
+        spare = ops.const(np.zeros(whole.size % 2))
+        whole, axis = ops.concat([ops.reshape(whole, [whole.size]), spare], -1), -1
+    half = whole.extent(axis) // 2
+    return [ops.take(whole, axis, None, half) * 16 + ops.take(whole, axis, half, None)]
+
+
+def unpack(planes: list[Node], bits: int, shape: Shape) -> Node:
+    if bits != 4:
+        return planes[0] if bits == 8 else planes[0] * 256 + planes[1]
+    nibbles = _digits(planes[0], 16)
+    if len(shape) > 1 and shape[-2] % 2 == 0:
+        return ops.concat(nibbles, -2)
+    return ops.reshape(ops.take(ops.concat(nibbles, -1), -1, None, math.prod(shape)), shape)
+
+
+def _digits(whole: Node, base: int) -> tuple[Node, Node]:
+    high = ops.apply("floor", whole * (1 / base))
+    return high, high * -base + whole
+
+
+def offsets(rounding: Rounding, rows: int, count: Node) -> Node:
+    """Dither within ±½, [rows, 1], for the `count`th rounding. All channels share it.
+
+    With it, rounding keeps on average even updates far below a step. An offset is a fraction of 2³²
+    in wrapping integers, and depends only on the row and the count. So it is the same on every back
+    end, and survives saving and resuming.
+    """
+    if rounding == "nearest":
+        return ops.const(0)
+    phase = count * _fixed(_GOLDEN)
+    starts = np.arange(rows, dtype=np.int32)[:, None] * _fixed(_ROW_STRIDE)
+    if rounding == "stochastic":
+        return ops.as_float(_scrambled(phase + starts)) * 2.0**-32
+    # The golden sequence alone resonates with inputs of period 34, 55, 89 and so on. A jump every
+    # 64 events breaks that up.
+    jump = _scrambled(ops.apply("shift_right", count, 6) * _fixed(_GOLDEN))
+    return ops.as_float(phase + jump + starts) * 2.0**-32
+
+
+def _scrambled(x: Node) -> Node:
+    """A hash by squaring and folding, since TensorRT has no exclusive or."""
+    for _ in range(2):
+        x = (x + ops.apply("shift_right", x, 15)) * (x + _fixed(_SCRAMBLE))
+    return x
+
+
+def _fixed(fraction: float) -> np.ndarray:
+    """An odd 32-bit number near `fraction` · 2³²."""
+    return np.array(int(fraction * 2**32) | 1, np.uint32).view(np.int32)

@@ -10,6 +10,7 @@ from edgessm.graph import Graph, Node
 from edgessm.graph import node as ops
 from edgessm.graph.loop import at_every_step
 from edgessm.meaning import Meaning
+from edgessm.quant.angles import angle_part
 from edgessm.quant.matrices import find_matrices, matrix_key
 from edgessm.quant.state import largest_code, scale_axis
 
@@ -25,7 +26,7 @@ class StateStatistics:
         self.events = 0
         self.first = self.last = initial
         self.peak = 0.0
-        self.effect: np.ndarray | None = None  # see `pipeline.calibration`
+        self.effect: np.ndarray | None = None  # on the outputs; see `pipeline.calibration`
         self._sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(()))
 
     def add(self, values: np.ndarray, log_decays: np.ndarray | None) -> None:
@@ -60,7 +61,7 @@ class StateStatistics:
         """The share of a squared error that one event forgets."""
         if self.has_decay:
             return self.mean("loss")
-        variance = self.mean("square") - self.mean("value") ** 2  # go by how fast it wanders
+        variance = self.mean("square") - self.mean("value") ** 2  # no decay is marked: estimate it
         change = self.mean("squared change")
         return np.divide(change, variance, out=np.ones_like(change), where=variance > change)
 
@@ -93,9 +94,9 @@ class StateStatistics:
 @dataclass
 class Statistics:
     states: dict[str, StateStatistics] = field(default_factory=dict)  # recurrent and exact slots
-    turns: dict[str, np.ndarray] = field(default_factory=dict)  # [events, angles], by slot
+    turns: dict[str, np.ndarray] = field(default_factory=dict)  # [events, angles], by part
     inputs: dict[str, np.ndarray] = field(default_factory=dict)  # rows, by matrix
-    allows_gptq: bool = True  # which overfits a few events, unseen if the check shares them
+    allows_gptq: bool = True  # GPTQ overfits a few events, and a check on those would not show it
 
 
 class Probe:
@@ -111,9 +112,10 @@ class Probe:
                 self._watched["value", name] = step.writes[name]
         nodes = step.nodes()
         for node in nodes:
-            if node.op == "mark":
-                kind, name = node.arg
-                self._watched["decay" if kind == "decay" else "turns", name] = node.inputs[1]
+            if node.op == "mark" and node.arg[0] == "decay":
+                self._watched[node.arg] = node.inputs[1]
+            elif node.op == "mark":
+                self._watched["turns", angle_part(*node.arg)] = node.inputs[1]
             elif matrix_inputs and node.op == "linear" and matrix_key(node) in matrices:
                 x = at_every_step(node.inputs[0], nodes)
                 rows = ops.reshape(x, [x.size // node.arg[1], node.arg[1]])
@@ -124,7 +126,7 @@ class Probe:
         self.graph = replace(graph, entries={"step": entry.unmarked()}, meaning=Meaning())
 
     def record(self, outputs: Mapping[str, np.ndarray]) -> None:
-        """Take the outputs of `graph` for the next events."""
+        """Add the outputs that `graph` gave for the next events."""
         seen = {key: outputs[f"v{at}"] for at, key in enumerate(self._watched)}
         for (kind, name), rows in seen.items():
             if kind == "value":

@@ -11,7 +11,6 @@ from functools import cached_property
 import numpy as np
 
 from edgessm.bundle.launches import RESTART
-from edgessm.bundle.manifest import CLOCK
 from edgessm.clock import Ticks
 from edgessm.errors import EdgessmError, EventError, StateError
 from edgessm.runtime.engine import Engine, Outputs, Refusals, Session, Streams
@@ -59,7 +58,7 @@ class HostDriver:
 
     def __init__(self, engine: Engine, stepper: Stepper) -> None:
         self.engine, self.stepper = engine, stepper
-        self.clocks = engine.field_of(stepper.states, CLOCK).view(np.float64)
+        self.clocks = engine.clock_of(stepper.states)
         self._sent = False  # whether the stepper's copy of the states is the current one
         self._unchecked: np.ndarray | None = None  # states to check before the next event
         self._failures: Failures = {}  # in the current call

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
-from edgessm.bundle.manifest import CLOCK, INITIAL_STATE, Manifest
+from edgessm.bundle.manifest import INITIAL_STATE, Manifest
 from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.clock import Clock, Ticks
 from edgessm.errors import EdgessmError, EventError, PolicyError, StateError
@@ -23,7 +23,7 @@ from edgessm.runtime.inputs import (
     review,
     with_flat_x,
 )
-from edgessm.runtime.rows import FiniteTest, Rows, field_spans, split, width
+from edgessm.runtime.rows import FiniteTest, Rows, split, width
 from edgessm.signature import FLUSHED, Cadence
 from edgessm.time_checks import MAX_DATE_SECONDS, MIN_LEAP, in_finer_unit
 
@@ -54,7 +54,8 @@ class Engine(ABC):
         self.delay = self.cadence.delay  # row t + delay is the model's answer for event t
         self.initial_state = np.fromfile(folder / INITIAL_STATE, np.uint8)
         self.is_finite = FiniteTest(manifest)
-        self._spans = field_spans(manifest)
+        self._spans = {field.name: field.span for field in manifest.state}
+        self._clock_span = manifest.clock.span if manifest.clock else slice(0)
 
     def session(self, saved: bytes | None = None) -> "Session":
         """A new stream, or the one that `Session.save` stored."""
@@ -78,6 +79,10 @@ class Engine(ABC):
     def field_of(self, states: np.ndarray, name: str) -> np.ndarray:
         """A view of one field's bytes in a state or in rows of them; empty if there is none."""
         return states[..., self._spans.get(name, slice(0))]
+
+    def clock_of(self, states: np.ndarray) -> np.ndarray:
+        """A view of the last time and the origin; empty if the model reads no time."""
+        return states[..., self._clock_span].view(np.float64)
 
     @abstractmethod
     def _new_session(self) -> "Session": ...
@@ -164,7 +169,7 @@ class Session(ABC):
         raise StateError(index if len(rows) > 1 else None, split(rows[:index], self.engine.outputs))
 
     def _clock(self) -> np.ndarray:
-        return self.field(CLOCK).view(np.float64)
+        return self.engine.clock_of(self.state)
 
     @abstractmethod
     def _run(self, events: Checked, rows: np.ndarray) -> None:
@@ -265,7 +270,7 @@ class Streams(ABC):
 
     def _clocks(self) -> np.ndarray:
         """[streams, 2], or [streams, 0] if the model reads no time."""
-        return self.engine.field_of(self._block, CLOCK).view(np.float64)
+        return self.engine.clock_of(self._block)
 
     def _outputs(self, rows: np.ndarray, unknown: np.ndarray | None) -> Outputs:
         outputs = split(rows, self.engine.outputs)

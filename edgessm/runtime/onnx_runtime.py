@@ -9,8 +9,9 @@ import numpy as np
 import onnxruntime as ort
 
 from edgessm.bundle import Manifest
+from edgessm.bundle.manifest import onnx_state_names
 from edgessm.runtime.driver import HostEngine, Stepper
-from edgessm.runtime.rows import aligned_bytes, field_spans, graph_fields, split, struct_of, width
+from edgessm.runtime.rows import aligned_bytes, graph_fields, split, struct_of, width
 from edgessm.runtime.vectors import verify
 from edgessm.targets.board import identify_board
 from edgessm.targets.compiler import cache_folder
@@ -123,9 +124,10 @@ class OnnxStepper(Stepper):
         event = self._event.view(self.structs[entry])
         sources = {name: event[name] for name in event.dtype.names or ()}
         targets = split(self._rows[entry], manifest.outputs[entry])
-        for name, span in field_spans(manifest).items():
-            sources[f"state.{name}"] = self._sides[side][0, span]
-            targets[f"next.{name}"] = self._sides[1 - side][0, span]
+        for field in manifest.state:
+            before, after = onnx_state_names(field.name)
+            sources[before] = self._sides[side][0, field.span]
+            targets[after] = self._sides[1 - side][0, field.span]
         binding = graph.io_binding()
         for bind, tensors, arrays in (
             (binding.bind_input, graph.get_inputs(), sources),

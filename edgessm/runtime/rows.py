@@ -155,8 +155,3 @@ def _all_finite(state: np.ndarray, positions: np.ndarray) -> bool:
         return True
     halves = state[..., : state.shape[-1] // 2 * 2].view(np.uint16).take(positions, axis=-1)
     return not np.count_nonzero(halves & _EXPONENT == _EXPONENT)  # quicker than a reduction
-
-
-def field_spans(manifest: Manifest) -> dict[str, slice]:
-    """The bytes of each field within a state."""
-    return {f.name: slice(f.offset_bytes, f.offset_bytes + f.size_bytes) for f in manifest.state}

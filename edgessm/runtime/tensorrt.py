@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgessm.bundle.launches import spread
-from edgessm.bundle.manifest import CUDA_PROJECT, Manifest
+from edgessm.bundle.manifest import CUDA_PROJECT, Manifest, onnx_state_names
 from edgessm.errors import CheckError
 from edgessm.runtime.driver import HostEngine, Stepper
 from edgessm.runtime.gpu import CudaContext, CudaStream, DeviceMemory, PinnedMemory
@@ -130,11 +130,11 @@ class TensorRtStepper(Stepper):
         self._side ^= 1
 
     def _addresses(self) -> dict[str, int]:
-        sides = {"state": self._sides[self._side], "next": self._sides[1 - self._side]}
+        sides = self._sides[self._side], self._sides[1 - self._side]
         return {
-            f"{role}.{name}": memory.address + offset
-            for role, memory in sides.items()
+            tensor: memory.address + offset
             for name, offset in self._offsets.items()
+            for tensor, memory in zip(onnx_state_names(name), sides, strict=True)
         }
 
     def _fetch_parts(self, names: Iterable[str]) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from edgessm.bundle import launches
-from edgessm.bundle.manifest import CLOCK, CUDA_PROJECT, Manifest
+from edgessm.bundle.manifest import CUDA_PROJECT, Manifest
 from edgessm.files import replacing
 from edgessm.runtime.gpu import CudaContext
-from edgessm.runtime.rows import Rows, field_spans, kernel_struct, split
+from edgessm.runtime.rows import Rows, kernel_struct, split
 from edgessm.targets.board import find_gpu, identify_board
 from edgessm.targets.compiler import cached
 from edgessm.targets.gpu import GpuError
@@ -48,7 +48,7 @@ class PlainForm:
 
     def state_parts(self) -> dict[str, slice]:
         """The bytes of the state that each pair of tensors, `state.` and `next.`, holds."""
-        return {name: span for name, span in field_spans(self.manifest).items() if name != CLOCK}
+        return {field.name: field.span for field in self.manifest.state if field.role != "clock"}
 
     def joined_parts(self) -> dict[str, str]:
         """The first part in each pair of tensors that spans several."""

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgessm import nn
 from edgessm.errors import ExportError
-from edgessm.graph import Node, Slot
+from edgessm.graph import ModulePath, Node, Slot
 from edgessm.graph.node import as_float, expand, mark
 from edgessm.nn.state import Mark
 from edgessm.tracing.loops import moment
@@ -45,7 +45,8 @@ class SlotState(nn.State):
         if start.op != "const":
             raise ExportError(f"The initial value of {name} must not depend on the event.")
         frame = self.names.get(slot.frame) if slot.frame else None
-        self.slots.setdefault(name, Slot(name, slot.role, start.arg.copy(), frame=frame))
+        path = ModulePath.of(self.names[slot])
+        self.slots.setdefault(name, Slot(name, slot.role, start.arg.copy(), frame=frame, path=path))
         return self.recorder.bind(initial.clone(), self.slots[name].read())
 
     def mark(self, slot: nn.Slot, kind: Mark, value: Tensor, *facts: Tensor) -> Tensor:

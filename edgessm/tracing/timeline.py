@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 from edgessm.errors import EdgessmError
-from edgessm.graph import Node, Slot
+from edgessm.graph import ModulePath, Node, Slot
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.loop import Body, loop
 from edgessm.graph.node import Operand, apply, as_float, reshape
 from edgessm.graph.semantics import Shape
+from edgessm.meaning import SlotRole
 from edgessm.signature import FLUSHED
 from edgessm.tracing.modules import ModuleStack
 from edgessm.tracing.operators import Traced, UnsupportedError, permuted
@@ -119,12 +120,13 @@ class Timeline:
         self._refined: dict[Timed, Timed] = {}
         self._settled: dict[Timed, Timed] = {}
 
-    def slot(self, kind: str, role: str, initial: np.ndarray) -> Slot:
+    def slot(self, kind: str, role: SlotRole, initial: np.ndarray) -> Slot:
         """New state, named after the running layer."""
         first = name = f"{self.where.layer}.{kind}".lstrip(".")
         for use in range(1, len(self.slots) + 1):
             name = f"{first}.{use}" if name in self.slots else name
-        self.slots[name] = Slot(name, role, ops.const(np.maximum(initial, LOWEST)).arg.copy())
+        start = ops.const(np.maximum(initial, LOWEST)).arg.copy()
+        self.slots[name] = Slot(name, role, start, path=ModulePath.of(first))
         return self.slots[name]
 
     def require_steps(self, x: Timed, count: int) -> None:

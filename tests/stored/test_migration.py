@@ -85,3 +85,19 @@ def test_the_released_hawkes_models_have_no_causal_intensity(bundle, family, cau
 def test_its_evidence_keeps_the_digests_that_were_stored(bundle):
     manifest, y = migrated(bundle), np.ones((3, 2), np.float32)
     assert (digests({"y": y, "layers": 2 * y}, manifest) == digests({"y": y}, manifest)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("backbone.layers.12.mixer.scan.h[1].codes", ("backbone.layers", 12)),
+        ("0.blocks.3.past", ("", 0)),
+        ("conv1.window.past.1", None),
+        ("(events)", None),
+    ],
+)
+def test_the_layer_of_a_field_is_read_from_its_name(bundle, name, layer):
+    slot = {"name": name, "role": "recurrent", "shape": [4]}
+    field = slot | {"storage": "uint8", "offset_bytes": 0, "size_bytes": 4}
+    manifest = migrated(bundle, state=[field], slots=[slot])
+    assert manifest.state[0].layer == manifest.slots[0].layer == layer

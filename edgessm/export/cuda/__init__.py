@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from edgessm.bundle import launches
 from edgessm.bundle.launches import RESTART, EntryLaunches, Launch, Launches
-from edgessm.bundle.manifest import CUDA_PROJECT, WEIGHTS, Manifest, Shape
+from edgessm.bundle.manifest import CUDA_PROJECT, WEIGHTS, Manifest, Shape, onnx_state_names
 from edgessm.export.layout import initial_state
 from edgessm.export.onnx import serialized
 from edgessm.export.rendering import KERNEL_SOURCES, copy_sources, templates
@@ -243,8 +243,8 @@ def write_plugin_graphs(manifest: Manifest, plan: Launches, bundle: Path) -> Non
     )
     tensor = helper.make_tensor_value_info
     state, after = (
-        tensor(f"{side}.{launches.PLUGIN_STATE}", TensorProto.INT32, ["streams", plan.state_words])
-        for side in ("state", "next")
+        tensor(name, TensorProto.INT32, ["streams", plan.state_words])
+        for name in onnx_state_names(launches.PLUGIN_STATE)
     )
     for index, (entry, sizes) in enumerate(plan.entries.items()):
         events = tensor("events", TensorProto.INT32, ["streams", "events", sizes.event_words])

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from edgessm.bundle import launches
 from edgessm.bundle.launches import Launches
-from edgessm.bundle.manifest import Manifest
+from edgessm.bundle.manifest import Manifest, onnx_state_names
 from edgessm.export.cuda import CudaEntry, plugin_node, write_cuda_sources
 from edgessm.export.layout import describe
 from edgessm.export.onnx import ConstantKey, OnnxWriter, Value, stored_in
@@ -63,10 +63,11 @@ class _Writer(OnnxWriter):
             return super().lower(node)
         name, (x,) = node.arg, node.inputs
         shape = (1, self._plan.entries[name].state_words)
-        state = self.declare_input(f"state.{name}", "int32", shape)
-        self.outputs.append(helper.make_tensor_value_info(f"next.{name}", TensorProto.INT32, shape))
+        before, after = onnx_state_names(name)
+        state = self.declare_input(before, "int32", shape)
+        self.outputs.append(helper.make_tensor_value_info(after, TensorProto.INT32, shape))
         inputs = [self._weights.name, state.name, self.reshape(self.value(x), (1, 1, x.size)).name]
-        entry, outputs = list(self._plan.entries).index(name), [f"next.{name}", f"{name}_outputs"]
+        entry, outputs = list(self._plan.entries).index(name), [after, f"{name}_outputs"]
         self.nodes.append(plugin_node(launches.SCAN_PLUGIN, entry, inputs, outputs, self._manifest))
         return self.reshape(Value(outputs[1], 3), (1, *node.shape))
 

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from edgessm.bundle.manifest import onnx_state_names
 from edgessm.export.onnx.forms import with_fewer_nodes
 from edgessm.graph import Entry, Node, Slot
 from edgessm.graph.loop import LoopParts, outside_loops
@@ -150,7 +151,8 @@ class OnnxWriter:
         return self.emit("Cast", value, to=TensorProto.FLOAT) if narrow else value
 
     def declare_next(self, name: str, node: Node) -> None:
-        self.declare_output(f"next.{name}", node, self.slots[name].storage, (1, *node.shape))
+        _, after = onnx_state_names(name)
+        self.declare_output(after, node, self.slots[name].storage, (1, *node.shape))
 
     def declare_output(self, name: str, node: Node, storage: str, shape: Shape) -> None:
         value = self.value(node)
@@ -174,7 +176,8 @@ class OnnxWriter:
                 return self.leaves["input", node.arg]
             case "slot":
                 storage = self.slots[node.arg].storage
-                return self.declare_input(f"state.{node.arg}", storage, (1, *node.shape))
+                before, _ = onnx_state_names(node.arg)
+                return self.declare_input(before, storage, (1, *node.shape))
             case "lookup" | "linear" | "linear_int8" | "linear_scaled":
                 return self._table(node)
             case "reshape" | "expand" | "transpose" | "slice" | "concat" | "sum" | "amax":
