@@ -45,7 +45,7 @@ class ModulePath:
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class GraphSlot:
     """A tensor that one stream keeps between events.
 
     It reads as float32, unless stored as int32. Writing rounds to the nearest stored value,
@@ -66,10 +66,12 @@ class Slot:
         initial: np.ndarray,
         storage: Storage = "float32",
         role: SlotRole | None = None,
-    ) -> "Slot":
+    ) -> "GraphSlot":
         """A slot that stores a part of this one, such as its codes or its scales."""
         name, original = self.name + suffix, self.original or self.name
-        return Slot(name, role or self.role, initial, storage, path=self.path, original=original)
+        return GraphSlot(
+            name, role or self.role, initial, storage, path=self.path, original=original
+        )
 
     @property
     def nbytes(self) -> int:
@@ -151,10 +153,10 @@ class Graph:
     """A model as an engine runs it. `step` is always an entry; `peek` writes nothing."""
 
     signature: Signature
-    slots: dict[str, Slot]
+    slots: dict[str, GraphSlot]
     entries: dict[str, Entry]
     # Where slots were rewritten: the original ones, and an entry that decodes their values.
-    originals: dict[str, Slot] = field(default_factory=dict)
+    originals: dict[str, GraphSlot] = field(default_factory=dict)
     view: Entry | None = None
     meaning: Meaning = field(default_factory=Meaning)
 

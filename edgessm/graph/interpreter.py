@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from edgessm.graph.graph import Entry, Graph, Slot
+from edgessm.graph.graph import Entry, Graph, GraphSlot
 from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.node import Node
 from edgessm.graph.semantics import compute
@@ -76,7 +76,7 @@ class BatchedEntry:
     Every value has the same rank here, so that the axis of streams lines up in a broadcast.
     """
 
-    def __init__(self, entry: Entry, slots: Iterable[Slot]) -> None:
+    def __init__(self, entry: Entry, slots: Iterable[GraphSlot]) -> None:
         self.entry, self.slots = entry, {slot.name: slot for slot in slots}
         self.initial = {name: slot.stored(slot.initial) for name, slot in self.slots.items()}
         self._order = entry.nodes()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgessm.graph import node as ops
-from edgessm.graph.graph import Entry, Graph, Slot
+from edgessm.graph.graph import Entry, Graph, GraphSlot
 from edgessm.graph.loop import loop
 from edgessm.graph.node import Node
 from edgessm.graph.semantics import ELEMENTWISE
@@ -22,7 +22,7 @@ _SIGN_SHIFT = 24  # gives -1 for any negative count of rows
 
 @dataclass(frozen=True)
 class _Window:
-    slot: Slot
+    slot: GraphSlot
     steps: int  # added by each event
 
     @property
@@ -40,7 +40,7 @@ class _Window:
         rows = range(start // steps, -(-stop // steps))
         return [(row, max(start - row * steps, 0), stop - row * steps) for row in rows]
 
-    def as_ring(self) -> Slot:
+    def as_ring(self) -> GraphSlot:
         """A row has at least one axis, along which its values can share a scale."""
         first = self.slot.initial[0]
         row = ops.trimmed((self.steps, *first.shape)) or (1,)
@@ -75,7 +75,7 @@ def _sparse_windows(graph: Graph) -> dict[str, _Window]:
     return found
 
 
-def _shifted_window(slot: Slot, write: Node) -> _Window | None:
+def _shifted_window(slot: GraphSlot, write: Node) -> _Window | None:
     """If the write drops the window's first steps and appends as many. Its steps start equal."""
     axis = -len(write.shape)
     if slot.role != "window" or write.op != "concat" or write.arg != axis:
@@ -102,7 +102,7 @@ class _Rings:
     def __init__(self, windows: dict[str, _Window]) -> None:
         self.windows = windows
         sizes = sorted({window.rows for window in windows.values()})
-        positions = Slot(POSITIONS, "exact", np.zeros(len(sizes), np.int32), "int32")
+        positions = GraphSlot(POSITIONS, "exact", np.zeros(len(sizes), np.int32), "int32")
         self.slots = {name: x.as_ring() for name, x in windows.items()} | {POSITIONS: positions}
         over = positions.read() + (1 - np.array(sizes))
         self.advanced = over - ops.apply("shift_right", over, _SIGN_SHIFT) * np.array(sizes)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from edgessm.errors import ExportError
-from edgessm.graph.graph import Entry, Graph, Slot
+from edgessm.graph.graph import Entry, Graph, GraphSlot
 from edgessm.graph.node import Node, apply, mark
 
 READY = "ready"
@@ -52,9 +52,9 @@ def windowed(graph: Graph, windows: Windows) -> Graph:
     """
     step = graph.entries["step"]
     _check(graph)
-    position = Slot("(window position)", "exact", np.zeros((), np.float32))
+    position = GraphSlot("(window position)", "exact", np.zeros((), np.float32))
     held = {
-        name: Slot(f"(latest {name})", "exact", np.zeros(node.shape, np.float32))
+        name: GraphSlot(f"(latest {name})", "exact", np.zeros(node.shape, np.float32))
         for name, node in step.outputs.items()
     }
     slots, writes = [position, *held.values()], {}
@@ -68,7 +68,7 @@ def windowed(graph: Graph, windows: Windows) -> Graph:
     for lane in range(windows.lanes):
         start = lane * windows.hop
         own = {
-            name: Slot(f"{name}[{lane}]", slot.role, slot.initial, path=slot.path)
+            name: GraphSlot(f"{name}[{lane}]", slot.role, slot.initial, path=slot.path)
             for name, slot in graph.slots.items()
         }
         entry = _restarting(graph, own, in_period, start)
@@ -86,7 +86,7 @@ def windowed(graph: Graph, windows: Windows) -> Graph:
     return Graph(graph.signature, {slot.name: slot for slot in slots}, entries, meaning=meaning)
 
 
-def _restarting(graph: Graph, own: dict[str, Slot], position: Node, start: int) -> Entry:
+def _restarting(graph: Graph, own: dict[str, GraphSlot], position: Node, start: int) -> Entry:
     """The step on a lane's `own` slots. At `start`, it sees what a new session would."""
 
     def fresh_at_start(node: Node) -> Node:
@@ -108,14 +108,14 @@ def clip_by_clip(graph: Graph, length: int) -> Graph:
 
     From there on, its predictions are those at the end of the latest whole clip.
     """
-    position = Slot("(clip position)", "exact", np.zeros((), np.float32))
+    position = GraphSlot("(clip position)", "exact", np.zeros((), np.float32))
     now, last = position.read(), 2 * length - 1  # after the first clip, it cycles from `length`
     step = graph.entries["step"].rewrite(partial(_cleared, graph, now, length))
     slots, outputs = graph.slots | {position.name: position}, dict(step.outputs)
     writes = step.writes | {position.name: apply("if_less", now, last, now + 1, length)}
     for name in graph.meaning.predictions(step.outputs):
         value = outputs[name]
-        held = Slot(f"(latest {name})", "exact", np.zeros(value.shape, np.float32))
+        held = GraphSlot(f"(latest {name})", "exact", np.zeros(value.shape, np.float32))
         latest = apply("if_less", now, last, held.read(), value)
         outputs[name] = writes[held.name] = apply("if_less", now, length, value, latest)
         slots[held.name] = held

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from edgessm.graph import Entry, Node, Slot
+from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 
@@ -25,7 +25,7 @@ class Branch(NamedTuple):
         return ops.apply(self.op, self.left, self.right, float(self.holds), float(not self.holds))
 
 
-def branches(entry: Entry, slots: Mapping[str, Slot]) -> dict[Node, Branch]:
+def branches(entry: Entry, slots: Mapping[str, GraphSlot]) -> dict[Node, Branch]:
     """The nodes whose values are discarded unless their branch is taken."""
     roots = [*entry.outputs.values(), *entry.writes.values()]
     needed_in: dict[Node, Branch | None] = dict.fromkeys(roots)  # None: always
@@ -45,7 +45,7 @@ def branches(entry: Entry, slots: Mapping[str, Slot]) -> dict[Node, Branch]:
     return {node: x for node, x in needed_in.items() if x and x in worthwhile and node.inputs}
 
 
-def _settles(entry: Entry, counter: Slot) -> bool:
+def _settles(entry: Entry, counter: GraphSlot) -> bool:
     """Whether a counter is set to a constant, stops at a limit, or stays at its initial value."""
     write, start = entry.writes[counter.name], ops.const(counter.initial, counter.read().dtype)
     alone = replace(entry, outputs={}, writes={counter.name: write})

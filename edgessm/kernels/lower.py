@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from edgessm.graph import Entry, Node, Slot
+from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.semantics import VIEWS, Shape
 from edgessm.kernels.branches import Branch, branches
@@ -28,12 +28,12 @@ FOLD_START = {"sum": np.float32(0), "amax": np.float32(-np.inf)}
 MIN_INDIRECT_ROWS = 4  # fewer rows of a product are faster if they are copied together first
 
 
-def lower(entry: Entry, slots: dict[str, Slot]) -> list[Step]:
+def lower(entry: Entry, slots: dict[str, GraphSlot]) -> list[Step]:
     return _Lowering(entry, slots).steps
 
 
 class _Lowering:
-    def __init__(self, entry: Entry, slots: dict[str, Slot]) -> None:
+    def __init__(self, entry: Entry, slots: dict[str, GraphSlot]) -> None:
         self.steps: list[Step] = []
         self.views: dict[Node, View] = {}
         self.state = {

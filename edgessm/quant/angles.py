@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgessm.bundle.formats import AngleFormat
-from edgessm.graph import Node, Slot
+from edgessm.graph import GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.quant.state import (
     COUNTER,
@@ -32,7 +32,7 @@ class Advance(NamedTuple):
 
 @dataclass(frozen=True)
 class AngleCodec:
-    slots: list[Slot]
+    slots: list[GraphSlot]
     decoded: Node
     advance: Callable[[Node], Advance]
 
@@ -42,7 +42,7 @@ def angle_part(mark: str, slot: str) -> str:
     return slot if mark == "phase" else f"{slot}.angle"
 
 
-def angle_codec(slot: Slot, format: AngleFormat) -> AngleCodec:
+def angle_codec(slot: GraphSlot, format: AngleFormat) -> AngleCodec:
     if format.bits < 32:
         return (_accumulated if format.form == "accumulated" else _stored)(slot, format.bits)
 
@@ -67,7 +67,7 @@ def turned(pairs: Node, turns: Node) -> Node:
     return ops.concat([re * cos - im * sin, re * sin + im * cos], -2)
 
 
-def _accumulated(slot: Slot, bits: int) -> AngleCodec:
+def _accumulated(slot: GraphSlot, bits: int) -> AngleCodec:
     """As in a numerically controlled oscillator, the error is at most half a step for ever."""
     start = np.asarray(np.rint(slot.initial * 2.0**PHASE_BITS)).astype(np.int64).astype(np.int32)
     phase = slot.field(".phase", start, "int32")
@@ -97,7 +97,7 @@ def _fixed_point(turns: Node) -> Node:
     return ops.apply("to_int", high) * 2**16 + ops.apply("to_int", low + carry)
 
 
-def _stored(slot: Slot, bits: int) -> AngleCodec:
+def _stored(slot: GraphSlot, bits: int) -> AngleCodec:
     steps = 2.0**bits
 
     def planes_of(turns: Node) -> list[Node]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgessm.bundle.formats import AngleFormat, Plan, StateFormat
 from edgessm.bundle.manifest import Finding
-from edgessm.graph import Entry, Graph, Slot
+from edgessm.graph import Entry, Graph, GraphSlot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.angles import angle_codec
@@ -73,7 +73,7 @@ def angle_error_turns(turns: np.ndarray, format: AngleFormat, events: int) -> fl
 
 def replayed_angle_errors(turns: np.ndarray, format: AngleFormat, start: float = 0) -> np.ndarray:
     """The error on the circle, at each event, of the format's own sum against one in float64."""
-    slot = Slot("angle", "phase", ops.const(np.full(turns.shape[1], start)).arg)
+    slot = GraphSlot("angle", "phase", ops.const(np.full(turns.shape[1], start)).arg)
     codec, x = angle_codec(slot, format), ops.leaf("input", "x", slot.initial.shape, "float32")
     advance = codec.advance(x)
     writes = advance.writes | {COUNTER.name: COUNTER.read() + 1}

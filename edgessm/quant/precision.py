@@ -17,7 +17,7 @@ from edgessm.bundle.formats import (
     WindowFormat,
 )
 from edgessm.errors import ExportError
-from edgessm.graph import Graph, ModulePath, Slot
+from edgessm.graph import Graph, GraphSlot, ModulePath
 from edgessm.graph.graph import in_order
 from edgessm.quant.angles import angle_part
 from edgessm.quant.state import can_buffer
@@ -201,7 +201,7 @@ def _holds_features(graph: Graph, slot: str) -> bool:
 
 
 def _channel_groups(
-    slot: Slot, ladder: list[StateFormat], statistics: StateStatistics | None
+    slot: GraphSlot, ladder: list[StateFormat], statistics: StateStatistics | None
 ) -> dict[str, Part]:
     """By their range among the channels in order of need, as `[0:16]`; empty for all channels."""
     shape = slot.initial.shape

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, StateFormat, WindowFormat
-from edgessm.graph import Entry, Graph, Node, Slot
+from edgessm.graph import Entry, Graph, GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.rings import row_first
@@ -46,7 +46,7 @@ class _Rewriter:
         matrices: Mapping[Hashable, Matrix],
     ) -> None:
         self.options, self.matrices = options, matrices
-        self.switches = Slot(SWITCHES, "exact", np.zeros(len(options), np.float32))
+        self.switches = GraphSlot(SWITCHES, "exact", np.zeros(len(options), np.float32))
         self.codecs: dict[str, Sequence[AnyCodec]] = {}  # by part, one for each of its formats
         self.facts: dict[str, tuple[Node, ...]] = {}  # of each slot's decay mark
         self.rings = graph.entries["step"].rings()
@@ -64,7 +64,7 @@ class _Rewriter:
             formats = enumerate(options.get(part, [None]))
             self.codecs[part] = [self._codec(slot, format, at) for at, format in formats]
 
-    def _codec(self, slot: Slot, format: Format | None, option: int) -> AnyCodec:
+    def _codec(self, slot: GraphSlot, format: Format | None, option: int) -> AnyCodec:
         facts = self.facts.get(slot.name, ())
         if option:
             slot = replace(slot, name=f"{slot.name}@{option}")
@@ -79,7 +79,7 @@ class _Rewriter:
                 return state_codec(slot, format)
         return plain_codec(slot)
 
-    def slots(self) -> dict[str, Slot]:
+    def slots(self) -> dict[str, GraphSlot]:
         own = [slot for codecs in self.codecs.values() for codec in codecs for slot in codec.slots]
         return {slot.name: slot for slot in (*own, COUNTER, self.switches)}
 
@@ -158,7 +158,7 @@ def split_slots(graph: Graph, splits: dict[str, Split]) -> Graph:
     The update of a state is split with it. Only the narrow vectors that enter and leave are
     reordered, and each group still fuses into one kernel.
     """
-    slots: dict[str, Slot] = {}
+    slots: dict[str, GraphSlot] = {}
     for name, slot in graph.slots.items():
         if name not in splits:
             slots[name] = slot
@@ -171,7 +171,7 @@ def split_slots(graph: Graph, splits: dict[str, Split]) -> Graph:
 
 
 class _Splitter:
-    def __init__(self, slots: dict[str, Slot], splits: dict[str, Split]) -> None:
+    def __init__(self, slots: dict[str, GraphSlot], splits: dict[str, Split]) -> None:
         self.slots, self.splits = slots, splits
         self.pieces: dict[tuple[Node, str], Node] = {}  # of the concatenated nodes, by group
         self.wide: dict[Node, str] = {}  # the concatenated nodes that have rows, and their slots

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgessm.bundle.formats import Rounding, StateFormat, WindowFormat
-from edgessm.graph import Node, Slot
+from edgessm.graph import GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.semantics import Shape
 
-COUNTER = Slot("(events)", "counter", np.zeros((), np.int32), "int32")
+COUNTER = GraphSlot("(events)", "counter", np.zeros((), np.int32), "int32")
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread the most evenly
 _ROW_STRIDE = math.sqrt(2) - 1
@@ -33,7 +33,7 @@ Writes = dict[str, Node]
 class Codec:
     """The slots that stand for one float slot."""
 
-    slots: list[Slot]
+    slots: list[GraphSlot]
     decoded: Node
     encode: Callable[[Node], Writes]  # from the new value
 
@@ -45,22 +45,22 @@ class Codec:
 
 @dataclass(frozen=True)
 class BufferedCodec:
-    slots: list[Slot]
+    slots: list[GraphSlot]
     decoded: Node
     encode: Callable[..., Writes]  # from the new value, and the facts of its decay mark
 
 
-def plain_codec(slot: Slot, floor: float = 0) -> Codec:
+def plain_codec(slot: GraphSlot, floor: float = 0) -> Codec:
     return Codec([slot], slot.read(), lambda value: {slot.name: value + floor})
 
 
-def window_codec(slot: Slot, format: WindowFormat) -> Codec:
+def window_codec(slot: GraphSlot, format: WindowFormat) -> Codec:
     if format.bits > 8:
         return plain_codec(slot if format.bits == 32 else replace(slot, storage="bfloat16"))
     return _scaled_codec(slot, 8, _tight_scale(-1, largest_code(8)), ops.const(0))
 
 
-def state_codec(slot: Slot, format: StateFormat, count: Node | None = None) -> Codec:
+def state_codec(slot: GraphSlot, format: StateFormat, count: Node | None = None) -> Codec:
     """`count` numbers the roundings, if there is not one for each event."""
     if format.bits == 32:
         return plain_codec(slot, KEEP_NORMAL)
@@ -85,7 +85,7 @@ def can_buffer(facts: tuple[Node, ...]) -> bool:
     return len(facts) == 3 and facts[0].extent(-1) == facts[0].extent(-2) == 1
 
 
-def buffered_codec(slot: Slot, format: StateFormat, facts: tuple[Node, ...]) -> BufferedCodec:
+def buffered_codec(slot: GraphSlot, format: StateFormat, facts: tuple[Node, ...]) -> BufferedCodec:
     """Round a scan's state once in several events, and buffer the writes in between.
 
     Error grows with the number of roundings that a state remembers, so this divides it by the root
@@ -98,7 +98,7 @@ def buffered_codec(slot: Slot, format: StateFormat, facts: tuple[Node, ...]) -> 
     heads, writes = decay.extent(-3), factors[1].extent(-3)
     depth = (format.round_every - 1) * writes
 
-    def zeros(name: str, *shape: int) -> Slot:
+    def zeros(name: str, *shape: int) -> GraphSlot:
         return slot.field(f".{name}", ops.const(np.zeros(shape)).arg, role="window")
 
     roundings = slot.field(".roundings", np.zeros((), np.int32), "int32", "counter")
@@ -152,7 +152,7 @@ def scale_axis(shape: tuple[int, ...]) -> int:
 
 
 def _scaled_codec(
-    slot: Slot, bits: int, scale_of: Callable[[Node, Node], Node], dither: Node
+    slot: GraphSlot, bits: int, scale_of: Callable[[Node, Node], Node], dither: Node
 ) -> Codec:
     """Integer codes around a zero point, times bfloat16 scales."""
     zero = 2 ** (bits - 1)
@@ -186,13 +186,13 @@ def _as_scale(needed: Node) -> Node:
     return ops.apply("round_bfloat16", ops.apply("max", needed, MIN_SCALE))
 
 
-def plane_slots(slot: Slot, bits: int, initial: list[Node]) -> list[Slot]:
+def plane_slots(slot: GraphSlot, bits: int, initial: list[Node]) -> list[GraphSlot]:
     """The fields that hold a slot's packed codes."""
     planes = zip(PLANES[bits], initial, strict=True)
     return [slot.field(f".{name}", x.arg, "uint8") for name, x in planes]
 
 
-def writes_to(slots: list[Slot], values: list[Node]) -> Writes:
+def writes_to(slots: list[GraphSlot], values: list[Node]) -> Writes:
     return {slot.name: value for slot, value in zip(slots, values, strict=True)}
 
 

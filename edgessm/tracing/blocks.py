@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from edgessm import nn
 from edgessm.errors import ExportError
-from edgessm.graph import ModulePath, Node, Slot
+from edgessm.graph import GraphSlot, ModulePath, Node
 from edgessm.graph.node import as_float, expand, mark
 from edgessm.nn.state import Mark
 from edgessm.tracing.loops import moment
@@ -28,7 +28,7 @@ _MEANS = ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 class SlotState(nn.State):
     """Turns each slot that a recorded step touches into a slot of the graph."""
 
-    def __init__(self, recorder: Recorder, slots: dict[str, Slot]) -> None:
+    def __init__(self, recorder: Recorder, slots: dict[str, GraphSlot]) -> None:
         super().__init__()
         self.names = recorder.where.names
         self.recorder = recorder
@@ -46,7 +46,9 @@ class SlotState(nn.State):
             raise ExportError(f"The initial value of {name} must not depend on the event.")
         frame = self.names.get(slot.frame) if slot.frame else None
         path = ModulePath.of(self.names[slot])
-        self.slots.setdefault(name, Slot(name, slot.role, start.arg.copy(), frame=frame, path=path))
+        self.slots.setdefault(
+            name, GraphSlot(name, slot.role, start.arg.copy(), frame=frame, path=path)
+        )
         return self.recorder.bind(initial.clone(), self.slots[name].read())
 
     def mark(self, slot: nn.Slot, kind: Mark, value: Tensor, *facts: Tensor) -> Tensor:

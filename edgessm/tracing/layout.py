@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from edgessm.errors import ExportError
-from edgessm.graph import Entry, Node, Slot
+from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.semantics import Shape
@@ -57,7 +57,7 @@ class Recording:
 
     arguments: Arguments
     entry: Entry
-    slots: dict[str, Slot]
+    slots: dict[str, GraphSlot]
     outputs: list[Output]
     cadence: Cadence
     events: int  # in the sequence that it was traced on
@@ -257,7 +257,7 @@ def _describe(key: str, shape: Sequence[int], x: Timed, pooled: bool) -> Output:
 
 def _live(
     line: Timeline, entry: Entry, cadence: Cadence, recorder: SequenceRecorder
-) -> tuple[Entry, dict[str, Slot]]:
+) -> tuple[Entry, dict[str, GraphSlot]]:
     """With the state that the outputs depend on, and no other."""
     roots, seen = list(entry.outputs.values()), set[Node]()
     pending, names = roots, set[str]()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgessm.graph import Node, Slot
+from edgessm.graph import GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.node import apply, as_float, reshape
@@ -61,7 +61,7 @@ class Loops:
         self.line = line
         self.passes: dict[Node, int] = {}  # the latest step that each depends on; −1 for none
         self.kinds: dict[Hashable, int] = {}
-        self.slots: dict[tuple[int, int], Slot] = {}  # by kind, and by passes back
+        self.slots: dict[tuple[int, int], GraphSlot] = {}  # by kind, and by passes back
 
     def pass_of(self, root: Node) -> int:
         for node in in_order([root], lambda x: x not in self.passes):
@@ -131,7 +131,7 @@ class _Body:
         self.built: dict[tuple[int, int], Node] = {}
         self.inputs: dict[Node, Node] = {}
         self.writes: dict[str, Node] = {}
-        self.pending: list[tuple[Slot, Node, int]] = []
+        self.pending: list[tuple[GraphSlot, Node, int]] = []
 
     def rolled(self) -> tuple[Node, Timed]:
         """The result for each step of an event, and the time axis that it lies on."""

@@ -17,7 +17,7 @@ from edgessm.tracing.operators import DEFINITIONS, Traced, permuted, real, rule
 from edgessm.tracing.timeline import Timed, Timeline
 
 
-class Convolution(NamedTuple):
+class SlidingConvolution(NamedTuple):
     """The options of ATen's `convolution`, with an entry for each axis that it slides along."""
 
     stride: list[int]
@@ -28,15 +28,17 @@ class Convolution(NamedTuple):
     groups: int
 
     @staticmethod
-    def of(rank: int, options: Sequence[Any]) -> "Convolution":
-        return Convolution._make(_each(x, rank) if isinstance(x, Sequence) else x for x in options)
+    def of(rank: int, options: Sequence[Any]) -> "SlidingConvolution":
+        return SlidingConvolution._make(
+            _each(x, rank) if isinstance(x, Sequence) else x for x in options
+        )
 
 
 @rule("convolution")
 def convolution(x: Traced, weight: Traced, bias: Traced | None, *options: Any) -> Node:
     rank = len(x.shape) - 2
     last = permuted(real(x), x.shape, [0, *range(2, rank + 2), 1])
-    y, space = _channels_last(last, x.shape[2:], weight, Convolution.of(rank, options))
+    y, space = _channels_last(last, x.shape[2:], weight, SlidingConvolution.of(rank, options))
     shape = (x.shape[0], *space, y.extent(-1))
     return permuted(real(bias or 0) + y, shape, [0, rank + 1, *range(1, rank + 1)])
 
@@ -51,7 +53,7 @@ def convolution_over_time(
 ) -> Timed:
     """`shape` is that of the result. The steps before this event's come from a window slot."""
     rank, at = len(x.shape) - 2, x.dim - 2
-    conv, taps = Convolution.of(rank, options), weight.shape[x.dim]
+    conv, taps = SlidingConvolution.of(rank, options), weight.shape[x.dim]
     stride, padding, dilation = conv.stride[at], conv.padding[at], conv.dilation[at]
     order = [0, *range(2, rank + 2), 1]  # channels go last before the window, which is then a view
     moved = permuted(x.node, x.rows.shape, [0, *(axis + 1 for axis in order)])
@@ -78,7 +80,7 @@ def convolution_over_time(
 
 
 def _channels_last(
-    x: Node, space: Sequence[int], weight: Traced, conv: Convolution, time: int | None = None
+    x: Node, space: Sequence[int], weight: Traced, conv: SlidingConvolution, time: int | None = None
 ) -> tuple[Node, list[int]]:
     """Along the axis `time`, `x` already has its padding."""
     kernel, rank = weight.constant("kernel").astype("float32", copy=False), len(space)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from edgessm.errors import EdgessmError
-from edgessm.graph import ModulePath, Node, Slot
+from edgessm.graph import GraphSlot, ModulePath, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.loop import Body, loop
@@ -29,10 +29,10 @@ TRACE_EVENTS = 31  # a prime, so that a reshape which mixes time with another ax
 MAX_FRAME_STEPS = 1 << 14
 MAX_COPYING_EVENTS = 32
 LOWEST = -3e38  # stands for −inf in a slot, since state must be finite
-_EVENTS = Slot(
+_EVENTS = GraphSlot(
     "(edge position)", "exact", np.zeros((), np.float32)
 )  # counted as far as an edge reaches
-_FLUSHED = Slot(FLUSHED, "exact", np.zeros((), np.float32))
+_FLUSHED = GraphSlot(FLUSHED, "exact", np.zeros((), np.float32))
 
 
 class AcrossTimeError(UnsupportedError):
@@ -111,7 +111,7 @@ class Timeline:
 
     def __init__(self, where: ModuleStack, frame: int, length: int) -> None:
         self.where, self.frame, self.events = where, frame, length // frame
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, GraphSlot] = {}
         self.writes: dict[str, Node] = {}
         self.pools: set[str] = set()  # the slots of means, sums and extremes over the sequence
         self.summands: dict[Node, Node] = {}  # of each cumulative sum
@@ -120,13 +120,13 @@ class Timeline:
         self._refined: dict[Timed, Timed] = {}
         self._settled: dict[Timed, Timed] = {}
 
-    def slot(self, kind: str, role: SlotRole, initial: np.ndarray) -> Slot:
+    def slot(self, kind: str, role: SlotRole, initial: np.ndarray) -> GraphSlot:
         """New state, named after the running layer."""
         first = name = f"{self.where.layer}.{kind}".lstrip(".")
         for use in range(1, len(self.slots) + 1):
             name = f"{first}.{use}" if name in self.slots else name
         start = ops.const(np.maximum(initial, LOWEST)).arg.copy()
-        self.slots[name] = Slot(name, role, start, path=ModulePath.of(first))
+        self.slots[name] = GraphSlot(name, role, start, path=ModulePath.of(first))
         return self.slots[name]
 
     def require_steps(self, x: Timed, count: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgessm import nn
 from edgessm.errors import ExportError
-from edgessm.graph import Entry, Graph, Slot
+from edgessm.graph import Entry, Graph, GraphSlot
 from edgessm.graph.node import as_float, leaf
 from edgessm.models.base import StreamModel
 from edgessm.signature import Signature
@@ -33,7 +33,7 @@ def trace(model: StreamModel) -> Graph:
 
 
 def _trace_entries(model: StreamModel) -> Graph:
-    slots: dict[str, Slot] = {}
+    slots: dict[str, GraphSlot] = {}
     entries = {"step": _trace_entry(model, model, _example_event(model.signature), slots)}
     if peek := getattr(model, "peek", None):
         entry = _trace_entry(model, peek, {"gap": torch.ones(1, 1)}, slots)
@@ -58,7 +58,7 @@ def _trace_entry(
     model: StreamModel,
     function: Callable[..., dict[str, Tensor]],
     event: dict[str, Tensor],
-    slots: dict[str, Slot],
+    slots: dict[str, GraphSlot],
 ) -> Entry:
     where = ModuleStack(model)
     recorder = Recorder(where)

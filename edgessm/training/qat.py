@@ -12,11 +12,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from edgessm.bundle.formats import AngleFormat, MatrixFormat
-from edgessm.graph import Entry, Node, Slot
+from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import BatchedEntry, Values
 from edgessm.models.tasks import Batch, Losses, TaskModel
-from edgessm.nn import Slot as ModuleSlot
+from edgessm.nn import GraphSlot as ModuleSlot
 from edgessm.nn import State
 from edgessm.nn.state import Mark
 from edgessm.quant import Precision
@@ -94,7 +94,7 @@ class RoundedState(State):
         return other
 
     def _codec(self, role: str, initial: Tensor) -> Codec:
-        slot = Slot("slot", role, ops.const(initial.detach().cpu().numpy()).arg)
+        slot = GraphSlot("slot", role, ops.const(initial.detach().cpu().numpy()).arg)
         if role == "window":
             return window_codec(slot, self.precision.window()[0])
         return state_codec(slot, self.precision.state()[0])
@@ -108,7 +108,7 @@ def _slot_rounder(codec: Codec, value: Tensor) -> _Rounder:
 
 def _angle_rounder(kind: Mark, format: AngleFormat, value: Tensor, turns: Tensor) -> _Rounder:
     turns_node = _input("turns", turns)
-    codec = angle_codec(Slot("angle", "phase", np.zeros(turns_node.shape, np.float32)), format)
+    codec = angle_codec(GraphSlot("angle", "phase", np.zeros(turns_node.shape, np.float32)), format)
     advance = codec.advance(turns_node)
     result = advance.angle if kind == "phase" else turned(_input("value", value), advance.excess)
     write = _entry(codec.slots, {"value": result}, advance.writes)
@@ -119,7 +119,7 @@ def _input(name: str, batch: Tensor) -> Node:
     return ops.leaf("input", name, batch.shape[1:], "float32")
 
 
-def _entry(slots: Sequence[Slot], outputs: dict[str, Node], writes: Writes) -> BatchedEntry:
+def _entry(slots: Sequence[GraphSlot], outputs: dict[str, Node], writes: Writes) -> BatchedEntry:
     entry = Entry({}, outputs, {}, writes | {COUNTER.name: COUNTER.read() + 1})
     return BatchedEntry(entry.rewrite(), [*slots, COUNTER])
 

@@ -10,7 +10,7 @@ from edgessm.bundle.launches import SCAN_GRAPH, SCAN_PLUGIN
 from edgessm.export import onnx as onnx_graph
 from edgessm.export import write_onnx_graphs
 from edgessm.export.cuda.scan_plugin import MAX_COPIED_BYTES
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.graph.scans import cut_scans
 from tests.engines import graph_of
@@ -36,7 +36,7 @@ def test_only_narrow_vectors_cross():
 
 
 def test_a_state_that_feeds_back_through_a_matrix_is_no_scan():
-    codes = Slot("h.codes", "recurrent", np.zeros(3, np.float32), "uint8")
+    codes = GraphSlot("h.codes", "recurrent", np.zeros(3, np.float32), "uint8")
 
     def scans_with(update):
         graph = graph_of(lambda x: {"y": codes.read(), codes.name: update + x}, 3, [codes])

@@ -7,7 +7,7 @@ import pytest
 
 from edgessm.bundle.formats import MatrixFormat
 from edgessm.export.onnx import write_onnx
-from edgessm.graph import Entry, Slot
+from edgessm.graph import Entry, GraphSlot
 from edgessm.graph import node as ops
 from edgessm.quant.matrices import Matrix
 from tests.gpu.emulation.parser import as_tensorrt_reads
@@ -43,7 +43,7 @@ def test_shifts_are_exact_for_large_integers(bits, tmp_path):
     rng = np.random.default_rng(bits)
     multiples = np.r_[0, 2**31, rng.integers(0, 2**32, 30) >> bits << bits]
     values = (multiples[:, None] + np.arange(-130, 131)).astype(np.int32).reshape(1, -1)
-    slot = Slot("count", "counter", np.zeros(values.size, np.int32), "int32")
+    slot = GraphSlot("count", "counter", np.zeros(values.size, np.int32), "int32")
     entry = Entry({}, {}, {}, {"count": ops.apply("shift_right", slot.read(), bits)})
     inputs = {"state.count": values}
     for (actual,) in both_readings(entry, {"count": slot}, tmp_path / "step.onnx", inputs):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgessm.graph import Slot, products
+from edgessm.graph import GraphSlot, products
 from edgessm.graph import node as ops
 from edgessm.graph.loop import loop
 from edgessm.graph.semantics import ELEMENTWISE
@@ -18,7 +18,7 @@ def dilated_stack(dilations, steps=1, channels=16):
     """Residual causal convolutions of three taps, on `steps` rows per event."""
     random = np.random.default_rng(0)
     slots = [
-        Slot(f"layers.{at}.past", "window", np.zeros((2 * d, channels), np.float32))
+        GraphSlot(f"layers.{at}.past", "window", np.zeros((2 * d, channels), np.float32))
         for at, d in enumerate(dilations)
     ]
 
@@ -36,7 +36,7 @@ def dilated_stack(dilations, steps=1, channels=16):
 def recurrent_frames(steps, width=20):
     """A gated recurrence over the steps of a frame, with most kinds of node in its body."""
     random = np.random.default_rng(0)
-    h = Slot("h", "recurrent", np.zeros(width, np.float32))
+    h = GraphSlot("h", "recurrent", np.zeros(width, np.float32))
     matrix, table = weights(random, width, width), ops.const(weights(random, steps, width))
 
     def step(x):

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.graph.loop import loop
 from tests.engines import graph_of, interpret
 
 
 def test_a_loop_carries_state_through_the_steps_of_each_frame():
-    h = Slot("h", "recurrent", np.zeros(2, np.float32))
+    h = GraphSlot("h", "recurrent", np.zeros(2, np.float32))
 
     def step(x):
         def body(carried, rows):

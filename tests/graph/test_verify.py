@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edgessm.graph import Node, Slot
+from edgessm.graph import GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.loop import loop
 from edgessm.graph.verify import InvalidGraphError, verify
 from edgessm.kernels.program import schedule
 from tests.engines import graph_of
 
-H = Slot("h", "recurrent", np.zeros((2, 4), np.float32))
+H = GraphSlot("h", "recurrent", np.zeros((2, 4), np.float32))
 
 
 def escaped(x):

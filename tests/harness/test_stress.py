@@ -11,7 +11,7 @@ import pytest
 import edgessm
 from edgessm.bundle.policy import Policy
 from edgessm.data import simulate
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.harness.stress.faults import FAULTS
 from edgessm.harness.stress.injection import NEVER, WARM_UP_EVENTS
@@ -115,7 +115,7 @@ def test_removal_and_reversal_match_the_torch_model(guarded, rotating_model, mon
 def test_one_sided_and_turning_states_match_complex_arithmetic(tmp_path):
     """Two one-mode oscillators that both compute z = 0.9·e^(-iθ)·z + x, each in its own way."""
     phase, framed, modes = (
-        Slot(name, "recurrent", np.zeros(shape, np.float32))
+        GraphSlot(name, "recurrent", np.zeros(shape, np.float32))
         for name, shape in (("phase", ()), ("framed", (2, 1)), ("modes", (2, 1)))
     )
 

@@ -6,7 +6,7 @@ import torch
 
 import edgessm
 from edgessm.errors import EventError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.health.finite import max_feature_magnitude
 from edgessm.runtime.native import event_records
@@ -79,6 +79,6 @@ def test_the_bound_follows_the_degree_of_the_model():
     assert 1e32 < bound(lambda x: x * 8) < 3.4e38 / 8
     assert 1e13 < bound(lambda x: x * x) < 3.4e38**0.5
     assert bound(lambda x: x * x * x * x * x) == 2**32  # a counter of 32 bits always passes
-    slot = Slot("last", "exact", np.zeros(2, np.float32))
+    slot = GraphSlot("last", "exact", np.zeros(2, np.float32))
     delayed = graph_of(lambda x: {"last": x, "y": slot.read() * slot.read()}, 2, [slot])
     assert max_feature_magnitude(delayed) == bound(lambda x: x * x)

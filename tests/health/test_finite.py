@@ -5,7 +5,7 @@ import pytest
 
 import edgessm
 from edgessm.errors import StateError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.kernels.c import blocks
 from tests.engines import engines_of, graph_of, paths_of
@@ -47,8 +47,8 @@ def test_no_stored_float_hides(bundle, backend, kind):
 
 
 def test_a_clamp_hides_nothing_and_an_overflow_names_its_event(tmp_path):
-    clamped, plain = (Slot(name, "recurrent", np.ones(19, np.float32)) for name in "ab")
-    peak = Slot("peak", "exact", np.full(19, -np.inf, np.float32))
+    clamped, plain = (GraphSlot(name, "recurrent", np.ones(19, np.float32)) for name in "ab")
+    peak = GraphSlot("peak", "exact", np.full(19, -np.inf, np.float32))
 
     def step(x):
         a, b = clamped.read() * 0.5, plain.read() * x
@@ -74,7 +74,7 @@ def test_a_clamp_hides_nothing_and_an_overflow_names_its_event(tmp_path):
 @pytest.mark.parametrize("hidden", [True, False], ids=["a clamp hides it", "it shows"])
 def test_blocks_fail_at_the_same_event_as_single_steps(hidden, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "MIN_WEIGHT_BYTES", 0)
-    slot = Slot("a", "recurrent", np.ones(19, np.float32))
+    slot = GraphSlot("a", "recurrent", np.ones(19, np.float32))
 
     def step(x):
         earlier = ops.apply("min", slot.read(), 1e30) if hidden else slot.read()

@@ -5,7 +5,7 @@ import pytest
 
 from edgessm.data import simulate
 from edgessm.errors import EventError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.kernels.c import blocks
 from edgessm.kernels.c.blocks import stages
@@ -86,7 +86,7 @@ def test_a_block_of_float32_is_taken_whole_or_refused_whole(tmp_path):
 
 def test_a_counter_that_every_layer_reads_does_not_keep_products_out_of_a_block():
     """As in a model with look-ahead, whose layers each hide the time before the stream."""
-    position = Slot("position", "exact", np.zeros((), np.float32))
+    position = GraphSlot("position", "exact", np.zeros((), np.float32))
 
     def step(x):
         for layer in range(3):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.kernels.c import blocks
 from edgessm.kernels.program import schedule
@@ -12,7 +12,7 @@ from tests.engines import engines_of, graph_of, interpret, paths_of
 WIDTH = 70
 RANDOM = np.random.default_rng(0)
 FIRST, SECOND, THIRD = RANDOM.standard_normal((3, WIDTH, WIDTH), np.float32) / WIDTH**0.5
-MEMORY = Slot("memory", "exact", np.ones(WIDTH, np.float32))
+MEMORY = GraphSlot("memory", "exact", np.ones(WIDTH, np.float32))
 
 
 def gated(x):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.graph.loop import loop
 from edgessm.kernels import branches
@@ -19,7 +19,9 @@ class Grower:
 
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
-        self.slots = [Slot(f"s{at}", "exact", self.normal(self.pick(SHAPES))) for at in range(6)]
+        self.slots = [
+            GraphSlot(f"s{at}", "exact", self.normal(self.pick(SHAPES))) for at in range(6)
+        ]
 
     def pick(self, options):
         return options[self.random.integers(len(options))]

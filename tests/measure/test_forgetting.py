@@ -6,7 +6,7 @@ import pytest
 import edgessm
 from edgessm.data import simulate
 from edgessm.errors import EdgessmError, EventError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.harness.inspect import print_inspection
 from edgessm.measure.forgetting import probe_forgetting
 from edgessm.quant import Quantizer
@@ -15,7 +15,7 @@ from tests.engines import LOG, engines_of, graph_of, point_process
 
 def test_what_is_left_of_an_event_is_the_decay_to_the_power_of_its_age(tmp_path):
     decays = {"fast": 0.8, "slow": 0.99}
-    slots = [Slot(name, "recurrent", np.zeros(5, np.float32)) for name in decays]
+    slots = [GraphSlot(name, "recurrent", np.zeros(5, np.float32)) for name in decays]
 
     def step(x):
         new = {slot.name: decays[slot.name] * slot.read() + x for slot in slots}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgessm.bundle.formats import AngleFormat
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.quant.angles import angle_codec
 from edgessm.quant.state import COUNTER
 from tests.engines import engines_of, graph_of, interpret
@@ -15,7 +15,7 @@ CHUNK_EVENTS = 50_000
 def phase_graph(formats):
     """Sums `x·TURNS` in each format. The slots named by position keep the latest angles."""
     zeros = np.zeros_like(TURNS)
-    codecs = [angle_codec(Slot(f"sum{at}", "phase", zeros), f) for at, f in enumerate(formats)]
+    codecs = [angle_codec(GraphSlot(f"sum{at}", "phase", zeros), f) for at, f in enumerate(formats)]
 
     def step(x):
         results = {"x": x, COUNTER.name: COUNTER.read() + 1}
@@ -24,7 +24,7 @@ def phase_graph(formats):
             results |= advance.writes | {str(at): advance.angle}
         return results
 
-    latest = [Slot(str(at), "exact", zeros) for at in range(len(formats))]
+    latest = [GraphSlot(str(at), "exact", zeros) for at in range(len(formats))]
     return graph_of(step, 1, [COUNTER, *latest, *(s for codec in codecs for s in codec.slots)])
 
 
@@ -53,7 +53,7 @@ def test_the_plain_forms_are_lost_within_a_million_events(tmp_path):
 
 @pytest.mark.parametrize("bits", [4, 8, 16])
 def test_the_turns_of_a_state_carry_their_rounding_forward(bits):
-    codec = angle_codec(Slot("sum", "phase", np.zeros_like(TURNS)), AngleFormat(bits))
+    codec = angle_codec(GraphSlot("sum", "phase", np.zeros_like(TURNS)), AngleFormat(bits))
 
     def step(x):
         advance = codec.advance(x)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgessm.bundle.formats import StateFormat, WindowFormat
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.state import pack, state_codec, unpack, window_codec
@@ -19,7 +19,7 @@ def test_codes_come_back_from_the_fewest_whole_bytes(bits, shape):
     size, random = math.prod(shape), np.random.default_rng(0)
     for codes in (random.integers(2**bits, size=shape), np.full(shape, 2**bits - 1)):
         planes = pack(ops.const(codes + random.uniform(-0.45, 0.45, shape)), bits)
-        stored = b"".join(Slot("", "", x.arg, "uint8").to_bytes(x.arg) for x in planes)
+        stored = b"".join(GraphSlot("", "", x.arg, "uint8").to_bytes(x.arg) for x in planes)
         assert len(stored) == math.ceil(size * bits / 8)
         rows = np.frombuffer(stored, np.uint8).reshape(len(planes), *planes[0].shape)
         assert np.array_equal(unpack([*map(ops.const, rows)], bits, shape).arg, codes)
@@ -29,7 +29,9 @@ def test_codes_come_back_from_the_fewest_whole_bytes(bits, shape):
 @pytest.mark.parametrize("shape", [(7,), (3, 5), (4, 16), (3, 2, 5)], ids=str)
 def test_a_state_takes_its_codes_and_scales_and_is_within_a_step(bits, shape):
     size, axis = math.prod(shape), -min(len(shape), 2)
-    codec = state_codec(Slot("h", "recurrent", np.zeros(shape, "f")), StateFormat(bits, "nearest"))
+    codec = state_codec(
+        GraphSlot("h", "recurrent", np.zeros(shape, "f")), StateFormat(bits, "nearest")
+    )
     channels = size // shape[axis]
     assert sum(slot.nbytes for slot in codec.slots) == math.ceil(size * bits / 8) + 2 * channels
 
@@ -45,7 +47,7 @@ def test_a_state_takes_its_codes_and_scales_and_is_within_a_step(bits, shape):
 
 
 def test_an_8_bit_window_rounds_each_value_once():
-    codec = window_codec(Slot("past", "window", np.zeros((5, 9), "f")), WindowFormat(8))
+    codec = window_codec(GraphSlot("past", "window", np.zeros((5, 9), "f")), WindowFormat(8))
 
     def step(x):
         shifted = ops.concat([ops.take(codec.decoded, -2, 1, None), x], -2)

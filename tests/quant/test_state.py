@@ -7,7 +7,7 @@ import pytest
 from scipy.signal import lfilter
 
 from edgessm.bundle.formats import StateFormat
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import Interpreter
 from edgessm.quant.angles import turned
@@ -28,7 +28,9 @@ def run(tmp_path_factory):
     """`h = decay·h + x`, with the four values of h under one scale, or as two turning pairs."""
     shapes = {"real": (FEATURES,), "complex": (2, FEATURES // 2)}
     codecs = {
-        (kind, name): state_codec(Slot(kind + name, "recurrent", np.zeros(shapes[kind], "f")), f)
+        (kind, name): state_codec(
+            GraphSlot(kind + name, "recurrent", np.zeros(shapes[kind], "f")), f
+        )
         for kind, (name, f) in product(KINDS, FORMATS.items())
     }
 
@@ -126,7 +128,7 @@ def test_offsets_are_unbiased_also_across_the_wraps_of_the_counter(middle, round
 
 
 def test_the_counter_wraps_in_a_slot():
-    counter = Slot(COUNTER.name, "counter", np.array(2**31 - 2, np.int32), "int32")
+    counter = GraphSlot(COUNTER.name, "counter", np.array(2**31 - 2, np.int32), "int32")
 
     def step(x):
         return {"dither": offsets("dither", 8, counter.read()), counter.name: counter.read() + 1}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgessm.errors import EdgessmError, StateError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.runtime.driver import HostSession, ParallelStreams, Stepper
 from edgessm.runtime.rows import graph_fields, struct_of
@@ -13,8 +13,8 @@ from tests.engines import engines_of, graph_of
 
 def products(hidden):
     """The running product of x. A clamp may hide its overflow, and `peak` starts at −∞."""
-    product = Slot("product", "recurrent", np.ones(1, np.float32))
-    peak = Slot("peak", "exact", np.full(1, -np.inf, np.float32))
+    product = GraphSlot("product", "recurrent", np.ones(1, np.float32))
+    peak = GraphSlot("peak", "exact", np.full(1, -np.inf, np.float32))
 
     def step(x):
         earlier = ops.apply("min", product.read(), 1e30) if hidden else product.read()

@@ -12,7 +12,7 @@ import torch
 import edgessm
 from edgessm.data import simulate
 from edgessm.errors import BundleError, EdgessmError, EventError, StateError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.models.streaming import ModelSession
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, point_process
@@ -156,7 +156,9 @@ def test_bad_features_are_refused(tmp_path):
 
 
 def test_a_step_that_fails_is_not_taken_twice(tmp_path):
-    steps, value = (Slot(name, "recurrent", np.ones(1, np.float32)) for name in ("steps", "value"))
+    steps, value = (
+        GraphSlot(name, "recurrent", np.ones(1, np.float32)) for name in ("steps", "value")
+    )
 
     def step(x):
         new = value.read() * value.read() * x

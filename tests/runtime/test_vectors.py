@@ -7,7 +7,7 @@ import pytest
 import edgessm
 from edgessm.bundle import open_bundle
 from edgessm.errors import CheckError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph.node import linear
 from edgessm.graph.windows import Windows, windowed
 from edgessm.runtime import start
@@ -43,7 +43,7 @@ def test_the_vectors_stay_small_for_a_large_vocabulary(tmp_path):
 
 
 def test_the_vectors_reach_the_end_of_a_window(tmp_path):
-    total = Slot("total", "exact", np.zeros(2, np.float32))
+    total = GraphSlot("total", "exact", np.zeros(2, np.float32))
     graph = graph_of(lambda x: dict.fromkeys(["y", "total"], total.read() + x), 2, [total])
     (engine,) = engines_of(windowed(graph, Windows(100, 100)), tmp_path, ["native"])
     assert verify(engine).events == 128

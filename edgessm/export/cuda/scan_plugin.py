@@ -12,7 +12,7 @@ from edgessm.bundle.manifest import Manifest, onnx_state_names
 from edgessm.export.cuda import CudaEntry, plugin_node, write_cuda_sources
 from edgessm.export.layout import describe
 from edgessm.export.onnx import ConstantKey, OnnxWriter, Value, stored_in
-from edgessm.graph import Graph, Node, Slot
+from edgessm.graph import Graph, GraphSlot, Node
 from edgessm.graph.scans import CutScan, cut_scans
 from edgessm.kernels.cuda.phases import ByteRange
 from edgessm.kernels.memory import CACHE_LINE_BYTES
@@ -41,7 +41,7 @@ def write_scan_plugin(graph: Graph, plain: OnnxWriter) -> None:
     _Writer(plain, manifest, plan, weights).write(rest)
 
 
-def _entry(scan: CutScan, loops: Function, slots: Mapping[str, Slot]) -> CudaEntry:
+def _entry(scan: CutScan, loops: Function, slots: Mapping[str, GraphSlot]) -> CudaEntry:
     """Each field is aligned, so that the plain graph of a peek can read it where it lies."""
     offsets, size = launches.spread({name: slots[name].nbytes for name in scan.fields})
     state = {name: ByteRange("state", at, at + slots[name].nbytes) for name, at in offsets.items()}

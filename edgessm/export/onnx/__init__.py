@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from edgessm.bundle.manifest import onnx_state_names
 from edgessm.export.onnx.forms import with_fewer_nodes
-from edgessm.graph import Entry, Node, Slot
+from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.semantics import Shape
 from edgessm.quant.matrices import MAX_CODE
@@ -40,7 +40,7 @@ class Value(NamedTuple):
     rank: int
 
 
-def write_onnx(entry: Entry, slots: dict[str, Slot], path: Path) -> "OnnxWriter":
+def write_onnx(entry: Entry, slots: dict[str, GraphSlot], path: Path) -> "OnnxWriter":
     """Returns the writer, which knows the constants that the file holds."""
     writer = OnnxWriter(slots, path)
     writer.write(entry)
@@ -76,7 +76,7 @@ def default_attributes(op: str) -> dict[str, Any]:
 
 
 class OnnxWriter:
-    def __init__(self, slots: dict[str, Slot], path: Path) -> None:
+    def __init__(self, slots: dict[str, GraphSlot], path: Path) -> None:
         self.slots, self.path = slots, path
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []

@@ -11,7 +11,7 @@ from edgessm.bundle import write_manifest
 from edgessm.bundle.launches import read_launches
 from edgessm.export import cuda as cuda_project
 from edgessm.export import write_native, write_onnx_graphs
-from edgessm.graph import Entry, Graph, Slot
+from edgessm.graph import Entry, Graph, GraphSlot
 from edgessm.graph import node as ops
 from edgessm.signature import Features, Signature, Timing
 from edgessm.targets.gpu import find_device
@@ -84,8 +84,8 @@ def log_bundle(tmp_path_factory):
 def restarting_bundle(tmp_path_factory):
     """It reads every time input, restarts after 10 units, and has a slot that is never written."""
     timing = Timing(first_gap=0.5, max_time=10, restarts=True)
-    total = Slot("total", "exact", np.arange(3, dtype=np.float32))
-    fixed = Slot("fixed", "exact", np.full(3, 2, np.float32))
+    total = GraphSlot("total", "exact", np.arange(3, dtype=np.float32))
+    fixed = GraphSlot("fixed", "exact", np.full(3, 2, np.float32))
     sizes = {"x": [3], "gap": [], "elapsed": []}
     inputs = {name: ops.leaf("input", name, shape, "float32") for name, shape in sizes.items()}
     new = total.read() + inputs["x"] * inputs["gap"]

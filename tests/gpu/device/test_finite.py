@@ -6,7 +6,7 @@ import pytest
 import edgessm
 from edgessm.bundle.formats import StateFormat
 from edgessm.errors import EdgessmError, StateError
-from edgessm.graph import Slot
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.quant import Quantizer
 from edgessm.runtime.rows import run_through
@@ -22,7 +22,7 @@ OVERFLOWING = CALM * np.float32([1, 1, 1e30, 1, 1, 1])[:, None]
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     """An int8 state behind a maximum, which could hide its NaNs from the output."""
-    slot = Slot("h", "recurrent", np.zeros(4, np.float32))
+    slot = GraphSlot("h", "recurrent", np.zeros(4, np.float32))
 
     def step(x):
         new = 0.5 * slot.read() + x * x
