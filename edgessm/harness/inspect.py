@@ -30,13 +30,12 @@ from edgessm.report.tables import (
 from edgessm.signature import Record, Signature
 from edgessm.targets.packages import naming_missing_packages
 
-# `edgessm inspect`: what a model or a bundle is, what it keeps, and what was assumed.
-
-
 if TYPE_CHECKING:
     from edgessm.importers import LoadedModel
     from edgessm.pipeline.load import Model
     from edgessm.tracing.arguments import Example
+
+MAX_FORECAST_ROWS = 8  # unless asked for in full
 
 
 class Inspection(Record):
@@ -61,13 +60,62 @@ def inspect(
     if not (isinstance(source, str | PathLike) and resembles_bundle(Path(source))):
         from edgessm.pipeline.load import load_source  # a bundle is inspected without torch
 
-        return _inspect_model(
-            load_source(source, settings, prefix, None, None, weights, example)[0]
-        )
+        loaded, _ = load_source(source, settings, prefix, weights=weights, example=example)
+        return _inspect_model(loaded)
     if settings or prefix or weights:
         raise EdgessmError("A bundle's settings are fixed. Pass such options to `export`.")
     manifest = open_bundle(Path(source))
     return Inspection(engine=manifest, state_bytes=manifest.state_bytes)
+
+
+def print_inspection(inspection: Inspection) -> None:
+    manifest = inspection.engine
+    rows = [("family", manifest.family)]
+    if inspection.layout is None:
+        rows.append(("bundle", f"{manifest.precision}, format {manifest.format_version}"))
+    else:
+        rows += [("layout", inspection.layout), ("parameters", f"{inspection.parameters:,}")]
+        rows += [("settings", _pairs(inspection.settings))]
+        rows += [("assumed", _pairs(manifest.assumed) or "nothing")]
+    rows.append(("inputs", _inputs(manifest.signature)))
+    if manifest.window:
+        rows.append(("windows", f"of {manifest.window:,} events, one every {manifest.hop:,}"))
+    for entry, outputs in manifest.outputs.items():
+        rows.append((f"{entry} gives", ", ".join(_shaped(*pair) for pair in outputs.items())))
+    print_table(["", ""], [*rows, ("state bytes", f"{manifest.state_bytes:,}")])
+    say("")
+    print_table(
+        ["state", "stored as", "bytes"],
+        [(f.name, _shaped(f.storage, f.shape), f"{f.size_bytes:,}") for f in manifest.state],
+    )
+    if inspection.layout is None:
+        say("")
+        print_export(manifest, in_full=True)
+
+
+def print_export(manifest: Manifest, in_full: bool = False) -> None:
+    """The check, and the bits really used."""
+    if manifest.check is None:
+        say("Not checked against the float model.")
+    else:
+        _print_check(manifest, manifest.check)
+    if manifest.precision != "float32":
+        _print_formats(manifest)
+    if manifest.withheld:
+        _print_withheld(manifest.withheld)
+    if manifest.clip_events:
+        say(
+            f"The engine restarts every {manifest.clip_events:,} events, and gives the answer for "
+            "the latest whole clip. --window and --hop choose another way."
+        )
+    if manifest.staleness:
+        say(manifest.staleness)
+    if manifest.outlook and manifest.outlook.findings:
+        _print_outlook(manifest.outlook, in_full)
+    if manifest.policy:
+        _print_policy(manifest.policy, manifest.state[-1].size_bytes, in_full)
+    if manifest.assumed:
+        say(f"Assumed: {_pairs(manifest.assumed)}.")
 
 
 def _inspect_model(loaded: "LoadedModel") -> Inspection:
@@ -83,114 +131,6 @@ def _inspect_model(loaded: "LoadedModel") -> Inspection:
         parameters=sum(parameter.numel() for parameter in loaded.model.parameters()),
         settings=loaded.settings,
     )
-
-
-# A bundle and its check, as tables.
-
-
-# The long-run checks of an export, and its predictions beside what was measured.
-
-
-MOST_ROWS = 8  # unless asked for in full
-
-
-def print_outlook(outlook: Outlook, in_full: bool) -> None:
-    forecasts = list(outlook.forecasts)
-    if not in_full and len(forecasts) > MOST_ROWS:
-        worst = sorted(forecasts, key=lambda f: (f.unit != "share", -f.at_horizon))[:MOST_ROWS]
-        forecasts = [forecast for forecast in forecasts if forecast in worst]
-    if forecasts:
-        say("")
-        header = ["error of", "after", "measured", "predicted", f"at {outlook.horizon:,}"]
-        print_table(header, map(forecast_row, forecasts))
-
-    risks = [finding for finding in outlook.findings if not finding.passed]
-    passed = f"{len(outlook.findings) - len(risks)} of {len(outlook.findings)}"
-    say(f"\nFor sessions of {outlook.horizon:,} events, {passed} checks pass.")
-    if in_full:
-        rows = [
-            (f.layer, f.check, "ok" if f.passed else "RISK", f.detail) for f in outlook.findings
-        ]
-        print_table(["layer", "check", "verdict", "because"], rows)
-    for check in dict.fromkeys(risk.check for risk in risks):
-        first, *others = (risk for risk in risks if risk.check == check)
-        more = f" and {len(others)} more" if others else ""
-        say(f"Risk of {check} in {first.layer}{more}: {first.detail}. {first.remedy}")
-
-
-def forecast_row(forecast: Forecast) -> list[str]:
-    errors = (forecast.measured, forecast.predicted, forecast.at_horizon)
-    shown = [percent(x) if forecast.unit == "share" else f"{x * 360:.2g}°" for x in errors]
-    return [forecast.layer, f"{forecast.events:,}", *shown]
-
-
-def print_export(manifest: Manifest, in_full: bool = False) -> None:
-    """The check, and the bits really used."""
-    if manifest.check is None:
-        say("Not checked against the float model.")
-    else:
-        _print_check(manifest, manifest.check)
-    if manifest.precision != "float32":
-        _print_formats(manifest)
-    if manifest.withheld:
-        _print_withheld(manifest.withheld)
-    if manifest.clip_events:
-        say(
-            f"Past {manifest.clip_events:,} events it starts afresh once in that many, and gives "
-            "the answer for the latest whole clip. --window and --hop choose another way."
-        )
-    if manifest.staleness:
-        say(manifest.staleness)
-    if manifest.outlook and manifest.outlook.findings:
-        print_outlook(manifest.outlook, in_full)
-    if manifest.policy:
-        _print_policy(manifest.policy, manifest.state[-1].size_bytes, in_full)
-    if manifest.assumed:
-        say(f"Assumed: {_pairs(manifest.assumed)}.")
-
-
-def _print_withheld(withheld: Withheld) -> None:
-    say("The scale of the real features is unknown, so only bits that you set by name go below 16.")
-    if withheld.weight_bytes or withheld.state_bytes:
-        say(
-            f"With --data EVENTS, the export could save up to {withheld.weight_bytes:,} bytes of "
-            f"weights and {withheld.state_bytes:,} of each stream's state."
-        )
-    else:
-        say("The check says little about their error on your features. Pass --data EVENTS.")
-
-
-def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:
-    say(f"Reset policy: {policy}, with {size_bytes:,} of the state's bytes; native back end only.")
-    if policy.limits and policy.limits.events:
-        rate = f"one false alarm in {1 / policy.limits.false_rate:,.0f} events"
-        say(f"Its monitors were calibrated on {policy.limits.events:,} events, for {rate}.")
-        if in_full and policy.limits.forgetting:
-            say(FORGETTING_NOTE)
-            print_table(*forgetting_table(policy.limits.forgetting))
-    elif policy.limits:
-        say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
-
-
-def _print_formats(manifest: Manifest) -> None:
-    if manifest.float32_state_bytes:
-        share = manifest.state_bytes / manifest.float32_state_bytes
-        say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
-    if counts := Counter(manifest.formats.values()):
-        say("Formats: " + "; ".join(f"{n} × {format}" for format, n in counts.items()) + ".")
-    widened = defaultdict(list)
-    for part in manifest.widened:
-        widened[manifest.formats[part]].append(part)
-    for format, parts in widened.items():
-        say(f"Widened to {format}, for their memory or their effect: {_listed(parts)}.")
-
-
-def _listed(parts: list[str]) -> str:
-    """Many parts are counted by their name within a layer."""
-    if len(parts) <= 4:
-        return ", ".join(parts)
-    counts = Counter(ModulePath.of(part).in_any_layer for part in parts)
-    return ", ".join(f"{count} × {name}" for name, count in counts.items())
 
 
 def _print_check(manifest: Manifest, check: Check) -> None:
@@ -231,34 +171,85 @@ def _check_notes(check: Check) -> Iterator[str]:
         )
     if check.hum is not None and check.hum > 1:
         yield (
-            f"It hums: on zeros, its outputs vary {check.hum:,.1f} times as much as they may. "
+            f"It hums: on zero input, its outputs vary {check.hum:,.1f} times as much as allowed. "
             "An export with a budget and no bits set by name is quiet."
         )
 
 
-def print_inspection(inspection: "Inspection") -> None:
-    manifest = inspection.engine
-    rows = [("family", manifest.family)]
-    if inspection.layout is None:
-        rows.append(("bundle", f"{manifest.precision}, format {manifest.format_version}"))
+def _print_formats(manifest: Manifest) -> None:
+    if manifest.float32_state_bytes:
+        share = manifest.state_bytes / manifest.float32_state_bytes
+        say(f"State: {share:.0%} of float32's {manifest.float32_state_bytes:,} bytes.")
+    if counts := Counter(manifest.formats.values()):
+        say("Formats: " + "; ".join(f"{n} × {format}" for format, n in counts.items()) + ".")
+    widened = defaultdict(list)
+    for part in manifest.widened:
+        widened[manifest.formats[part]].append(part)
+    for format, parts in widened.items():
+        say(f"Widened to {format}, to meet the error budget: {_listed(parts)}.")
+
+
+def _listed(parts: list[str]) -> str:
+    """Many parts are counted by their name within a layer."""
+    if len(parts) <= 4:
+        return ", ".join(parts)
+    counts = Counter(ModulePath.of(part).in_any_layer for part in parts)
+    return ", ".join(f"{count} × {name}" for name, count in counts.items())
+
+
+def _print_withheld(withheld: Withheld) -> None:
+    say("The scale of the real features is unknown, so only bits that you set by name go below 16.")
+    if withheld.weight_bytes or withheld.state_bytes:
+        say(
+            f"With --data EVENTS, the export could save up to {withheld.weight_bytes:,} bytes of "
+            f"weights and {withheld.state_bytes:,} of each stream's state."
+        )
     else:
-        rows += [("layout", inspection.layout), ("parameters", f"{inspection.parameters:,}")]
-        rows += [("settings", _pairs(inspection.settings))]
-        rows += [("assumed", _pairs(manifest.assumed) or "nothing")]
-    rows.append(("inputs", _inputs(manifest.signature)))
-    if manifest.window:
-        rows.append(("windows", f"of {manifest.window:,} events, one every {manifest.hop:,}"))
-    for entry, outputs in manifest.outputs.items():
-        rows.append((f"{entry} gives", ", ".join(_shaped(*pair) for pair in outputs.items())))
-    print_table(["", ""], [*rows, ("state bytes", f"{manifest.state_bytes:,}")])
-    say("")
-    print_table(
-        ["state", "stored as", "bytes"],
-        [(f.name, _shaped(f.storage, f.shape), f"{f.size_bytes:,}") for f in manifest.state],
-    )
-    if inspection.layout is None:
+        say("The check says little about their error on your features. Pass --data EVENTS.")
+
+
+def _print_outlook(outlook: Outlook, in_full: bool) -> None:
+    forecasts = list(outlook.forecasts)
+    if not in_full and len(forecasts) > MAX_FORECAST_ROWS:
+        worst = sorted(forecasts, key=lambda f: (f.unit != "share", -f.at_horizon))[
+            :MAX_FORECAST_ROWS
+        ]
+        forecasts = [forecast for forecast in forecasts if forecast in worst]
+    if forecasts:
         say("")
-        print_export(manifest, in_full=True)
+        header = ["error of", "after", "measured", "predicted", f"at {outlook.horizon:,}"]
+        print_table(header, map(_forecast_row, forecasts))
+
+    risks = [finding for finding in outlook.findings if not finding.passed]
+    passed = f"{len(outlook.findings) - len(risks)} of {len(outlook.findings)}"
+    say(f"\nFor sessions of {outlook.horizon:,} events, {passed} checks pass.")
+    if in_full:
+        rows = [
+            (f.layer, f.check, "ok" if f.passed else "RISK", f.detail) for f in outlook.findings
+        ]
+        print_table(["layer", "check", "verdict", "because"], rows)
+    for check in dict.fromkeys(risk.check for risk in risks):
+        first, *others = (risk for risk in risks if risk.check == check)
+        more = f" and {len(others)} more" if others else ""
+        say(f"Risk of {check} in {first.layer}{more}: {first.detail}. {first.remedy}")
+
+
+def _forecast_row(forecast: Forecast) -> list[str]:
+    errors = (forecast.measured, forecast.predicted, forecast.at_horizon)
+    shown = [percent(x) if forecast.unit == "share" else f"{x * 360:.2g}°" for x in errors]
+    return [forecast.layer, f"{forecast.events:,}", *shown]
+
+
+def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:
+    say(f"Reset policy: {policy}, with {size_bytes:,} of the state's bytes; native back end only.")
+    if policy.limits and policy.limits.events:
+        rate = f"one false alarm in {1 / policy.limits.false_rate:,.0f} events"
+        say(f"Its monitors were calibrated on {policy.limits.events:,} events, for {rate}.")
+        if in_full and policy.limits.forgetting:
+            say(FORGETTING_NOTE)
+            print_table(*forgetting_table(policy.limits.forgetting))
+    elif policy.limits:
+        say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
 
 
 def _inputs(signature: Signature) -> str:

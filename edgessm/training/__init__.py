@@ -1,4 +1,4 @@
-"""`edgessm train`: from an event file to a saved model."""
+"""`edgessm train`: from an event file to a saved model, trained afresh or fine-tuned."""
 
 import hashlib
 import time
@@ -21,53 +21,14 @@ from edgessm.models import FAMILIES, saved
 from edgessm.models.tasks import Spec, TaskModel, build
 from edgessm.quant import Precision
 from edgessm.signature import Origin, Record
-from edgessm.training.describe import Recipe, choose_task, describe, split_settings, tuning_recipe
+from edgessm.training.describe import (
+    Recipe,
+    choose_task,
+    describe_model,
+    split_settings,
+    tuning_recipe,
+)
 from edgessm.training.loop import Pass, Progress, Trainer
-
-# `edgessm train`: from an event file to a saved model.
-
-
-# What `edgessm train --init` starts from: a trained model, and data in that model's terms.
-
-
-def load_initial(init: str | PathLike[str], family: str | None, task: str | None) -> TaskModel:
-    loaded = load_model(Path(init))
-    if not isinstance(loaded.model, TaskModel):
-        raise CheckpointError(
-            f"{init} is a checkpoint of {loaded.layout}, whose loss edgessm does not know. --init "
-            "takes a model from `edgessm train`; fine-tune this one with its own code."
-        )
-    spec = loaded.model.spec
-    for what, given, own in (("family", family, spec.family), ("task", task, spec.task)):
-        if given not in (None, own):
-            raise EdgessmError(f"the {what} of {init} is {own}, not {given}. Leave the {what} out.")
-    return loaded.model
-
-
-def adjusted(model: TaskModel, settings: Mapping[str, Any]) -> TaskModel:
-    """The same weights, under those of `settings` that its family lets a trained model change."""
-    spec = model.spec
-    changes = {x: settings[x] for x in FAMILIES[spec.family].adjustable if x in settings}
-    if not changes:
-        return model
-    config, _ = split_settings(spec.family, spec.settings | changes, train_events=1)
-    changed = build(spec.model_copy(update={"settings": config.model_dump(mode="json")}))
-    changed.load_state_dict(model.state_dict())
-    return changed
-
-
-def fit_to_task(events: Events, spec: Spec) -> Events:
-    """With the ids, features and classes of a model that may have been trained on other data."""
-    events = fit_to(events, spec.signature)
-    choose_task([events], spec.task)
-    y = events.columns.get("y")
-    if spec.targets and (given := 0 if y is None else y.shape[1]) != spec.targets:
-        raise DataError(
-            f"the model forecasts {spec.targets} values of y, and {events.source} gives {given}. "
-            "Give the targets that it was trained on."
-        )
-    return number_classes(events, spec.classes) if spec.classes else events
-
 
 Data = str | PathLike[str] | Events | Splits
 
@@ -82,7 +43,7 @@ class Trained(Record):
     train_events: int
     dev_events: int
     loss_name: str
-    rounded: tuple[str, ...]  # the formats that training and the dev losses had in the loop
+    rounded: tuple[str, ...]  # the formats of quantization-aware training, and of the dev losses
     initial_dev_loss: float | None  # of the model from `init`
     dev_loss: float  # of the saved model
     dev_losses: list[float]  # after each epoch
@@ -91,7 +52,7 @@ class Trained(Record):
     seconds: float
 
 
-class _Run(NamedTuple):
+class _Setup(NamedTuple):
     forward: Pass
     recipe: Recipe
     train: Events
@@ -119,8 +80,8 @@ def train(
     """Train a model and save it as it was at its best epoch on dev.
 
     With `init`, fine-tune that model, whose family need not be named. The precision and the bits
-    are those of `convert`, and put that rounding in the loop. `output` defaults to model.pt, or to
-    <init>-tuned.pt.
+    are those of `convert`, and turn on quantization-aware training. `output` defaults to model.pt,
+    or to <init>-tuned.pt.
 
     After an interruption, the same call goes on from a `.resume` file beside `output`.
     """
@@ -137,16 +98,16 @@ def train(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         if init:
-            initial = adjusted(load_initial(init, family, task), settings).to(place)
-            run = _tuning_run(initial, data, columns, settings, asked)
+            initial = _with_settings(_load_initial(init, family, task), settings).to(place)
+            setup = _set_up_fine_tuning(initial, data, columns, settings, asked)
         else:
-            run = _fresh_run(family, _splits(data, columns), task, settings)
-        model = run.forward.model.to(place)
-        checkpoint = path.with_name(f"{path.name}.{_fingerprint(run, asked, seed)}.resume")
-        origin = _origin(run, asked, seed, tuning=bool(init))
-        trainer = Trainer(run.forward, run.train, run.dev, run.recipe, checkpoint)
+            setup = _set_up_training(family, _splits(data, columns), task, settings)
+        model = setup.forward.model.to(place)
+        checkpoint = path.with_name(f"{path.name}.{_fingerprint(setup, asked, seed)}.resume")
+        origin = _origin(setup, asked, seed, tuning=bool(init))
+        trainer = Trainer(setup.forward, setup.train, setup.dev, setup.recipe, checkpoint)
         outcome = trainer.fit(seed, on_progress, tuning=bool(init))
-    signature = with_summary(model.spec.signature, run.train)
+    signature = with_summary(model.spec.signature, setup.train)
     model.spec = model.spec.model_copy(update={"signature": signature})
     saved.save(model, path, origin)
     checkpoint.unlink(missing_ok=True)
@@ -154,10 +115,10 @@ def train(
     return Trained(
         path=path,
         spec=model.spec,
-        recipe=run.recipe,
+        recipe=setup.recipe,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        train_events=len(run.train),
-        dev_events=len(run.dev),
+        train_events=len(setup.train),
+        dev_events=len(setup.dev),
         loss_name=model.loss_name,
         rounded=_rounded_formats(asked),
         initial_dev_loss=outcome.initial_dev_loss,
@@ -169,13 +130,13 @@ def train(
     )
 
 
-def _fresh_run(
+def _set_up_training(
     family: str | None, splits: Splits, task: str | None, settings: Mapping[str, Any]
-) -> _Run:
+) -> _Setup:
     if family is None:
         raise EdgessmError("name a family to train, or a model to fine-tune with --init.")
     config, recipe = split_settings(family, settings, len(splits.train))
-    spec = describe(family, config, splits, task)
+    spec = describe_model(family, config, splits, task)
     # The signature describes the training file, so only a second file could be in another unit.
     train_events = fit_to(splits.train, spec.signature, on_doubt=lambda _: None)
     is_second_file = splits.dev.source != splits.train.source
@@ -184,23 +145,62 @@ def _fresh_run(
     )
     model = build(spec)
     model.fit_scales(train_events)
-    return _Run(Pass(model), recipe, train_events, dev_events)
+    return _Setup(Pass(model), recipe, train_events, dev_events)
 
 
-def _tuning_run(
+def _set_up_fine_tuning(
     model: TaskModel,
     data: Data,
     columns: Columns | None,
     settings: Mapping[str, Any],
     asked: Precision,
-) -> _Run:
-    from edgessm.training.qat import RoundedPass  # Brevitas takes seconds to import
+) -> _Setup:
+    from edgessm.training.qat import QatPass  # Brevitas takes seconds to import
 
     splits = _splits(data, (columns or Columns()).defaulting_to(model.signature))
-    train_events, dev_events = (fit_to_task(part, model.spec) for part in splits[:2])
-    forward = Pass(model) if asked.is_exact else RoundedPass(model, asked)
+    train_events, dev_events = (_fit_to_task(part, model.spec) for part in splits[:2])
+    forward = Pass(model) if asked.is_exact else QatPass(model, asked)
     recipe = tuning_recipe(model.spec.family, settings, len(train_events), forward.stepwise)
-    return _Run(forward, recipe, train_events, dev_events)
+    return _Setup(forward, recipe, train_events, dev_events)
+
+
+def _load_initial(init: str | PathLike[str], family: str | None, task: str | None) -> TaskModel:
+    loaded = load_model(Path(init))
+    if not isinstance(loaded.model, TaskModel):
+        raise CheckpointError(
+            f"{init} is a checkpoint of {loaded.layout}, whose loss edgessm does not know. --init "
+            "takes a model from `edgessm train`; fine-tune this one with its own code."
+        )
+    spec = loaded.model.spec
+    for what, given, own in (("family", family, spec.family), ("task", task, spec.task)):
+        if given not in (None, own):
+            raise EdgessmError(f"the {what} of {init} is {own}, not {given}. Leave the {what} out.")
+    return loaded.model
+
+
+def _with_settings(model: TaskModel, settings: Mapping[str, Any]) -> TaskModel:
+    """The same weights, under those of `settings` that its family lets a trained model change."""
+    spec = model.spec
+    changes = {x: settings[x] for x in FAMILIES[spec.family].adjustable if x in settings}
+    if not changes:
+        return model
+    config, _ = split_settings(spec.family, spec.settings | changes, train_events=1)
+    changed = build(spec.model_copy(update={"settings": config.model_dump(mode="json")}))
+    changed.load_state_dict(model.state_dict())
+    return changed
+
+
+def _fit_to_task(events: Events, spec: Spec) -> Events:
+    """With the ids, features and classes of a model that may have been trained on other data."""
+    events = fit_to(events, spec.signature)
+    choose_task([events], spec.task)
+    y = events.columns.get("y")
+    if spec.targets and (given := 0 if y is None else y.shape[1]) != spec.targets:
+        raise DataError(
+            f"the model forecasts {spec.targets} values of y, and {events.source} gives {given}. "
+            "Give the targets that it was trained on."
+        )
+    return number_classes(events, spec.classes) if spec.classes else events
 
 
 def _rounded_formats(asked: Precision) -> tuple[str, ...]:
@@ -233,21 +233,21 @@ def _splits(data: Data, columns: Columns | None) -> Splits:
     return complete(data) if isinstance(data, Events) else read_splits(data, columns)
 
 
-def _origin(run: _Run, asked: Precision, seed: int, tuning: bool) -> Origin:
+def _origin(setup: _Setup, asked: Precision, seed: int, tuning: bool) -> Origin:
     """An initial model that does not say how it was trained is known only by its weights."""
-    model = run.forward.model
+    model = setup.forward.model
     earlier = saved.origin_of(model)
-    start = earlier.recipe if earlier else tuning and _fingerprint(run, asked, seed=0)
-    recipe = digest_of((model.spec, run.recipe, asked, start), run.train, run.dev)
+    start = earlier.recipe if earlier else tuning and _fingerprint(setup, asked, seed=0)
+    recipe = digest_of((model.spec, setup.recipe, asked, start), setup.train, setup.dev)
     return Origin(recipe=recipe, seeds=(*(earlier.seeds if earlier else ()), seed))
 
 
-def _fingerprint(run: _Run, asked: Precision, seed: int) -> str:
+def _fingerprint(setup: _Setup, asked: Precision, seed: int) -> str:
     """Names a run, so that only the same run resumes it and no other overwrites it."""
-    model = run.forward.model
-    digest = hashlib.sha256(f"{model.spec!r} {run.recipe!r} {asked!r} {seed}".encode())
+    model = setup.forward.model
+    digest = hashlib.sha256(f"{model.spec!r} {setup.recipe!r} {asked!r} {seed}".encode())
     arrays = [weights.cpu().numpy() for weights in model.state_dict().values()]
-    for part in (run.train, run.dev):
+    for part in (setup.train, setup.dev):
         arrays += [part.bounds, *part.columns.values()]
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)

@@ -21,11 +21,16 @@ from edgessm.nn import State, carry
 from edgessm.training.batches import Batches
 from edgessm.training.describe import Recipe
 
-# How a window of events goes through a model in training.
+_WARMUP_SHARE = 0.02
+_MAX_GRADIENT_NORM = 1.0
+_SAVE_EVERY_S = 30
+_DEV_ROWS, _STEPWISE_DEV_ROWS, _DEV_WINDOW = 4, 64, 256
+
+_WindowResult = tuple[Batch, Losses, Readings]
 
 
 class Pass:
-    """In float32, all events at once. A subclass may put an engine's rounding in the way."""
+    """The forward pass over a window: in float32, all events at once. `qat` adds rounding."""
 
     stepwise = False  # whether it takes events one at a time, and so needs many rows to be fast
 
@@ -42,15 +47,7 @@ class Pass:
             return self.model.losses(batch)
 
     def finish(self) -> None:
-        """If training changed it, give the model the weights to be saved."""
-
-
-_WARMUP_SHARE = 0.02
-_MAX_GRADIENT_NORM = 1.0
-_SAVE_EVERY_S = 30
-_DEV_ROWS, _STEPWISE_DEV_ROWS, _DEV_WINDOW = 4, 64, 256
-
-_Passed = tuple[Batch, Losses, Readings]
+        """Called before a model that training improved is saved."""
 
 
 class Progress(NamedTuple):
@@ -95,18 +92,18 @@ class Trainer:
     def fit(
         self, seed: int, report: Callable[[Progress], None] | None = None, *, tuning: bool = False
     ) -> Outcome:
-        """Leave the model at its best epoch, calibrated. In `tuning`, its start competes too."""
+        """Leave the model at its best epoch, calibrated. In `tuning`, that may be epoch 0."""
         if self.checkpoint.exists():
             self._resume()
         self._save()  # a folder that cannot be written fails now, not at the end
         outcome, recipe = self.outcome, self.recipe
         if tuning and outcome.initial_dev_loss is None:
-            self._judge_start()
+            self._score_initial_model()
         while len(outcome.dev_losses) < min(recipe.epochs, outcome.best_epoch + recipe.patience):
             for progress in self._run_epoch(seed):
                 if report:
                     report(progress)
-            self._judge_epoch()
+            self._score_epoch()
         if outcome.dev_loss is None:
             self.checkpoint.unlink()
             raise EdgessmError(
@@ -134,7 +131,7 @@ class Trainer:
             if time.monotonic() > self.saved_at_s + _SAVE_EVERY_S:
                 self._save()
 
-    def _losses(self, batches: Batches, group: np.ndarray) -> Iterator[_Passed]:
+    def _losses(self, batches: Batches, group: np.ndarray) -> Iterator[_WindowResult]:
         state = self.forward.start()
         for batch in batches.windows(group):
             with listening() as readings:
@@ -152,12 +149,12 @@ class Trainer:
                 parameters["lr"] = self.recipe.learning_rate * schedule
             self.optimizer.step()
 
-    def _judge_start(self) -> None:
+    def _score_initial_model(self) -> None:
         if math.isfinite(loss := self._dev_loss()):
             self.outcome.initial_dev_loss = loss
             self._save()
 
-    def _judge_epoch(self) -> None:
+    def _score_epoch(self) -> None:
         outcome, loss = self.outcome, self._dev_loss()
         best = math.inf if outcome.dev_loss is None else outcome.dev_loss
         outcome.dev_losses.append(loss)
@@ -182,7 +179,7 @@ class Trainer:
             raise EdgessmError("no dev sequence has a second event to predict. Give more events.")
         return torch.cat(scored)
 
-    def _dev_pass(self) -> Iterator[_Passed]:
+    def _dev_pass(self) -> Iterator[_WindowResult]:
         for group in self.dev.groups(np.random.default_rng(0)):
             yield from self._losses(self.dev, group)
 

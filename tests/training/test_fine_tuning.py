@@ -23,7 +23,7 @@ from edgessm.quant.weights import quantize_weights
 from edgessm.tracing import trace
 from edgessm.training import Pass
 from edgessm.training.batches import Batches
-from edgessm.training.qat import RoundedPass
+from edgessm.training.qat import QatPass
 from tests.engines import LOG, interpret, point_process
 
 SMALL = {"d_model": 16, "n_layers": 1, "d_state": 4}
@@ -51,11 +51,11 @@ def tune(initial, path, events=None, epochs=2, settings=QUICK, **options):
 
 def rounded_outputs(model, precision, streams):
     """The type logits of the streams, which go side by side and change state objects midway."""
-    forward = RoundedPass(model, precision)
+    forward = QatPass(model, precision)
     columns = {name: torch.tensor(np.stack([x[name] for x in streams])) for name in streams[0]}
     state, rows = forward.start(), []
     for at in range(columns["gap"].shape[1]):
-        with forward.rounding_matrices(), nn.carry(state):
+        with forward.quantizing_matrices(), nn.carry(state):
             rows.append(model(**{name: x[:, at, None] for name, x in columns.items()}))
         state = state.copy()
     return torch.cat([row["type_logits"] for row in rows], dim=1).detach().numpy()
@@ -91,7 +91,7 @@ def test_gradients_pass_straight_through_the_rounding(family):
         return torch.autograd.grad(total, list(model.parameters()))
 
     pairs = zip(
-        gradients(Pass(model)), gradients(RoundedPass(model, Precision("int8"))), strict=True
+        gradients(Pass(model)), gradients(QatPass(model, Precision("int8"))), strict=True
     )
     for exact, rounded in pairs:
         assert (rounded - exact).norm() <= 0.2 * exact.norm()
