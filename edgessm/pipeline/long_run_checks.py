@@ -36,14 +36,14 @@ def check_long_runs(
     stream: Stream,
 ) -> Outlook:
     statistics, slots, horizon = quantizer.statistics, quantizer.graph.slots, job.horizon
-    states = [
-        PlannedState.of(name, watched, quantizer.parts, plan)
-        for name, watched in statistics.states.items()
-        if slots[name].role == "recurrent"
-    ]
-    findings = [finding for state in states for finding in diagnosis.check_state(state, horizon)]
+    findings, states = list[Finding](), list[PlannedState]()
     for name, watched in statistics.states.items():
-        if slots[name].role == "exact":
+        if not np.isfinite(watched.mean("square")).all():  # so no other figure is a number
+            findings.append(_overflow(name, watched.events))
+        elif slots[name].role == "recurrent":
+            states.append(PlannedState.of(name, watched, quantizer.parts, plan))
+            findings += diagnosis.check_state(states[-1], horizon)
+        elif slots[name].role == "exact":
             findings += diagnosis.check_sum(name, watched, horizon)
     if timing := quantizer.graph.signature.timing:
         start_time = np.abs(job.events.columns.get("time", 0)).max() if job.events else 0
@@ -57,11 +57,23 @@ def check_long_runs(
         forecasts += [_state_forecast(state, meter, first.length, horizon) for state in rounded]
         findings += _check_counter(engine, twin, sessions, first, [x.name for x in rounded])
     for part, turns in statistics.turns.items():
+        if not np.isfinite(turns).all():  # they come from a state that overflowed
+            continue
         format = plan[part]
         assert isinstance(format, AngleFormat)
         findings += diagnosis.check_angle(part, turns, format, horizon)
         forecasts.append(_angle_forecast(part, turns, format, horizon))
     return Outlook(horizon=horizon, findings=tuple(findings), forecasts=tuple(forecasts))
+
+
+def _overflow(name: str, events: int) -> Finding:
+    return Finding(
+        layer=name,
+        check="saturation",
+        passed=False,
+        detail=f"the float model's state is not finite within {events:,} events",
+        remedy="Scale the inputs down, or keep the poles stable.",
+    )
 
 
 def _state_forecast(state: PlannedState, meter: StateMeter, events: int, horizon: int) -> Forecast:

@@ -8,7 +8,11 @@ import torch
 
 import edgessm
 from edgessm import nn
+from edgessm.bundle.manifest import TWIN
+from edgessm.errors import CheckError
 from edgessm.graph import node as ops
+from edgessm.measure.stream import Stream
+from edgessm.pipeline.long_run_checks import _check_counter
 from edgessm.quant import state
 from edgessm.quant.diagnosis import check_clock
 from edgessm.signature import Timing
@@ -112,6 +116,29 @@ def test_a_dither_that_collapses_trips_the_check_of_the_event_counter(monkeypatc
 
     monkeypatch.setattr(state, "offsets", in_float32)
     assert not find(outlook_of(careful, tmp_path).findings, "(events)").passed
+
+
+def test_a_diverging_model_is_refused_with_its_cause_and_no_nan(tmp_path):
+    model, events = Abreast(y=Leaky(-5.0)), as_events(noise(2000, mean=1))
+    with pytest.raises(
+        CheckError, match=r"y\.scan\.h: the float model's state is not finite"
+    ) as error:
+        edgessm.convert(model, tmp_path / "toy", precision="int8", data=events, check_events=2000)
+    assert "nan" not in str(error.value)
+
+
+def test_the_counter_check_gives_no_false_alarm(tmp_path):
+    """With four values, the error after any one event may be several times that after another."""
+    options = {"precision": "int8", "budget": None, "check_events": 100}
+    bundle = edgessm.convert(Abreast(y=Leaky(30.0)), tmp_path / "toy", **options)
+    engines = edgessm.load(bundle), edgessm.load(bundle.path / TWIN)
+    for seed in range(40):
+        stream = Stream({"x": noise(512, mean=1, seed=seed)}, 512, np.zeros(0, int))
+        sessions = [engine.session() for engine in engines]
+        for session in sessions:
+            session.run(**stream.columns)
+        (finding,) = _check_counter(*engines, sessions, stream, ["y.scan.h"])
+        assert finding.passed, finding.detail
 
 
 def test_a_model_that_reads_the_time_trips_the_clock_check_past_its_span():

@@ -12,8 +12,11 @@ from edgessm.bundle.formats import MatrixFormat, StateFormat
 from edgessm.data import Events
 from edgessm.export.layout import describe
 from edgessm.harness.inspect import print_export
+from edgessm.models import FAMILIES, saved
 from edgessm.pipeline.load import load_source, step_graph
 from edgessm.quant import Precision, Quantizer
+from edgessm.targets import compiler
+from tests.engines import point_process
 from tests.toys import Abreast, Leaky
 
 
@@ -50,8 +53,8 @@ def test_features_of_unknown_scale_keep_the_budget_and_get_no_verdict(tmp_path, 
     assert error_on_fresh_readings(blind) < 0.03
     assert blind.manifest.precision == "int8"
     print_export(blind.manifest)
-    saved = 3 * (20 * 32 + 2 * 32 * 96)
-    assert f"could save up to {saved:,} bytes" in " ".join(capsys.readouterr().out.split())
+    saving = 3 * (20 * 32 + 2 * 32 * 96)
+    assert f"could save up to {saving:,} bytes" in " ".join(capsys.readouterr().out.split())
     with pytest.raises(edgessm.EdgessmError, match="Pass an event file"):
         edgessm.drift(blind, events=1000)
     assert edgessm.drift(blind, readings(1000, seed=2), events=1000).passed
@@ -91,3 +94,33 @@ def test_a_model_of_absolute_time_is_checked_on_plausible_spans(tmp_path):
     """In one pass of 100,000 events, its own float32 rounding is twice the budget."""
     manifest = edgessm.convert(Path(__file__).parent / "amhp_small", tmp_path / "amhp").manifest
     assert max(result.worst_error for result in manifest.check.results) < 0.0003
+
+
+class Time2Vec(nn.Module):
+    """Sines of the absolute time, which float32 blurs far from the origin."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frequencies, self.gru = nn.Linear(1, 8), nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, time):
+        return self.gru(torch.sin(self.frequencies(time[..., None] / 3)))[0]
+
+
+def test_a_module_of_absolute_time_keeps_its_long_pass_within_a_plausible_span(tmp_path):
+    manifest = edgessm.convert(Time2Vec(), tmp_path / "clock").manifest
+    assert [result.events for result in manifest.check.results] == [100_000] * 2
+    assert max(result.worst_error for result in manifest.check.results) < 0.0003
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_exports_to_int8_with_no_data(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "C_FLAGS", [*compiler.C_FLAGS, "-O0"])  # the same bits, sooner
+    saved.save(point_process(family, n_layers=1, d_state=4), tmp_path / "model.pt")
+    bundle = edgessm.convert(
+        tmp_path / "model.pt", tmp_path / "b", precision="int8", check_events=500
+    )
+    formats = bundle.manifest.formats.values()
+    assert any(isinstance(x, MatrixFormat) and x.weight_bits == 8 for x in formats)
+    assert max(result.worst_error for result in bundle.manifest.check.results) < 0.03

@@ -15,8 +15,12 @@ from edgessm.data import Events, simulate, write_events
 from edgessm.data.events import complete
 from edgessm.errors import EdgessmError
 from edgessm.importers import load_model
+from edgessm.measure.stream import Stream
 from edgessm.models import FAMILIES
 from edgessm.models.streaming import ModelSession
+from edgessm.pipeline.build import ExportJob
+from edgessm.pipeline.calibration import calibrate, split_stream
+from edgessm.pipeline.precision_search import initial_plan
 from edgessm.quant import Precision, Quantizer
 from edgessm.quant.matrices import find_matrices
 from edgessm.quant.weights import quantize_weights
@@ -49,6 +53,11 @@ def tune(initial, path, events=None, epochs=2, settings=QUICK, **options):
     return edgessm.train(None, events, path, **options)
 
 
+def forty_events():
+    events = simulate(LOG, 41)
+    return {"type": events.columns["type"][1:].astype(int), "gap": events.gaps().astype("f")}
+
+
 def rounded_outputs(model, precision, streams):
     """The type logits of the streams, which go side by side and change state objects midway."""
     forward = QatPass(model, precision)
@@ -67,9 +76,8 @@ def rounded_outputs(model, precision, streams):
     [Precision("int4"), Precision(state_bits=8), Precision(weight_bits=4)],
     ids=["int4", "state", "weights"],
 )
-def test_the_rounded_pass_tracks_the_engine(family, precision):
-    model, events = point_process(family, n_layers=1, d_state=6), simulate(LOG, 41)
-    columns = {"type": events.columns["type"][1:].astype(int), "gap": events.gaps().astype("f")}
+def test_training_tracks_an_engine_without_calibration(family, precision):
+    model, columns = point_process(family, n_layers=1, d_state=6), forty_events()
     streams = [{name: x[at : at + 20] for name, x in columns.items()} for at in (0, 20)]
     quantizer = Quantizer(trace(model))
     graph = quantizer.apply(quantizer.plan(precision))
@@ -77,6 +85,47 @@ def test_the_rounded_pass_tracks_the_engine(family, precision):
         engine = interpret(graph, **stream)["type_logits"]
         exact = ModelSession(model).run(**stream)["type_logits"]
         assert np.linalg.norm(rounded - engine) < 0.1 * np.linalg.norm(exact - engine)
+
+
+def errors_with_calibration(family, precision, folder):
+    """The errors against float32 of training, and of the graph of an export with real events."""
+    model, columns = point_process(family, n_layers=1, d_state=6), forty_events()
+    QatPass(model, precision).finish()
+    events = simulate(LOG, 1000, seed=1)
+    job = ExportJob("model", trace(model), None, events, precision, None, 1, folder, folder, print)
+    quantizer = Quantizer(job.graph, calibrate(job, split_stream(Stream.looping(events, LOG, 300))))
+    assert all(matrix.inputs is not None for matrix in quantizer.matrices.values())
+    engine = interpret(quantizer.apply(initial_plan(quantizer, precision, None)), **columns)
+    exact = ModelSession(model).run(**columns)["type_logits"]
+    return rounded_outputs(model, precision, [columns])[0] - exact, engine["type_logits"] - exact
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training_tracks_a_calibrated_engine_with_4_bit_weights(family, tmp_path):
+    precision = Precision(state_bits=8, weight_bits=4)
+    trained, engine = errors_with_calibration(family, precision, tmp_path)
+    if family == "tides":  # it computes a matrix from its weights, which GPTQ then improves
+        assert np.linalg.norm(engine) < np.linalg.norm(trained)
+    else:
+        assert np.linalg.norm(trained - engine) < 0.1 * np.linalg.norm(engine)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_calibrated_engine_with_8_bit_weights_has_about_the_error_of_training(family, tmp_path):
+    """Smoothing moves the grid of each matrix, so the two errors share only their size."""
+    trained, engine = errors_with_calibration(family, Precision("int4"), tmp_path)
+    assert 0.7 < np.linalg.norm(engine) / np.linalg.norm(trained) < 1.1
+
+
+def test_a_calibrated_bundle_scores_the_dev_loss_that_training_reported(initial, tmp_path):
+    bits, splits = {"state_bits": 4, "angle_bits": 4, "weight_bits": 4}, complete(echoes())
+    result = tune(initial, tmp_path / "tuned.pt", **bits)
+    options = {"data": splits.train, "budget": None, "check_events": 1000} | bits
+    bundle = edgessm.convert(result.path, tmp_path / "bundle", **options)
+    assert result.best_epoch and bundle.manifest.check.held_out
+    scored, unrounded = (edgessm.evaluate(x, splits.dev) for x in (bundle, result.path))
+    gap = abs(unrounded.cross_entropy - result.dev_loss)
+    assert abs(scored.cross_entropy - result.dev_loss) < 0.1 * gap
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -90,9 +139,7 @@ def test_gradients_pass_straight_through_the_rounding(family):
         total = (losses.value * losses.weight + losses.auxiliary).sum()
         return torch.autograd.grad(total, list(model.parameters()))
 
-    pairs = zip(
-        gradients(Pass(model)), gradients(QatPass(model, Precision("int8"))), strict=True
-    )
+    pairs = zip(gradients(Pass(model)), gradients(QatPass(model, Precision("int8"))), strict=True)
     for exact, rounded in pairs:
         assert (rounded - exact).norm() <= 0.2 * exact.norm()
 
