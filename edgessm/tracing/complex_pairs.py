@@ -6,6 +6,7 @@ tensors. A view of the handle is the same view of both, so writes in place reach
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from edgessm.graph.node import Node
 from edgessm.tracing.operators import DEFINITIONS, UnsupportedError
-from edgessm.tracing.recorder import SHAPE_ONLY, Recorder
+from edgessm.tracing.recorder import SHAPE_ONLY, Recorder, refused
 
 # These treat the real and the imaginary parts alike.
 LINEAR = {
@@ -26,6 +28,7 @@ LINEAR = {
     *("flip", "roll", "repeat", "index", "index_select", "neg", "sum", "mean", "cumsum", "zero"),
 }
 BILINEAR = {"mul", "mm", "bmm", "mv", "dot"}
+FFT_NAMES = {"_fft_r2c": "rfft", "_fft_c2r": "irfft", "_fft_c2c": "fft"}
 MAKE_COMPLEX = {"complex", "polar", "view_as_complex", "_fft_r2c"}
 
 
@@ -55,26 +58,32 @@ class ComplexPairs(TorchDispatchMode):
         is_traced = is_complex and not self.recorder.paused and any(map(self.follows, operands))
         if not is_traced or name in SHAPE_ONLY:
             return func(*args, **kwargs)
-        with self.recorder.calling(name):
+        given = [self._pair(x).re for x in operands if self.follows(x)]
+        values = map(self.recorder.value, filter(self.recorder.follows, given))
+        if causes := [x for x in values if isinstance(x, Node) and x.op == "refused"]:
+            return self._stand_in(partial(self._inherit, causes), func, args, kwargs)
+        with self.recorder.calling(FFT_NAMES.get(name, name)):
             try:
                 return self._rewrite(func, name, args, kwargs)
             except UnsupportedError as reason:
-                return self._refuse(reason, func, args, kwargs)
+                refuse = partial(self.recorder.refuse, reason, given)
+                return self._stand_in(refuse, func, args, kwargs)
 
-    def _refuse(self, reason: UnsupportedError, func: Any, args: Any, kwargs: Any) -> Any:
-        """The pass goes on with results of the right shapes, which no output may depend on."""
-        given = [self._pair(x).re for x in tree_leaves((args, kwargs)) if self.follows(x)]
+    def _inherit(self, causes: list[Node], part: Tensor) -> Tensor:
+        return self.recorder.bind(part, refused(None, causes, part.shape))
 
-        def refused(x: Tensor) -> Tensor:
-            parts = torch.zeros(x.shape), torch.zeros(x.shape)
-            re, im = (self.recorder.refuse(reason, given, part) for part in parts)
+    def _stand_in(self, bind: Callable[[Tensor], Tensor], func: Any, args: Any, kwargs: Any) -> Any:
+        """Refused results of the right shapes, so that the pass can go on."""
+
+        def like(x: Tensor) -> Tensor:
+            pair = Pair(bind(torch.zeros(x.shape)), bind(torch.zeros(x.shape)))
             if func._schema.is_mutable:
-                return self._store(x, Pair(re, im))
-            return self._handle(Pair(re, im) if x.is_complex() else re)
+                return self._store(x, pair)
+            return self._handle(pair if x.is_complex() else pair.re)
 
         with self.recorder.pausing():
             result = func(*args, **kwargs)
-        return tree_map_only(Tensor, refused, result)
+        return tree_map_only(Tensor, like, result)
 
     def _rewrite(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if torch.Tag.inplace_view in func.tags:
@@ -115,7 +124,11 @@ class ComplexPairs(TorchDispatchMode):
     def _handle(self, result: Pair | Tensor) -> Tensor:
         if not isinstance(result, Pair):
             return result
-        pair = Pair(*torch.broadcast_tensors(*result))
+        pair = (
+            result
+            if result.re.shape == result.im.shape
+            else Pair(*torch.broadcast_tensors(*result))
+        )
         handle = torch.zeros(pair.re.shape, dtype=pair.re.dtype.to_complex())
         self._pairs[id(handle)] = handle, pair
         return handle

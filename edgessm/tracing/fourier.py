@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from edgessm.tracing.complex_pairs import ComplexPairs, Pair, polar
+from edgessm.tracing.complex_pairs import FFT_NAMES, ComplexPairs, Pair, polar
+from edgessm.tracing.operators import UnsupportedError
 from edgessm.tracing.sliding import overlap_add
 from edgessm.tracing.timeline import AcrossTimeError, Timed
 
 MIN_SPLIT_POINTS = 128  # from here on, a transform is cheaper as two smaller ones
+MAX_FACTOR = 4096  # of its length; a larger one would need a matrix of over 100 MB
 MIN_WINDOW_POWER = 1e-11  # below this, torch.istft refuses to divide
 
 _OVER_TIME = (
@@ -26,7 +28,7 @@ class Transforms(ComplexPairs):
     """Complex operators, with the three that all of `torch.fft` comes down to."""
 
     def _compute(self, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in ("_fft_r2c", "_fft_c2r", "_fft_c2c"):
+        if name not in FFT_NAMES:
             return super()._compute(name, args, kwargs)
         x, (*others, last), norm, option = args
         z = self._pair(x)
@@ -53,6 +55,8 @@ class Transforms(ComplexPairs):
         """The first bins over the last axis, with one step of Cooley and Tukey where it pays."""
         points = z.re.shape[-1]
         rows = max(n for n in range(1, math.isqrt(points) + 1) if points % n == 0)
+        if points // rows > MAX_FACTOR:
+            raise UnsupportedError(f"{points:,} is no product of two numbers up to {MAX_FACTOR:,}")
         if points < MIN_SPLIT_POINTS or rows == 1:
             return self._product(torch.matmul, z, _roots(points, bins, points, sign, scale))
         columns = points // rows

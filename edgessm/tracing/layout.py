@@ -105,6 +105,8 @@ def find_time_axis(
         others = [0]
     axis, *later = others or [0]
     streams = [x for x in later if isinstance(traces[x], Recording) and _spans_time(traces[x])]
+    if len(streams) == 1 and _outranks(traces[streams[0]], traces[axis]):
+        axis = streams.pop()
     if streams and not (features_last and not _spans_time(traces[axis])):
         raise ExportError(
             f"Time could be axis {axis} or axis {streams[0]} of the input, and the engines would "
@@ -115,6 +117,12 @@ def find_time_axis(
     if not found.spans_time and type(failure := traces.get(0)) is ExportError:
         raise failure  # so it is not known whether axis 0 is time
     return found
+
+
+def _outranks(trace: Recording | ExportError, other: Recording | ExportError) -> bool:
+    """Layers at several rates mark an axis as time, if the other cannot stream anyway."""
+    has_rates = isinstance(trace, Recording) and trace.cadence.frame > 1
+    return has_rates and isinstance(other, ExportError)
 
 
 def _spans_time(trace: Recording | ExportError) -> bool:

@@ -19,18 +19,19 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from edgessm.graph.node import as_float
+from edgessm.graph.node import Node, as_float, rebuilt, reshape
 from edgessm.tracing.arguments import Arguments
 from edgessm.tracing.forms import Operation, form
 from edgessm.tracing.modules import copy_module, unchanged
 from edgessm.tracing.recurrences import MAX_ERROR, NoFit, Recurrence, fit_recurrence, run_steps
 from edgessm.tracing.sequence import SequenceRecorder
-from edgessm.tracing.spectra import Convolution, Spectra
-from edgessm.tracing.timeline import AcrossTimeError, Timed
+from edgessm.tracing.spectra import FFTConvolution, Spectra
+from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
 
 FIRST_TAPS, USUAL_TAPS, MAX_TAPS = 1 << 10, 1 << 16, 1 << 18
 USUAL_TENSOR_BYTES, MAX_TENSOR_BYTES = 1 << 30, 1 << 31  # of the largest tensor in a long pass
 MAX_PASS_BYTES = 1 << 29  # the same for the check of an engine, which runs in float32
+INPUT_FLOOR = 1e-20  # keeps a state from decaying into denormals on silence
 ROUNDING = 1e-12  # what float64 FFTs leave of a tap that is zero, relative to the kernel's norm
 
 Filter = Recurrence | np.ndarray | AcrossTimeError  # an array has the taps of a finite kernel
@@ -63,7 +64,7 @@ class LongConvolutions:
             self.signals[call] = Signal(value.steps, max(-value.lag, 0))
             return True
 
-        def convolve(convolution: Convolution) -> Tensor:
+        def convolve(convolution: FFTConvolution) -> Tensor:
             self.unfitted |= convolution.key not in self.filters
             return convolution.in_time(
                 partial(_filtered, recorder, self.filters.get(convolution.key))
@@ -103,7 +104,7 @@ class LongConvolutions:
         """Each kernel as [channels, taps], or None if it reaches later steps; and the peak size."""
         kernels: dict[Hashable, np.ndarray | None] = {}
 
-        def keep(convolution: Convolution) -> None:
+        def keep(convolution: FFTConvolution) -> None:
             signal, circle = self.signals[convolution.key[0]], convolution.kernel()
             length = min(signal.steps * events + signal.padding, convolution.length)
             wrapped = _energy(circle[:, circle.shape[1] - length + 1 :])
@@ -186,10 +187,23 @@ def _filtered(recorder: SequenceRecorder, by: Filter | None, x: Tensor) -> Tenso
 @form("irfft")
 def _recur(op: Operation, x: Timed, recurrence: Recurrence) -> Timed:
     recurrence = type(recurrence)(*(np.tile(table, (x.shape[0], 1)) for table in recurrence))
-    # With zeros before the first position, the state stays zero until then.
-    x = op.line.extended(op.line.delayed(x, 0))
+    x = op.line.delayed(x, 0)
     initial = np.zeros(recurrence.state_shape)
     slots = [op.line.slot(half, "recurrent", initial) for half in ("re", "im")]
-    final, y = run_steps(recurrence, [slot.read() for slot in slots], as_float(x.node))
+    final, y = run_steps(recurrence, [slot.read() for slot in slots], _drive(op.line, x))
     op.line.writes.update(zip((slot.name for slot in slots), final, strict=True))
     return x.like(y)
+
+
+def _drive(line: Timeline, x: Timed) -> Node:
+    """`x` with zeros before its first position, so that a linear state stays at rest until then.
+
+    If a product has just widened `x`, they go in before it, where there are fewer values.
+    """
+    product = x.node.inputs[0] if x.node.op == "reshape" else x.node
+    is_widened = product.op == "linear" and product.inputs[0].size < product.size
+    if not (is_widened and product.size == x.steps * product.extent(-1)):
+        return line.before(x, 0, 0, as_float(x.node)) + INPUT_FLOOR
+    narrow, weight = product.inputs
+    drive = _drive(line, x.like(narrow, (1, narrow.extent(-1), x.count)))
+    return reshape(rebuilt(product, [reshape(drive, narrow.shape), weight]), x.node.shape)

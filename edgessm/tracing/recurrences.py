@@ -23,21 +23,20 @@ RANKS = ((4, 32), (4, None), (24, None), (80, None), (160, None), (320, None))
 CUTOFFS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10, 1e-12)  # of the largest singular value
 FLOAT32_EPSILON = 2.0**-23
 MIN_LANES = 8  # with fewer channels than this, the modes run along the vector instead
-INPUT_FLOOR = 1e-20  # keeps a state from decaying into denormals on silence
 
 
 class NoFit(Exception):
     """A kernel is not a short sum of decaying modes."""
 
 
-class Modes(NamedTuple):
+class Diagonal(NamedTuple):
     """A diagonal recurrence, with `k[t] = Re Σ residue · pole^t` along the last axis."""
 
     poles: np.ndarray
     residues: np.ndarray
 
     @classmethod
-    def nearest(cls, poles: np.ndarray, kernel: np.ndarray) -> "Modes":
+    def nearest(cls, poles: np.ndarray, kernel: np.ndarray) -> "Diagonal":
         """Least squares through the normal equations, with a ridge at float32's resolution."""
         coarse, fine = _powers(poles, len(kernel))
         coarse = coarse[: len(kernel) // len(fine)]
@@ -119,8 +118,8 @@ class Cascade(NamedTuple):
         return self.poles.T.shape
 
 
-Recurrence = Modes | Cascade
-Form = TypeVar("Form", Modes, Cascade)
+Recurrence = Diagonal | Cascade
+Form = TypeVar("Form", Diagonal, Cascade)
 
 
 def run_steps(recurrence: Recurrence, state: list[Node], rows: Node) -> tuple[list[Node], Node]:
@@ -132,15 +131,14 @@ def run_steps(recurrence: Recurrence, state: list[Node], rows: Node) -> tuple[li
 
     channels = len(recurrence.poles)
     steps = rows.size // channels
-    floored = ops.reshape(rows + INPUT_FLOOR, (steps, channels))
-    final, (y,) = loop(steps, body, state, [floored])
+    final, (y,) = loop(steps, body, state, [ops.reshape(rows, (steps, channels))])
     return final, ops.reshape(y, rows.shape)
 
 
 def fit_recurrence(kernels: np.ndarray) -> Recurrence:
     """A recurrence for float64 kernels [channels, taps]. It is diagonal if float32 allows."""
     try:
-        return _fit_channels(Modes, kernels)
+        return _fit_channels(Diagonal, kernels)
     except NoFit:
         return _fit_channels(Cascade, kernels)
 
@@ -148,6 +146,8 @@ def fit_recurrence(kernels: np.ndarray) -> Recurrence:
 def _fit_channels(form: type[Form], kernels: np.ndarray) -> Form:
     fits = {at: _fit(form, kernel) for at, kernel in enumerate(kernels) if kernel.any()}
     count = max((len(fit.poles) for fit in fits.values()), default=1)
+    if form is Diagonal and len(kernels) < MIN_LANES < count:
+        count += -count % MIN_LANES  # a partly filled vector is slower than a whole one
     padded = np.zeros((2, len(kernels), count), complex)
     for at, fit in fits.items():
         padded[:, at, : len(fit.poles)] = fit

@@ -42,7 +42,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Convolution:
+class FFTConvolution:
     """A signal's spectrum times constants. `labels` are the axes of the product."""
 
     key: tuple[int, int]  # which call of `rfft` began it, and which of that call's results it is
@@ -91,7 +91,7 @@ class Spectra(TorchFunctionMode):
         self,
         is_signal: Callable[[int, Tensor, int], bool],
         is_constant: Callable[[Tensor], bool],
-        finish: Callable[[Convolution], Tensor | None],
+        finish: Callable[[FFTConvolution], Tensor | None],
     ) -> None:
         super().__init__()
         self.is_signal, self.is_constant, self.finish = is_signal, is_constant, finish
@@ -125,16 +125,16 @@ class Spectra(TorchFunctionMode):
 
     def _begin(
         self, input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None
-    ) -> Convolution | None:
+    ) -> FFTConvolution | None:
         call, dim = next(self._calls), dim % input.ndim
         if not self.is_signal(call, input, dim):
             return None
         labels = [TIME if at == dim else next(self._labels) for at in range(input.ndim)]
         points = n or input.shape[dim]
         signal = Term(input.clone(), labels)  # the module may yet write to its own
-        return Convolution((call, 0), signal, labels, points, points ** -_NORM_POWERS[norm])
+        return FFTConvolution((call, 0), signal, labels, points, points ** -_NORM_POWERS[norm])
 
-    def _continue(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> Convolution | None:
+    def _continue(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> FFTConvolution | None:
         name = func.__name__
         if func is torch.einsum:
             *inputs, output = _subscripts(args[0], args[1:])
@@ -153,7 +153,7 @@ class Spectra(TorchFunctionMode):
 
     def _multiplied(
         self, operands: Sequence[Any], inputs: Sequence[Sequence[Any]], output: Sequence[Any]
-    ) -> Convolution | None:
+    ) -> FFTConvolution | None:
         own = next(at for at, x in enumerate(operands) if self._follows(x))
         x, sizes = self._followed[operands[own]], operands[own].shape
         names = {axis: next(self._labels) for axes in inputs for axis in axes}
@@ -176,8 +176,8 @@ class Spectra(TorchFunctionMode):
         return replace(x, labels=labels) if TIME in labels else None
 
     def _viewed(
-        self, x: Convolution, shape: torch.Size, view: Callable[[Tensor], Tensor]
-    ) -> Convolution | None:
+        self, x: FFTConvolution, shape: torch.Size, view: Callable[[Tensor], Tensor]
+    ) -> FFTConvolution | None:
         """A view may move axes, add and drop those of size 1, and after `irfft` cut off the end."""
         old = torch.empty(shape, device="meta")
         new = view(old)
@@ -194,8 +194,12 @@ class Spectra(TorchFunctionMode):
 
 
 def _inverted(
-    x: Convolution, shape: torch.Size, n: int | None = None, dim: int = -1, norm: str | None = None
-) -> Convolution | None:
+    x: FFTConvolution,
+    shape: torch.Size,
+    n: int | None = None,
+    dim: int = -1,
+    norm: str | None = None,
+) -> FFTConvolution | None:
     if not (x.is_spectrum and x.kernels and x.labels[dim] == TIME and shape[dim] == x.points):
         return None
     return replace(x, is_spectrum=False, scale=x.scale * x.points ** _NORM_POWERS[norm])

@@ -89,7 +89,7 @@ def test_a_loop_over_complex_state():
 
 STFTS = [
     {"n_fft": 16, "hop_length": 8, "center": False},
-    {"n_fft": 16, "hop_length": 4, "pad_mode": "constant", "normalized": True},
+    {"n_fft": 16, "hop_length": 4, "normalized": True},
     {"n_fft": 20, "hop_length": 8, "win_length": 16, "pad_mode": "constant"},
 ]
 
@@ -114,8 +114,9 @@ def test_an_stft_and_its_inverse_over_time(options):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: fft.irfft(fft.rfft(x, dim=1).abs(), x.shape[1], 1), "whole sequence"),
+        (lambda x: fft.irfft(fft.rfft(x, dim=1).abs(), x.shape[1], 1), "rfft .* whole sequence"),
         (lambda x: torch.complex(x, x).tanh().real, "tanh .* complex values"),
+        (lambda x: fft.rfft(x, 4099).abs(), "4,099 is no product"),
         (lambda x: torch.complex(x, x), "view_as_real"),
     ],
 )

@@ -7,7 +7,7 @@ from torch import fft, nn
 from torch.nn import functional as F
 
 from edgessm.errors import ExportError
-from edgessm.tracing.recurrences import Cascade, Modes, NoFit, fit_recurrence
+from edgessm.tracing.recurrences import Cascade, Diagonal, NoFit, fit_recurrence
 from tests.stepping import Net
 from tests.tracing.streaming import assert_same_steps, cadence_of, graph_of, noise, streamed
 
@@ -115,8 +115,8 @@ def test_a_fit_drops_weak_modes_and_holds_far_beyond_its_taps():
     poles = np.exp([-1e-4 + 0.01j, -0.02 + 2j, -0.3, -0.1 + 1j])
     closed_form = ([1, 2j, 3, 1e-7] @ poles[:, None] ** np.arange(200_000)).real
     fit = fit_recurrence(closed_form[None, :2000])
-    assert isinstance(fit, Modes) and fit.poles.shape == (1, 3)
-    error = Modes(fit.poles[0], fit.residues[0]).kernel(200_000) - closed_form
+    assert isinstance(fit, Diagonal) and fit.poles.shape == (1, 3)
+    error = Diagonal(fit.poles[0], fit.residues[0]).kernel(200_000) - closed_form
     assert np.linalg.norm(error) < 1e-5 * np.linalg.norm(closed_form)
 
 
