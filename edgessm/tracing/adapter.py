@@ -24,7 +24,7 @@ from edgessm.tracing.arguments import (
     signature_of,
     unexplained,
 )
-from edgessm.tracing.layout import Output, Recording, find_time_axis, tensors_of, trace_along
+from edgessm.tracing.layout import OutputLayout, Recording, find_time_axis, tensors_of, trace_along
 from edgessm.tracing.modules import unchanged
 from edgessm.tracing.stepping import Step, Stepped, agree, find_step
 from edgessm.tracing.timeline import TRACE_EVENTS
@@ -35,7 +35,9 @@ MAX_POOLED_ERROR = 0.01  # of its usual size; a running float32 sum strays far l
 class Named(nn.Module):
     """A module under a stream model's names, for one whole sequence at a time."""
 
-    def __init__(self, module: nn.Module, recording: Recording, outputs: dict[str, Output]) -> None:
+    def __init__(
+        self, module: nn.Module, recording: Recording, outputs: dict[str, OutputLayout]
+    ) -> None:
         super().__init__()
         self.module, self.recording, self.outputs = module, recording, outputs
 
@@ -279,8 +281,8 @@ def _question_returned_state(interface: Interface, recording: Recording) -> None
 
 
 def _named(
-    outputs: list[Output], signature: Signature, stated: str | None, step: Step | None
-) -> dict[str, Output]:
+    outputs: list[OutputLayout], signature: Signature, stated: str | None, step: Step | None
+) -> dict[str, OutputLayout]:
     names = [output.key for output in outputs]
     if names == ["y0"]:
         tokens = signature.ids and signature.ids.name == "token"

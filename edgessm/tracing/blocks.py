@@ -17,8 +17,8 @@ from edgessm.graph.node import as_float, expand, mark
 from edgessm.nn.state import Mark
 from edgessm.tracing.loops import moment
 from edgessm.tracing.modules import ModuleStack
-from edgessm.tracing.operators import Traced
-from edgessm.tracing.recorder import Recorder, refused
+from edgessm.tracing.operators import Traced, refused
+from edgessm.tracing.recorder import Recorder
 from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError, RetraceError, Timed, Timeline, stand_in
 

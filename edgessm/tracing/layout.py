@@ -22,7 +22,7 @@ from edgessm.tracing.blocks import find_blocks
 from edgessm.tracing.fourier import ShortTimeTransforms, Transforms
 from edgessm.tracing.long_convolutions import LongConvolutions
 from edgessm.tracing.modules import ModuleStack, unchanged
-from edgessm.tracing.recorder import RefusedError
+from edgessm.tracing.operators import RefusedError
 from edgessm.tracing.sequence import SequenceRecorder, Slice
 from edgessm.tracing.timeline import TRACE_EVENTS, RetraceError, Timed, Timeline
 
@@ -34,7 +34,7 @@ MAX_PASS_OPERATORS = 2_000_000  # which a Python loop over time adds at every st
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputLayout:
     """One of the tensors that a module returns."""
 
     key: str  # among `tensors_of` its result
@@ -58,7 +58,7 @@ class Recording:
     arguments: Arguments
     entry: Entry
     slots: dict[str, GraphSlot]
-    outputs: list[Output]
+    outputs: list[OutputLayout]
     cadence: Cadence
     events: int  # in the sequence that it was traced on
     max_pass_events: int  # the longest sequence that one pass of the module can afford
@@ -255,12 +255,12 @@ def _in_step(line: Timeline, results: dict[str, Timed]) -> tuple[Cadence, dict[s
     return Cadence(frame=line.frame, delay=delay, flush_events=flush_events), nodes
 
 
-def _describe(key: str, shape: Sequence[int], x: Timed, pooled: bool) -> Output:
+def _describe(key: str, shape: Sequence[int], x: Timed, pooled: bool) -> OutputLayout:
     if pooled:
-        return Output(key, event_shape(shape, None), True, 1, 1)
+        return OutputLayout(key, event_shape(shape, None), True, 1, 1)
     own = x.dim if x.step_shape[x.dim] == 1 else None
     outer = math.prod(x.step_shape) // x.stride
-    return Output(key, event_shape(x.step_shape, own, x.steps), False, outer, x.stride)
+    return OutputLayout(key, event_shape(x.step_shape, own, x.steps), False, outer, x.stride)
 
 
 def _live(

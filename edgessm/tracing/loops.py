@@ -16,7 +16,7 @@ from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.node import apply, as_float, reshape
 from edgessm.graph.semantics import VIEWS
-from edgessm.tracing.recorder import Fault, refused
+from edgessm.tracing.operators import Refusal, refused
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline, stand_in, substituted
 
 COMPARED_PASSES = 3  # how far back two nodes must agree to count as the same part of the body
@@ -32,10 +32,10 @@ class Moment(NamedTuple):
 
     source: Timed
     at: int
-    site: Fault  # what to say if the sequence itself comes to depend on it
+    site: Refusal  # what to say if the sequence itself comes to depend on it
 
 
-def moment(x: Timed, at: int, site: Fault) -> Node:
+def moment(x: Timed, at: int, site: Refusal) -> Node:
     return Node("moment", (), ops.trimmed(x.step_shape), x.node.dtype, Moment(x, at, site))
 
 

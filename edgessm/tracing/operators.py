@@ -5,7 +5,7 @@ any shape of the right size. Booleans are the floats 0 and 1.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,43 @@ EXACT_INTEGERS = 2**24  # up to here, float32 and int32 both hold every integer
 
 class UnsupportedError(Exception):
     """An operator is used in a way that has no rule."""
+
+
+class Refusal(NamedTuple):
+    """Why an operator cannot be exported. It is the argument of a `refused` node."""
+
+    operator: str
+    layer: str
+    line: str
+    reason: str
+    across_time: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"The operator {self.operator} in {self.layer} cannot be exported: "
+            f"{self.reason}.{self.line}"
+        )
+
+
+class RefusedError(ExportError):
+    """Lists the operators that cannot be exported, each line of the user's code once."""
+
+    def __init__(self, faults: list[Refusal]) -> None:
+        first: dict[tuple[str, str], Refusal] = {}
+        for fault in faults:
+            first.setdefault((fault.line or fault.layer, fault.operator), fault)
+        super().__init__("\n".join(map(str, first.values())))
+        self.faults = faults
+
+
+def refused(
+    fault: Refusal | None, inputs: Iterable[Node], shape: Sequence[int], dtype: object = None
+) -> Node:
+    """Stands for a value that cannot be exported. With no `fault`, its inputs have the cause."""
+    whole = dtype in (torch.int32, torch.int64)
+    return Node(
+        "refused", tuple(inputs), ops.trimmed(shape), "int32" if whole else "float32", fault
+    )
 
 
 class Traced(NamedTuple):

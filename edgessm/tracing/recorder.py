@@ -6,9 +6,9 @@ node and the pass goes on, so that one message can name all those that an output
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +19,25 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from edgessm.errors import ExportError
 from edgessm.graph.graph import in_order
-from edgessm.graph.node import Node, as_float, concat, const, origin, reshape, take, trimmed
+from edgessm.graph.node import Node, as_float, const, origin, reshape
 from edgessm.tracing import reductions as reductions  # these register their rules
 from edgessm.tracing import sliding as sliding
 from edgessm.tracing import views as views
 from edgessm.tracing.modules import ModuleStack, current_line
-from edgessm.tracing.operators import DEFINITIONS, EXACT_INTEGERS, RULES, Traced, UnsupportedError
+from edgessm.tracing.operators import (
+    DEFINITIONS,
+    EXACT_INTEGERS,
+    RULES,
+    Refusal,
+    RefusedError,
+    Traced,
+    UnsupportedError,
+    refused,
+)
 from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError
+from edgessm.tracing.writes import Write, overwritten, places, restrided
 
 SHAPE_ONLY = {f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")} | {
     f"{kind}_like" for kind in ("zeros", "ones", "full", "empty")
@@ -43,41 +52,6 @@ _NEEDS_A_CONSTANT = "an index or a size in it depends on the event"
 _IS_RANDOM = "it is random; draw noise only when self.training is set"
 
 
-class Fault(NamedTuple):
-    """Why an operator cannot be exported. It is the argument of a `refused` node."""
-
-    operator: str
-    layer: str
-    line: str
-    reason: str
-    across_time: bool = False
-
-    def __str__(self) -> str:
-        return (
-            f"The operator {self.operator} in {self.layer} cannot be exported: "
-            f"{self.reason}.{self.line}"
-        )
-
-
-class RefusedError(ExportError):
-    """Lists the operators that cannot be exported, each line of the user's code once."""
-
-    def __init__(self, faults: list[Fault]) -> None:
-        first = {(fault.line or fault.layer, fault.operator): fault for fault in reversed(faults)}
-        super().__init__(
-            "\n".join(str(fault) for fault in dict.fromkeys(faults) if fault in first.values())
-        )
-        self.faults = faults
-
-
-class Write(NamedTuple):
-    """A write in place, which the other views of the same memory will see."""
-
-    target: Tensor  # kept, so that no other tensor is given its memory
-    places: np.ndarray
-    value: Any
-
-
 class Recorder(TorchDispatchMode):
     """Follows the tensors that `bind` names through every operator that uses them."""
 
@@ -88,7 +62,7 @@ class Recorder(TorchDispatchMode):
         self._values: dict[int, tuple[Tensor, Any, int]] = {}  # by id: tensor, value, writes seen
         self._writes: dict[int, list[Write]] = {}  # by storage
         self._operator = ""  # as the user called it, while it is being decomposed
-        self.escapes: list[Fault] = []
+        self.escapes: list[Refusal] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -125,9 +99,9 @@ class Recorder(TorchDispatchMode):
     def writes(self, tensor: Tensor) -> list[Write]:
         return self._writes.get(tensor.untyped_storage().data_ptr(), [])
 
-    def fault(self, reason: object, operator: str = "") -> Fault:
+    def fault(self, reason: object, operator: str = "") -> Refusal:
         site = self._operator or operator, str(self.where), current_line()
-        return Fault(*site, str(reason), isinstance(reason, AcrossTimeError))
+        return Refusal(*site, str(reason), isinstance(reason, AcrossTimeError))
 
     def escape(self, operator: str, reason: str = _READS_A_VALUE) -> None:
         """Note that a value has left torch. Nothing shows which outputs it affects."""
@@ -200,7 +174,9 @@ class Recorder(TorchDispatchMode):
                 values = self._refuse(reason, tree_leaves(operands, _is_operand), tensors)
             for tensor, value in zip(tensors, values, strict=True):
                 if _writes_in_place(func) and tensor.numel():
-                    write = Write(tensor, places(tensor), self._fitted(value, tensor))
+                    write = Write(
+                        tensor, places(tensor), self._fitted(value, tensor), self.fault("")
+                    )
                     self._writes.setdefault(tensor.untyped_storage().data_ptr(), []).append(write)
                 self.bind(tensor, value)
         return result
@@ -270,18 +246,10 @@ def apply_rule(name: str, *args: Any, **kwargs: Any) -> Any:
     return RULES[name](*args, **kwargs)
 
 
-def refused(
-    fault: Fault | None, inputs: Iterable[Node], shape: Sequence[int], dtype: object = None
-) -> Node:
-    """Stands for a value that cannot be exported. With no `fault`, its inputs have the cause."""
-    whole = dtype in (torch.int32, torch.int64)
-    return Node("refused", tuple(inputs), trimmed(shape), "int32" if whole else "float32", fault)
-
-
 def constant(tensor: Tensor) -> Node:
     if tensor.is_complex():
         reason = "outputs, and modules that own a Slot, need real pairs; use torch.view_as_real"
-        fault = Fault("complex", "the model", "", reason)
+        fault = Refusal("complex", "the model", "", reason)
         return refused(fault, [], tensor.shape)
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
     values = as_array(tensor)
@@ -293,36 +261,6 @@ def constant(tensor: Tensor) -> Node:
 def as_array(tensor: Tensor) -> np.ndarray:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         return (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
-
-
-def places(tensor: Tensor) -> np.ndarray:
-    """Where each element lies in the tensor's storage, in row-major order."""
-    offsets = np.array(tensor.storage_offset())
-    for extent, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        offsets = offsets[..., None] + np.arange(extent) * stride
-    return offsets.ravel()
-
-
-def overwritten(old: Node, old_places: np.ndarray, new: Node, new_places: np.ndarray) -> Node:
-    """`old` after `new` is written over it. The places may be those of one row of each."""
-    if np.array_equal(old_places, new_places):
-        return reshape(new, old.shape)
-    hit, size = np.isin(old_places, new_places), len(old_places)
-    if not hit.any():
-        return old
-    order, sources = np.argsort(new_places), np.arange(size)
-    sources[hit] = size + order[np.searchsorted(new_places, old_places[hit], sorter=order)]
-    rows = old.size // size
-    both = concat([reshape(as_float(x), [rows, x.size // rows]) for x in (old, new)], -1)
-    runs = np.split(sources, np.flatnonzero(np.diff(sources) != 1) + 1)
-    parts = [take(both, -1, int(run[0]), int(run[-1]) + 1) for run in runs]
-    return reshape(concat(parts, -1), old.shape)
-
-
-def restrided(source: Node, source_places: np.ndarray, view: Tensor) -> Node:
-    if not np.isin(places(view), source_places).all():
-        raise UnsupportedError("it reaches outside its input")
-    return overwritten(const(np.zeros(view.shape)), places(view), source, source_places)
 
 
 def _is_operand(value: object) -> bool:

@@ -41,7 +41,7 @@ CELLS: dict[str, Cell] = {
 }
 
 
-class RecurrentStack(NamedTuple):
+class RecurrentLayers(NamedTuple):
     """The arguments of `torch.gru` and its like, after the input."""
 
     hx: Traced | Sequence[Traced]
@@ -100,7 +100,7 @@ class RecurrentStack(NamedTuple):
 
 
 def _within_event(cell: Cell, x: Traced, *options: Any) -> list[Node]:
-    stack = RecurrentStack(*options)
+    stack = RecurrentLayers(*options)
     order = (1, 0, 2) if stack.batch_first else (0, 1, 2)
     shape = [x.shape[axis] for axis in order]
     states = [real(state) for state in stack.initial]
@@ -113,7 +113,7 @@ def _within_event(cell: Cell, x: Traced, *options: Any) -> list[Node]:
 RULES.update({name: partial(_within_event, cell) for name, cell in CELLS.items()})
 
 
-def over_time(line: Timeline, name: str, x: Timed, stack: RecurrentStack) -> list[Timed]:
+def over_time(line: Timeline, name: str, x: Timed, stack: RecurrentLayers) -> list[Timed]:
     """The output, then each state as it is after every step, with time as a first axis."""
     if stack.bidirectional:
         raise AcrossTimeError("it reads future events; train it with bidirectional=False")

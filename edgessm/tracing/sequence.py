@@ -13,25 +13,17 @@ from torch.utils._pytree import tree_leaves
 
 from edgessm.graph import Node
 from edgessm.graph import node as ops
-from edgessm.graph.node import as_float, reshape
+from edgessm.graph.node import as_float
 from edgessm.tracing import temporal as temporal  # it registers its forms
 from edgessm.tracing.blocks import Blocks
 from edgessm.tracing.forms import Operation, apply_form
-from edgessm.tracing.loops import Loops, moment, moments_in, with_sources
+from edgessm.tracing.loops import Loops, moments_in, with_sources
 from edgessm.tracing.modules import ModuleStack, current_line
-from edgessm.tracing.operators import Traced, UnsupportedError
-from edgessm.tracing.recorder import (
-    Recorder,
-    Write,
-    as_array,
-    constant,
-    overwritten,
-    places,
-    refused,
-    restrided,
-)
+from edgessm.tracing.operators import Traced, UnsupportedError, refused
+from edgessm.tracing.recorder import Recorder, as_array, constant
 from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+from edgessm.tracing.writes import after_writes, spread_constant
 
 Slice = tuple[str, str, int]  # a layer, a line, and the number of steps that it keeps
 
@@ -53,7 +45,7 @@ class SequenceRecorder(Recorder):
         super().__init__(where)
         self.line, self.loops, self.blocks = line, Loops(line), Blocks(self, line, blocks)
         self.fixed_slices, self.slices = fixed_slices, set[Slice]()
-        self._passes: dict[tuple[Node, int], list[Node]] = {}  # that each sequence was joined from
+        self._passes: dict[tuple[Node, int, int], list[Node]] = {}  # behind each joined sequence
         self._unwritten: dict[int, Tensor] = {}  # constant storages, as they were before any write
 
     @contextmanager
@@ -85,7 +77,7 @@ class SequenceRecorder(Recorder):
                 return self.line.refined(value), False
             if value.op == "const" and axis.count in tensor.shape:
                 like = replace(axis, shape=tuple(tensor.shape), dim=tensor.shape.index(axis.count))
-                return self._spread(tensor, value, like), False
+                return spread_constant(self.line, value, like), False
             return self.loops.at_end(value), True
         except UnsupportedError as reason:
             value = value.node if isinstance(value, Timed) else value
@@ -101,12 +93,7 @@ class SequenceRecorder(Recorder):
         if not (pending := self.writes(tensor)[seen:]):
             return value
         with self.pausing():
-            try:
-                value = self._filled(tensor, value, pending) or self._after(tensor, value, pending)
-            except UnsupportedError as reason:
-                fault, nodes = self.fault(reason, "copy_"), [w.value for w in pending]
-                nodes = [x.node if isinstance(x, Timed) else x for x in (value, *nodes)]
-                value = refused(fault, with_sources(nodes), tensor.shape)
+            value = after_writes(self.loops, tensor, value, pending)
             return self._values[id(self.bind(tensor, value))][1]
 
     def _record(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -126,13 +113,8 @@ class SequenceRecorder(Recorder):
             writes += pending
 
     def _before(self, func: Any, args: Any) -> None:
-        schema = getattr(func, "_schema", None)
-        if (
-            schema
-            and schema.is_mutable
-            and isinstance(args[0], Tensor)
-            and not self.follows(args[0])
-        ):
+        mutates = hasattr(func, "_schema") and func._schema.is_mutable
+        if mutates and isinstance(args[0], Tensor) and not self.follows(args[0]):
             storage = args[0].untyped_storage()
             self._unwritten[storage.data_ptr()] = args[0].new_empty(0).set_(storage.clone())
 
@@ -168,25 +150,19 @@ class SequenceRecorder(Recorder):
         parts, dim = [x for x in args[0] if math.prod(x.shape)], (args[1:] or [0])[0] % result.ndim
         if not any(isinstance(x, Traced) and self.loops.pass_of(x.node) >= 0 for x in parts):
             return None
-        unit, steps = min(x.shape[dim] for x in parts) if name == "cat" else 1, []
+        unit, steps = min(x.shape[dim] for x in parts) if name == "cat" else 1, list[Node]()
         for x in parts:
-            if isinstance(x, Timed) and (
-                name == "stack" or x.dim != dim or (x.node, x.count) not in self._passes
-            ):
-                return None
             if isinstance(x, Timed):
-                steps += self._passes[x.node, x.count]
+                steps += self._passes.get((x.node, x.count, dim), []) if name == "cat" else []
             elif name == "stack":
                 steps.append(x.node)
             elif x.shape[dim] % unit == 0:
-                steps += [
-                    ops.take(x.node, x.axis(dim), at, at + unit)
-                    for at in range(0, x.shape[dim], unit)
-                ]
+                starts = range(0, x.shape[dim], unit)
+                steps += [ops.take(x.node, x.axis(dim), at, at + unit) for at in starts]
         if len(steps) * unit != result.shape[dim]:
             return None
         if joined := self.loops.stacked(steps, result.shape, dim):
-            self._passes[as_float(joined.node), joined.count] = steps
+            self._passes[as_float(joined.node), joined.count, dim] = steps
         return joined
 
     def _is_fixed(self, steps: int) -> bool:
@@ -227,87 +203,6 @@ class SequenceRecorder(Recorder):
             return x
         self.line.require_steps(x, -x.lag)
         return replace(x, head=x.by_step(as_array(tensor))[: -x.lag].copy())
-
-    def _filled(self, tensor: Tensor, value: Timed | Node, pending: list[Write]) -> Timed | None:
-        """The sequence that a loop has written into `tensor`, one step at each pass."""
-        if len(pending) <= 2 or any(isinstance(write.value, Timed) for write in pending):
-            return None
-        last_write = np.full(tensor.untyped_storage().nbytes() // tensor.element_size(), -1)
-        for at, write in enumerate(pending):
-            last_write[write.places] = at
-        writers = last_write[places(tensor)].reshape(tensor.shape)
-        fault = self.fault(AcrossTimeError("it is a step that no pass wrote"))
-        for dim in (at for at, extent in enumerate(tensor.shape) if extent > 2):
-            rows = np.moveaxis(writers, dim, 0).reshape(tensor.shape[dim], -1)
-            if (rows != rows[:, :1]).any() or len(np.unique(rows)) <= 2:
-                continue
-            parts = []
-            for at, (row, writer) in enumerate(zip(tensor.split(1, dim), rows[:, 0], strict=True)):
-                if writer >= 0:
-                    parts.append(restrided(pending[writer].value, pending[writer].places, row))
-                elif isinstance(value, Timed):
-                    parts.append(moment(value, at, fault))
-                else:
-                    parts.append(ops.take(value, dim - tensor.ndim, at, at + 1))
-            return self.loops.stacked(parts, tensor.shape, dim)
-        return None
-
-    def _after(self, tensor: Tensor, value: Timed | Node, pending: list[Write]) -> Timed | Node:
-        own = places(tensor)
-        for write in pending:
-            if (
-                isinstance(write.value, Timed)
-                and np.array_equal(own, write.places)
-                and write.value.shape == tensor.shape
-            ):
-                value = write.value
-            elif isinstance(value, Node) and isinstance(write.value, Node):
-                value = overwritten(value, own, write.value, write.places)
-            elif np.isin(own, write.places).any():
-                value = self._overwritten(tensor, own, value, write)
-        return value
-
-    def _overwritten(
-        self, tensor: Tensor, own: np.ndarray, old: Timed | Node, write: Write
-    ) -> Timed:
-        """A write that reaches part of each step, or only some steps, or both."""
-        line, new = self.line, write.value
-        if not isinstance(new, Timed) or not (isinstance(old, Timed) or old.op == "const"):
-            raise AcrossTimeError("it writes in place to a fixed step of a sequence")
-        written = new.by_step(write.places).reshape(new.count, -1)
-        if isinstance(old, Node):
-            step = written[1, 0] - written[0, 0]
-            dim = max(
-                range(tensor.ndim), key=lambda at: (tensor.stride(at) == step, tensor.shape[at])
-            )
-            like = replace(
-                new, shape=tuple(tensor.shape), dim=dim, count=tensor.shape[dim], inner=1
-            )
-            old = self._spread(tensor, old, like)
-        rows, middle = old.by_step(own).reshape(old.count, -1), old.count // 2
-        hits = np.flatnonzero(np.isin(written, rows[middle]).any(axis=1))
-        if len(hits) != 1 or old.steps != new.steps:
-            raise AcrossTimeError("it writes in place to some steps of a sequence")
-        start = middle - int(hits[0])  # the position in `old` of the first step that is written
-        new = line.cut(
-            new, max(-start, 0), min(new.count + min(start, 0), old.count - max(start, 0))
-        )
-        before, after = max(start, 0), old.count - max(start, 0) - new.count
-        inside = new.like(ops.const(np.ones(new.steps)), [new.count], dim=0, inner=1, lag=0)
-        old, new, inside = line.aligned(
-            [old, *(line.padded(x, before, after) for x in (new, inside))], 0
-        )
-        node = overwritten(old.node, rows[middle], new.node, written[hits[0]])
-        if before or after:
-            flags = reshape(inside.node, (old.steps, *[1] * len(old.shape)))
-            node = ops.apply("if_equal", flags, 0, as_float(old.node), as_float(node))
-        return old.like(node)
-
-    def _spread(self, tensor: Tensor, value: Node, like: Timed) -> Timed:
-        x = self.line.spread(value.arg.reshape(tensor.shape), like)
-        if isinstance(x, Timed):
-            return x
-        return like.like(ops.expand(x.node, like.rows.shape), lag=0)
 
 
 def _is_tensor(x: object) -> bool:

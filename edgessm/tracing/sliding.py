@@ -17,7 +17,7 @@ from edgessm.tracing.operators import DEFINITIONS, Traced, permuted, real, rule
 from edgessm.tracing.timeline import Timed, Timeline
 
 
-class SlidingConvolution(NamedTuple):
+class ConvolutionOptions(NamedTuple):
     """The options of ATen's `convolution`, with an entry for each axis that it slides along."""
 
     stride: list[int]
@@ -28,8 +28,8 @@ class SlidingConvolution(NamedTuple):
     groups: int
 
     @staticmethod
-    def of(rank: int, options: Sequence[Any]) -> "SlidingConvolution":
-        return SlidingConvolution._make(
+    def of(rank: int, options: Sequence[Any]) -> "ConvolutionOptions":
+        return ConvolutionOptions._make(
             _each(x, rank) if isinstance(x, Sequence) else x for x in options
         )
 
@@ -38,7 +38,7 @@ class SlidingConvolution(NamedTuple):
 def convolution(x: Traced, weight: Traced, bias: Traced | None, *options: Any) -> Node:
     rank = len(x.shape) - 2
     last = permuted(real(x), x.shape, [0, *range(2, rank + 2), 1])
-    y, space = _channels_last(last, x.shape[2:], weight, SlidingConvolution.of(rank, options))
+    y, space = _channels_last(last, x.shape[2:], weight, ConvolutionOptions.of(rank, options))
     shape = (x.shape[0], *space, y.extent(-1))
     return permuted(real(bias or 0) + y, shape, [0, rank + 1, *range(1, rank + 1)])
 
@@ -53,7 +53,7 @@ def convolution_over_time(
 ) -> Timed:
     """`shape` is that of the result. The steps before this event's come from a window slot."""
     rank, at = len(x.shape) - 2, x.dim - 2
-    conv, taps = SlidingConvolution.of(rank, options), weight.shape[x.dim]
+    conv, taps = ConvolutionOptions.of(rank, options), weight.shape[x.dim]
     stride, padding, dilation = conv.stride[at], conv.padding[at], conv.dilation[at]
     order = [0, *range(2, rank + 2), 1]  # channels go last before the window, which is then a view
     moved = permuted(x.node, x.rows.shape, [0, *(axis + 1 for axis in order)])
@@ -80,7 +80,7 @@ def convolution_over_time(
 
 
 def _channels_last(
-    x: Node, space: Sequence[int], weight: Traced, conv: SlidingConvolution, time: int | None = None
+    x: Node, space: Sequence[int], weight: Traced, conv: ConvolutionOptions, time: int | None = None
 ) -> tuple[Node, list[int]]:
     """Along the axis `time`, `x` already has its padding."""
     kernel, rank = weight.constant("kernel").astype("float32", copy=False), len(space)

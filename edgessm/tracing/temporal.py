@@ -230,7 +230,7 @@ def _convolution(op: Operation, x: Timed, weight: Any, bias: Any, *options: Any)
 
 @form(*recurrent.CELLS)
 def _recurrent(op: Operation, x: Timed | Traced, *options: Any) -> list[Timed | Node]:
-    stack = recurrent.RecurrentStack(*options)
+    stack = recurrent.RecurrentLayers(*options)
     if not isinstance(x, Timed) or x.dim == 2:
         raise AcrossTimeError("it takes the steps of the sequence for features or for state")
     if x.dim == stack.batch_first:

@@ -44,6 +44,14 @@ def shifted_in_place(_, h):
     return h
 
 
+def first_step_apart(_, h):
+    change, rest = torch.empty_like(h), h.clone()
+    change[:, 0] = 2 * h[:, 0]
+    change[:, 1:] = h[:, 1:] - h[:, :-1]
+    rest[:, :3, 1:] = 0
+    return change + rest
+
+
 def echoed(_, h):
     echo = torch.zeros_like(h)
     echo[:, 40:] = h[:, :-40]
@@ -106,6 +114,7 @@ STREAMS = {
     "first step again": (nothing(lambda h: h.diff(dim=1, prepend=h[:, :1])), 1, 0),
     "last step again": (nothing(lambda h: torch.cat([h[:, 1:], h[:, -1:]], 1)), 1, 1),
     "maximum so far": (nothing(lambda h: h.cummax(1).values), 1, 0),
+    "first step apart": ((first_step_apart, None), 1, 0),
     "echo": ((echoed, None), 1, 0),
     "residual in place": ((residual_in_place, conv(3, padding=1)), 1, 1),
     "cumulative mean": (
