@@ -15,6 +15,7 @@ from edgessm.errors import ExportError
 from edgessm.graph import GraphSlot, ModulePath, Node
 from edgessm.graph.node import as_float, expand, mark
 from edgessm.nn.state import Mark
+from edgessm.tracing.fourier import as_real_operators
 from edgessm.tracing.loops import moment
 from edgessm.tracing.modules import ModuleStack
 from edgessm.tracing.operators import Traced, refused
@@ -157,7 +158,7 @@ class Blocks(nn.State):
         }
         for tensor, x in inputs.items():
             recorder.bind(tensor, next(key for key, node in rows.items() if node is x.node))
-        with nn.carry(state), recorder.recording():
+        with nn.carry(state), recorder.recording(), as_real_operators(recorder):
             state.uses.update(uses)  # a block that is called twice has two states
             tensors = list(filter(torch.is_tensor, tree_leaves(run())))
         nodes = [recorder.value(tensor) for tensor in tensors]

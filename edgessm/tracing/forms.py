@@ -18,6 +18,7 @@ from edgessm.graph.semantics import Shape
 from edgessm.tracing.blocks import Blocks
 from edgessm.tracing.loops import moment
 from edgessm.tracing.operators import ELEMENTWISE, Traced, UnsupportedError, permuted
+from edgessm.tracing.positions import spread
 from edgessm.tracing.recorder import apply_rule
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
 
@@ -37,7 +38,8 @@ class Operation(NamedTuple):
     shapes: list[Shape]  # of its results
     line: Timeline
     blocks: Blocks
-    is_fixed: Callable[[int], bool]  # whether a slice of this many steps has them at any length
+    # Whether a slice has this many steps at any length. They are the last ones if it is negative.
+    is_fixed: Callable[[int], bool]
 
     @property
     def shape(self) -> Shape:
@@ -99,7 +101,7 @@ def met(line: Timeline, operands: Sequence[Any]) -> tuple[list[Any], Timed]:
     axis, rank = first.dim - len(first.shape), max(len(x.shape) for x in operands if _is_tensor(x))
     spans = [isinstance(x, Traced) and x.node.extent(axis) > 1 for x in operands]
     operands = [
-        line.spread(x.constant("operand"), first) if spanning else x
+        spread(line, x.constant("operand"), first) if spanning else x
         for x, spanning in zip(operands, spans, strict=True)
     ]
     timed = [x for x in operands if isinstance(x, Timed)]

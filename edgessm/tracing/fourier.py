@@ -1,7 +1,8 @@
 """Fourier transforms within a frame as matrix products, and the STFT as frames of a stream."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from edgessm.tracing.complex_pairs import FFT_NAMES, ComplexPairs, Pair, polar
 from edgessm.tracing.operators import UnsupportedError
+from edgessm.tracing.recorder import Recorder
 from edgessm.tracing.sliding import overlap_add
 from edgessm.tracing.timeline import AcrossTimeError, Timed
 
@@ -151,3 +153,10 @@ def _window(window: Tensor | None, length: int | None, points: int) -> Tensor:
 
 
 _DEFINITIONS: dict[Any, Callable[..., Tensor]] = {torch.stft: _stft, torch.istft: _istft}
+
+
+@contextmanager
+def as_real_operators(recorder: Recorder) -> Iterator[Transforms]:
+    """Turn complex values and Fourier transforms into operators that the recorder knows."""
+    with Transforms(recorder) as pairs, ShortTimeTransforms(pairs.follows):
+        yield pairs

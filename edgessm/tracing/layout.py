@@ -19,7 +19,7 @@ from edgessm.graph.semantics import Shape
 from edgessm.signature import FLUSHED, Cadence
 from edgessm.tracing.arguments import Arguments, event_shape
 from edgessm.tracing.blocks import find_blocks
-from edgessm.tracing.fourier import ShortTimeTransforms, Transforms
+from edgessm.tracing.fourier import as_real_operators
 from edgessm.tracing.long_convolutions import LongConvolutions
 from edgessm.tracing.modules import ModuleStack, unchanged
 from edgessm.tracing.operators import RefusedError
@@ -213,9 +213,7 @@ def _record(
 
 @contextmanager
 def _rewriting(recorder: SequenceRecorder, convolutions: LongConvolutions) -> Iterator[None]:
-    """Turn complex values and Fourier transforms into operators that the recorder knows."""
-    pairs = Transforms(recorder)
-    with pairs, ShortTimeTransforms(pairs.follows), convolutions.rewriting(recorder, pairs.follows):
+    with as_real_operators(recorder) as pairs, convolutions.rewriting(recorder, pairs.follows):
         yield
 
 

@@ -248,7 +248,7 @@ def apply_rule(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def constant(tensor: Tensor) -> Node:
     if tensor.is_complex():
-        reason = "outputs, and modules that own a Slot, need real pairs; use torch.view_as_real"
+        reason = "outputs and carried state must be real; use torch.view_as_real"
         fault = Refusal("complex", "the model", "", reason)
         return refused(fault, [], tensor.shape)
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)

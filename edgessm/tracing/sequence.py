@@ -25,7 +25,7 @@ from edgessm.tracing.recurrent import CELLS
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
 from edgessm.tracing.writes import after_writes, spread_constant
 
-Slice = tuple[str, str, int]  # a layer, a line, and the number of steps that it keeps
+Slice = tuple[str, str, int, int]  # a layer, a line, its `is_fixed` argument, and which call it is
 
 
 class SequenceRecorder(Recorder):
@@ -166,7 +166,9 @@ class SequenceRecorder(Recorder):
         return joined
 
     def _is_fixed(self, steps: int) -> bool:
-        key = (self.where.layer, current_line(), steps)
+        # One line often crops many layers to their last steps, whose numbers could coincide.
+        site = (self.where.layer, current_line())
+        key = (*site, steps, sum(x[:2] == site for x in self.slices) if steps < 0 else 0)
         self.slices.add(key)
         return key in self.fixed_slices
 

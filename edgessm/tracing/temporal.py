@@ -125,9 +125,12 @@ def _slice(
 ) -> Timed | Node:
     op.line.require_steps(x, max(abs(start or 0), -(stop or 0)))
     kept = range(x.count)[start:stop]
+    is_last = (start or 0) < -1 and kept.stop == x.count and step == 1
+    if is_last and op.is_fixed(-len(kept)):
+        return _last_steps(op, x, len(kept))
     if len(kept) == x.count and step == 1:
         return x
-    is_short = len(kept) != 1 and len(kept) < x.steps * op.line.events
+    is_short = not is_last and len(kept) != 1 and len(kept) < x.steps * op.line.events
     if (is_short and op.is_fixed(len(kept))) or len(kept) <= 1:
         moments = [reshape(op.moment(x, at), x.step_shape) for at in kept[::step]]
         return ops.concat(moments, x.dim - len(x.shape)) if kept else ops.const(np.zeros(op.shape))
@@ -137,6 +140,16 @@ def _slice(
         return x
     rows, axis = op.line.windows(op.line.extended(x), 1, step)
     return axis.like(ops.take(rows.node, x.axis, 0, None, step))
+
+
+def _last_steps(op: Operation, x: Timed, size: int) -> Node:
+    """A cache of the last few steps, as the last moment of a sliding window."""
+    rows, axis = op.line.windows(op.line.padded(x, size - 1, 0), size, 1)
+    shape = (size, *x.step_shape)
+    windows = axis.like(ops.unfold(rows.node, x.axis, size, 1), (x.count, *shape), dim=0)
+    order = [*range(1, x.dim + 1), 0, *range(x.dim + 1, len(shape))]
+    last = permuted(op.moment(windows, x.count - 1), shape, order)
+    return reshape(last, ops.resized(x.step_shape, x.dim - len(x.shape), size))
 
 
 @form("split", "split_with_sizes", "unbind", table=ACROSS_TIME)
@@ -152,6 +165,10 @@ def _unfold(op: Operation, x: Timed, dim: int, size: int, step: int) -> Timed:
     if dim % len(x.shape) != x.dim:
         return x.like(op.rule(x, dim % len(x.shape) + 1, size, step), op.shape)
     x = plain(op.line, x)
+    if size == x.count and not op.is_fixed(size):  # one window, which only moves time to the end
+        order = [*range(len(x.shape) + 1)]
+        order[x.dim], order[-1] = order[-1], order[x.dim]
+        return transposed(op, reshaped(op._replace(shapes=[(*x.shape, 1)]), x), order)
     rows, axis = op.line.windows(op.line.extended(x), size, step)
     return axis.like(op.rule(rows, 0, size, step), op.shape)
 

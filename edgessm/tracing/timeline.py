@@ -362,25 +362,6 @@ class Timeline:
         known = [] if x.head is None else np.maximum(x.head, LOWEST)
         return reduce(join, map(ops.const, known), ops.const(np.full(x.step_shape, start))).arg
 
-    def spread(self, values: np.ndarray, like: Timed) -> Traced | Timed:
-        """A constant that has a time axis: its one step, or a ramp that counts the steps."""
-        axis = replace(like, shape=values.shape, dim=like.dim + values.ndim - len(like.shape))
-        rows = axis.by_step(values)
-        first = ops.const(rows[0], "int32" if rows.dtype == np.int32 else "float32")
-        if np.allclose(
-            rows, rows[0], rtol=1e-5, atol=1e-6 * abs(rows[np.isfinite(rows)]).max(initial=0)
-        ):
-            return Traced(first, axis.step_shape)
-        if not np.isfinite(rows).all() or not np.allclose(
-            np.diff(rows, axis=0), slope := rows[1] - rows[0], rtol=1e-3, atol=0
-        ):
-            raise AcrossTimeError("one of its operands is a table of the positions in the sequence")
-        ones = like.like(ops.const(np.ones(like.steps)), [like.count], dim=0, inner=1, lag=0)
-        position = reshape(
-            self.running(ones, Node.__add__, -1).node, (like.steps, *[1] * values.ndim)
-        )
-        return axis.like(position * slope + as_float(first), lag=0, dtype=torch.float32)
-
 
 def stand_in(shape: Sequence[int], dtype: ops.DType = "float32") -> Node:
     """A node to describe one step with, for `Timeline.repeat`."""

@@ -14,6 +14,7 @@ from edgessm.models.base import StreamModel
 from edgessm.signature import Signature
 from edgessm.tracing.adapter import UserModel, without_idle_slots
 from edgessm.tracing.blocks import SlotState
+from edgessm.tracing.fourier import as_real_operators
 from edgessm.tracing.modules import ModuleStack
 from edgessm.tracing.operators import check_integers
 from edgessm.tracing.recorder import Recorder
@@ -68,7 +69,8 @@ def _trace_entry(
         floating = tensor.is_floating_point()
         inputs[name] = leaf("input", name, tensor.shape, "float32" if floating else "int32")
         recorder.bind(tensor, inputs[name])
-    with where.explaining("On a single event", REMEDY), nn.carry(state), recorder.recording():
+    explaining = where.explaining("On a single event", REMEDY)
+    with explaining, nn.carry(state), recorder.recording(), as_real_operators(recorder):
         results = function(**event)
     _check_outputs(results)
     outputs = {name: as_float(recorder.value(tensor)) for name, tensor in results.items()}

@@ -11,6 +11,7 @@ from edgessm.graph.graph import in_order
 from edgessm.graph.node import Node, as_float, concat, const, reshape, take
 from edgessm.tracing.loops import Loops, moment, with_sources
 from edgessm.tracing.operators import Refusal, UnsupportedError, refused
+from edgessm.tracing.positions import spread
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline, stand_in
 
 MAX_WRITTEN_STEPS = 32  # at the start of a sequence; each costs a select at every event
@@ -136,7 +137,7 @@ def _with_time_axis(line: Timeline, tensor: Tensor, value: Node, along: Write) -
 
 
 def spread_constant(line: Timeline, value: Node, like: Timed) -> Timed:
-    x = line.spread(value.arg.reshape(like.shape), like)
+    x = spread(line, value.arg.reshape(like.shape), like)
     return x if isinstance(x, Timed) else like.like(ops.expand(x.node, like.rows.shape), lag=0)
 
 

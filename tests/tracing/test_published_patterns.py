@@ -205,3 +205,70 @@ def test_a_branch_on_the_state_is_the_only_complaint():
     with pytest.raises(ExportError, match=r"torch.where.*\n.*torch.all\(state == 0\)") as refusal:
         graph_of(Net(branching, gate=nn.Linear(4, 4)))
     assert str(refusal.value).count("cannot be exported") == 1
+
+
+def divided_by_its_windows(h):
+    window = torch.hann_window(8)[None, None] + 0.1
+    power = F.conv_transpose1d(torch.ones(1, 1, h.shape[1]), window**2, stride=2)
+    return (F.conv_transpose1d(h[..., :1].mT, window, stride=2) / power).mT
+
+
+def marked(h, start, stop):
+    mask = torch.zeros(h.shape[1], 1)
+    mask[start:stop] = torch.arange(1.0, len(mask[start:stop]) + 1)[:, None]
+    return h * (1 + mask)
+
+
+POSITIONS = {
+    "sum of windows": (divided_by_its_windows, 0),
+    "first steps": (lambda h: marked(h, 0, 3).cumsum(1), 0),
+    "first steps of a late signal": (lambda h: marked(h[:, 2:] * h[:, :-2], 1, 3), 2),
+    "last steps": (lambda h: marked(h, -2, None), 2),
+}
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_a_constant_that_differs_at_the_ends_of_the_sequence(name):
+    function, delay = POSITIONS[name]
+    module = Net(lambda net, x: function(net.first(x)), first=nn.Linear(4, 3))
+    assert cadence_of(assert_streams(module, noise(1, 20, 4))).delay == delay
+
+
+def test_a_cache_that_is_returned():
+    def cached(net, x):
+        padded = F.pad(x.mT, (40, 0))
+        return net.conv(padded).mT, padded[..., -40:]
+
+    module, x = Net(cached, conv=nn.Conv1d(4, 2, 3, dilation=20)), noise(1, 30, 4)
+    graph = graph_of(module)
+    rows, (y, cache) = streamed(graph, x[0]), module(x)
+    assert_same_steps(rows["y0"], y)
+    assert_same_steps(rows["y1"][-1], cache)
+    assert len(graph.slots) <= 2
+
+
+def test_sub_bands_from_a_patch_as_long_as_the_sequence():
+    def sub_bands(net, x):
+        batch, frames, _ = x.shape
+        bands = F.unfold(net.first(x).mT[:, None], (3, frames)).view(batch, 3, frames, 4)
+        return bands.permute(0, 2, 1, 3).cumsum(1)
+
+    assert_streams(Net(sub_bands, first=nn.Linear(4, 6)), noise(1, 20, 4))
+
+
+def test_a_step_with_a_fourier_transform():
+    class Masking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.GRUCell(5, 5)
+
+        def forward(self, x, h):
+            spectrum = torch.fft.rfft(x)
+            h = self.cell(spectrum.abs(), h)
+            return torch.fft.irfft(spectrum * h), h
+
+    module, x, h = Masking(), noise(10, 8), torch.zeros(1, 5)
+    graph = graph_of(module, shapes={"x": (1, 8), "h": (1, 5)})
+    for event, row in zip(x, streamed(graph, x)["y"], strict=True):
+        y, h = module(event[None], h)
+        assert_same_steps(row, y)
