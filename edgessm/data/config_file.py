@@ -1,4 +1,4 @@
-"""Files of settings in JSON or YAML, and the data set that an EasyTPP file names."""
+"""Configuration files in JSON or YAML, and the data set that an EasyTPP configuration names."""
 
 import json
 import re
@@ -12,11 +12,11 @@ from edgessm.data.formats.source import MAX_DEPTH
 from edgessm.data.table import listed
 from edgessm.errors import DataError
 
-# A JSON or YAML file of settings, within the limits.
-
-
 MAX_JSON_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20
+
+NAME = re.compile(r"(.*\.ya?ml)(?::(.+))?", re.IGNORECASE)
+SPLIT_KEYS = {"train": "train_dir", "dev": "valid_dir", "test": "test_dir"}
 
 
 def read_config(path: Path) -> Any:
@@ -36,6 +36,19 @@ def read_config(path: Path) -> Any:
         raise ValueError(
             " ".join(str(error).split())
         ) from error  # PyYAML's tags raise the last two
+
+
+def is_run_config(path: Path) -> bool:
+    return NAME.fullmatch(path.name) is not None and not path.is_dir()
+
+
+def configured_files(path: Path) -> dict[str, Path]:
+    match = NAME.fullmatch(path.name)
+    assert match
+    file = path.with_name(match[1])
+    data_set = _data_set(_load(file), match[2], file)
+    named = {split: data_set.get(key) for split, key in SPLIT_KEYS.items()}
+    return {split: _locate(name, file) for split, name in named.items() if isinstance(name, str)}
 
 
 def _check_unfolded(events: Iterable[yaml.Event]) -> None:
@@ -65,26 +78,6 @@ def _check_unfolded(events: Iterable[yaml.Event]) -> None:
 def _decode_float(value: dict[str, Any]) -> object:
     """transformers writes infinity as {"__float__": "Infinity"}."""
     return float(str(value["__float__"])) if "__float__" in value else value
-
-
-# The data set that an EasyTPP YAML file names. `run.yaml:taxi` chooses among several.
-
-
-NAME = re.compile(r"(.*\.ya?ml)(?::(.+))?", re.IGNORECASE)
-SPLIT_KEYS = {"train": "train_dir", "dev": "valid_dir", "test": "test_dir"}
-
-
-def is_run_config(path: Path) -> bool:
-    return NAME.fullmatch(path.name) is not None and not path.is_dir()
-
-
-def configured_files(path: Path) -> dict[str, Path]:
-    match = NAME.fullmatch(path.name)
-    assert match
-    file = path.with_name(match[1])
-    data_set = _data_set(_load(file), match[2], file)
-    named = {split: data_set.get(key) for split, key in SPLIT_KEYS.items()}
-    return {split: _locate(name, file) for split, name in named.items() if isinstance(name, str)}
 
 
 def _load(file: Path) -> Any:

@@ -1,7 +1,8 @@
-"""Dates in a layout that the user gives. Polars parses them.
+"""Preparing dates for Polars to parse.
 
-Users write layouts as for Python's `strptime`, and Polars reads some directives in another way.
-Those are translated here, in the layout or in the text.
+Without a layout, spellings that have only one meaning are rewritten as ISO 8601: the year comes
+first, or the month has a name. A layout is written as for Python's `strptime`. Polars reads some
+directives differently, so those are translated, in the layout or in the text.
 """
 
 import re
@@ -11,11 +12,6 @@ import numpy as np
 import polars as pl
 
 from edgessm.errors import DataError
-
-# Dates as people, spreadsheets and logs spell them, rewritten as ISO 8601.
-#
-# Only spellings with one meaning are here: the year comes first, or the month has a name.
-
 
 ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?$"
 HALF_DAYS = {"오전": "AM", "오후": "PM", "午前": "AM", "午後": "PM", "上午": "AM", "下午": "PM"}
@@ -49,33 +45,6 @@ NAMED_MONTHS = {
 }
 TWELVE_HOURS = r"^(?<day>\S+ )(?<hour>1[0-2]|0?[1-9])(?<rest>:[\d:.]+) ?(?<half>[AP])M(?<zone>.*)$"
 
-
-def as_iso(words: pl.Series) -> pl.Series:
-    """What is spelled in no known way stays unreadable."""
-    if words.str.contains(ISO).all():
-        return words
-    words = with_am_pm(words.str.to_uppercase())
-    words = _rewritten(words, NAMED_MONTHS).str.replace_many(MONTH_NUMBERS)
-    return _in_24_hours(_rewritten(words, REWRITES))
-
-
-def with_am_pm(words: pl.Series) -> pl.Series:
-    return words.str.replace_many(HALF_DAYS)
-
-
-def _rewritten(words: pl.Series, rewrites: dict[str, str]) -> pl.Series:
-    for pattern, replacement in rewrites.items():
-        if words.str.contains(pattern).any():  # far faster than replacing
-            words = words.str.replace_all(pattern, replacement)
-    return words
-
-
-def _in_24_hours(words: pl.Series) -> pl.Series:
-    parts = words.str.extract_groups(TWELVE_HOURS).struct.unnest()
-    hour = pl.col("hour").cast(pl.Int32) % 12 + 12 * (pl.col("half") == "P")
-    return parts.select(pl.concat_str("day", hour, "rest", "zone").fill_null(words)).to_series()
-
-
 SHORTHANDS = {"%T": "%H:%M:%S", "%R": "%H:%M", "%F": "%Y-%m-%d", "%D": "%m/%d/%y"}
 LENIENT = {"%z": "%#z", "%b": "%B", "%a": "%A"}  # these also take Z, and names in full
 DIGITS = {"%Y": 4, "%y": 2, "%m": 2, "%d": 2, "%j": 3, "%H": 2, "%M": 2, "%S": 2}
@@ -96,9 +65,13 @@ CLOCK_SHAPES = {  # in this order, from a time of day to its layout
 LEAP_YEAR = 2000
 
 
-def has(layout: str, letters: str) -> bool:
-    """Whether a layout has a directive with one of these letters."""
-    return any(found in letters for found in re.findall(r"%[-_0#:.\d]*(.)", layout))
+def as_iso(words: pl.Series) -> pl.Series:
+    """What is spelled in no known way stays unreadable."""
+    if words.str.contains(ISO).all():
+        return words
+    words = with_am_pm(words.str.to_uppercase())
+    words = _rewritten(words, NAMED_MONTHS).str.replace_many(MONTH_NUMBERS)
+    return _in_24_hours(_rewritten(words, REWRITES))
 
 
 def has_day(layout: str) -> bool:
@@ -111,6 +84,19 @@ def lacks_year(layout: str) -> bool:
 
 def yearless_layout(first: str) -> str | None:
     return next((layout for form, layout in YEARLESS.items() if re.fullmatch(form, first)), None)
+
+
+def likely_layouts(first: str) -> list[str]:
+    """The layouts that a date of this shape could have, for a message to offer."""
+    shape = re.fullmatch(r"(\d{1,4}([/.-])\d+(\2\d+)?|\d{5,8})(.*)", first)
+    if not shape:
+        return []
+    mark, clock = shape[2] or "", shape[4]
+    for form, layout in CLOCK_SHAPES.items():
+        clock = re.sub(form, layout, clock)
+    orders = ["dm", "md"] if mark and not shape[3] else ["Ymd", "dmY", "mdY", "ymd", "dmy", "mdy"]
+    clocks = [clock, " %H%M"] if re.fullmatch(r" \d{1,4}", shape[4]) else [clock]
+    return [mark.join(f"%{part}" for part in order) + x for order in orders for x in clocks]
 
 
 def with_leading_zeros(words: pl.Series, layout: str) -> pl.Series:
@@ -148,17 +134,26 @@ def with_year(words: pl.Series, layout: str, year: int | str) -> tuple[pl.Series
     return pl.Series(int(year) + passed).cast(pl.String) + " " + words, layout
 
 
-def likely_layouts(first: str) -> list[str]:
-    """The layouts that a date of this shape could have, for a message to offer."""
-    shape = re.fullmatch(r"(\d{1,4}([/.-])\d+(\2\d+)?|\d{5,8})(.*)", first)
-    if not shape:
-        return []
-    mark, clock = shape[2] or "", shape[4]
-    for form, layout in CLOCK_SHAPES.items():
-        clock = re.sub(form, layout, clock)
-    orders = ["dm", "md"] if mark and not shape[3] else ["Ymd", "dmY", "mdY", "ymd", "dmy", "mdy"]
-    clocks = [clock, " %H%M"] if re.fullmatch(r" \d{1,4}", shape[4]) else [clock]
-    return [mark.join(f"%{part}" for part in order) + x for order in orders for x in clocks]
+def with_am_pm(words: pl.Series) -> pl.Series:
+    return words.str.replace_many(HALF_DAYS)
+
+
+def _rewritten(words: pl.Series, rewrites: dict[str, str]) -> pl.Series:
+    for pattern, replacement in rewrites.items():
+        if words.str.contains(pattern).any():  # far faster than replacing
+            words = words.str.replace_all(pattern, replacement)
+    return words
+
+
+def _in_24_hours(words: pl.Series) -> pl.Series:
+    parts = words.str.extract_groups(TWELVE_HOURS).struct.unnest()
+    hour = pl.col("hour").cast(pl.Int32) % 12 + 12 * (pl.col("half") == "P")
+    return parts.select(pl.concat_str("day", hour, "rest", "zone").fill_null(words)).to_series()
+
+
+def has(layout: str, letters: str) -> bool:
+    """Whether a layout has a directive with one of these letters."""
+    return any(found in letters for found in re.findall(r"%[-_0#:.\d]*(.)", layout))
 
 
 def _with_fraction(words: pl.Series, layout: str) -> tuple[pl.Series, str]:

@@ -1,4 +1,4 @@
-"""Events in memory."""
+"""Events in memory, and their split into training, validation and test events."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +12,9 @@ from edgessm.errors import DataError
 from edgessm.signature import Signature
 
 INPUTS = ("type", "token", "x", "time", "gap")
+
+HELD_OUT_SHARE = 0.1  # for each split that is cut from the training events
+MIN_SAMPLE_SEQUENCES = 10  # sequences; with fewer, holding out whole ones is too coarse
 
 
 @dataclass(frozen=True)
@@ -82,23 +85,16 @@ class Events:
         return self.table.place(index) if self.table else f"{self.source}, event {index + 1}"
 
 
-def distinct(ids: np.ndarray, labels: tuple[str, ...] | None) -> tuple[list[str], np.ndarray]:
-    """The names that occur in a column of ids, and each row's index among them."""
-    present, codes = np.unique(ids, return_inverse=True)
-    return [labels[at] if labels else str(at) for at in present.tolist()], codes
-
-
-# Training, validation and test events that agree with one another.
-
-
-HELD_OUT_SHARE = 0.1  # for each split that is cut from the training events
-MIN_SAMPLE_SEQUENCES = 10  # sequences; with fewer, holding out whole ones is too coarse
-
-
 class Splits(NamedTuple):
     train: Events
     dev: Events
     test: Events
+
+
+def distinct(ids: np.ndarray, labels: tuple[str, ...] | None) -> tuple[list[str], np.ndarray]:
+    """The names that occur in a column of ids, and each row's index among them."""
+    present, codes = np.unique(ids, return_inverse=True)
+    return [labels[at] if labels else str(at) for at in present.tolist()], codes
 
 
 def complete(train: Events, dev: Events | None = None, test: Events | None = None) -> Splits:
@@ -110,6 +106,24 @@ def complete(train: Events, dev: Events | None = None, test: Events | None = Non
     if dev is None:
         train, dev = _hold_out(train, share)
     return Splits(train, dev, test)
+
+
+def with_shared_names(parts: list[Events]) -> list[Events]:
+    """Check that the parts have the same columns, and give each name one id in all of them."""
+    for part in parts[1:]:
+        if _layout(part) != _layout(parts[0]):
+            raise DataError(
+                f"{part.source} has {_layout(part)}, but {parts[0].source} has "
+                f"{_layout(parts[0])}. Give every split the same columns."
+            )
+    for column, field in (
+        ("type", "type_labels"),
+        ("token", "type_labels"),
+        ("label", "class_labels"),
+    ):
+        if column in parts[0].columns and any(getattr(part, field) for part in parts):
+            parts = _renumbered(parts, column, field)
+    return parts
 
 
 def _hold_out(events: Events, share: float) -> tuple[Events, Events]:
@@ -149,24 +163,6 @@ def _latest(events: Events, share: float) -> np.ndarray:
             sequence
         ]
     return moment > np.quantile(moment, 1 - share)
-
-
-def with_shared_names(parts: list[Events]) -> list[Events]:
-    """Check that the parts have the same columns, and give each name one id in all of them."""
-    for part in parts[1:]:
-        if _layout(part) != _layout(parts[0]):
-            raise DataError(
-                f"{part.source} has {_layout(part)}, but {parts[0].source} has "
-                f"{_layout(parts[0])}. Give every split the same columns."
-            )
-    for column, field in (
-        ("type", "type_labels"),
-        ("token", "type_labels"),
-        ("label", "class_labels"),
-    ):
-        if column in parts[0].columns and any(getattr(part, field) for part in parts):
-            parts = _renumbered(parts, column, field)
-    return parts
 
 
 def _layout(events: Events) -> str:

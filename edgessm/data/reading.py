@@ -1,4 +1,4 @@
-"""Finding and reading the files that a DATA argument stands for."""
+"""From a DATA argument to events: find its files, parse their columns, and sort the rows."""
 
 import re
 from dataclasses import replace
@@ -17,7 +17,38 @@ from edgessm.data.table import Columns, Table, listed
 from edgessm.data.times import as_float, read_times
 from edgessm.errors import DataError
 
-# From a table to events: parse the columns, group the sequences and put each in time order.
+SPLIT_FILE = re.compile(
+    r"(?:[^.].*[_.-])?(train|dev|val|valid|validation|test)(?:-\d+-of-\d+)?"
+    rf"(?:{'|'.join(map(re.escape, BY_SUFFIX))})(?:\.gz)?",
+    re.IGNORECASE,
+)
+
+
+def read_events(
+    path: str | PathLike[str], columns: Columns | None = None, *, split: str = "test"
+) -> Events:
+    """Read an event file, `-` for standard input, or one split of a data set."""
+    columns = columns or Columns()
+    events = assemble(read_table(_event_file(Path(path), split), columns, split), columns)
+    return replace(events, table=events.table and with_checked_key(events.table))
+
+
+def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Splits:
+    """Read a data set or a single file. Splits that it lacks are cut from the training events."""
+    parts = {"train": read_events(path, columns, split="train")}
+    table = parts["train"].table
+    present = _split_files(Path(path)) or (
+        table.splits if table and "train" in table.splits else ()
+    )
+    for split in ("dev", "test"):
+        if split in present:
+            parts[split] = read_events(path, columns, split=split)
+    return complete(**dict(zip(parts, with_shared_names(list(parts.values())), strict=True)))
+
+
+def data_files(path: Path) -> list[Path]:
+    """Every event file that a path stands for."""
+    return [file for files in (_split_files(path) or {}).values() for file in files] or [path]
 
 
 def assemble(table: Table, options: Columns) -> Events:
@@ -79,40 +110,6 @@ def _scaled(table: Table, role: str, times: np.ndarray) -> np.ndarray:
         scaled = times.astype(np.float64) * table.options.time_factor
     table.refuse(np.isinf(scaled), table.roles[role][0], "overflows with this --time-scale.")
     return scaled
-
-
-SPLIT_FILE = re.compile(
-    r"(?:[^.].*[_.-])?(train|dev|val|valid|validation|test)(?:-\d+-of-\d+)?"
-    rf"(?:{'|'.join(map(re.escape, BY_SUFFIX))})(?:\.gz)?",
-    re.IGNORECASE,
-)
-
-
-def read_events(
-    path: str | PathLike[str], columns: Columns | None = None, *, split: str = "test"
-) -> Events:
-    """Read an event file, `-` for standard input, or one split of a data set."""
-    columns = columns or Columns()
-    events = assemble(read_table(_event_file(Path(path), split), columns, split), columns)
-    return replace(events, table=events.table and with_checked_key(events.table))
-
-
-def read_splits(path: str | PathLike[str], columns: Columns | None = None) -> Splits:
-    """Read a data set or a single file. Splits that it lacks are cut from the training events."""
-    parts = {"train": read_events(path, columns, split="train")}
-    table = parts["train"].table
-    present = _split_files(Path(path)) or (
-        table.splits if table and "train" in table.splits else ()
-    )
-    for split in ("dev", "test"):
-        if split in present:
-            parts[split] = read_events(path, columns, split=split)
-    return complete(**dict(zip(parts, with_shared_names(list(parts.values())), strict=True)))
-
-
-def data_files(path: Path) -> list[Path]:
-    """Every event file that a path stands for."""
-    return [file for files in (_split_files(path) or {}).values() for file in files] or [path]
 
 
 def _event_file(path: Path, split: str) -> Path:

@@ -12,51 +12,6 @@ from edgessm.signature import Signature, Timing
 
 MEAN_BURST_EVENTS = 16
 
-
-def simulate(signature: Signature, count: int, seed: int = 0) -> Events:
-    """One stream that fits the signature. It resembles real events only if that has a summary."""
-    random, ids, timing = np.random.default_rng(seed), signature.ids, signature.timing
-    columns = draw(signature, count, random) if signature.summary else {}
-    if not columns or (timing and "gap" not in columns):
-        columns = _bursts(signature, count, random) | columns
-    if timing:
-        columns["time"] = _times(columns.pop("gap"), timing)
-    return Events(
-        columns,
-        np.array([0, count]),
-        "events simulated from a summary" if signature.summary else "simulated events",
-        type_labels=ids.labels if ids else None,
-        feature_labels=signature.features.labels if signature.features else None,
-        time_unit=timing.unit if timing else None,
-    )
-
-
-def _bursts(signature: Signature, count: int, random: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each burst has its own pace and content. Features are standard normal."""
-    burst = np.cumsum(random.random(count) < 1 / MEAN_BURST_EVENTS)
-    bursts = int(burst.max(initial=0)) + 1
-    columns = {}
-    if ids := signature.ids:
-        choices = np.array([at for at in range(ids.count) if at != ids.unknown], np.int32)
-        favourite, other = random.choice(choices, bursts)[burst], random.choice(choices, count)
-        columns[str(ids.name)] = np.where(random.random(count) < 0.5, favourite, other)
-    if features := signature.features:
-        level = random.standard_normal((bursts, features.count), np.float32)[burst]
-        columns["x"] = 0.6 * level + 0.8 * random.standard_normal(level.shape, np.float32)
-    if signature.timing:
-        gaps = random.exponential(size=count) * random.lognormal(size=bursts)[burst]
-        columns["gap"] = gaps * (signature.timing.typical_gap / np.median(gaps))
-    return columns
-
-
-def _times(gaps: np.ndarray, timing: Timing) -> np.ndarray:
-    elapsed = np.cumsum(gaps)
-    if timing.max_time is not None and not timing.restarts:
-        room = 0.99 * (timing.max_time - timing.first_gap)  # clear of the limit after rounding
-        elapsed *= room / max(room, elapsed[-1])
-    return (timing.origin or 0.0) + elapsed
-
-
 HAWKES_TYPES = ("error", "request", "response", "retry")
 HAWKES_BASE_RATES = np.array([0.02, 0.5, 0.0, 0.0])  # events per second that have no cause
 HAWKES_DELAYS_S = np.array([0.5, 0.05, 0.3, 0.05])  # from an event to its effects, on average
@@ -68,44 +23,6 @@ HAWKES_EFFECTS = np.array(  # the mean number of events of each type (column) th
         [0.3, 0.0, 0.5, 0.0],
     ]
 )
-
-
-def simulate_hawkes(count: int = 20_000, sequences: int = 1, seed: int = 0) -> Events:
-    """A service's log, with `count` events in each sequence, from a marked Hawkes process.
-
-    Requests cause responses and a few errors; errors cause retries, which may fail again.
-    """
-    random = np.random.default_rng(seed)
-    times, types = zip(*(_hawkes_sequence(count, random) for _ in range(sequences)), strict=True)
-    return Events(
-        {"type": np.concatenate(types).astype(np.int32), "time": np.concatenate(times)},
-        np.arange(sequences + 1) * count,
-        "a simulated service log",
-        type_labels=HAWKES_TYPES,
-    )
-
-
-def _hawkes_sequence(count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Draw `count` causeless events, then their effects, one generation at a time."""
-    kinds, rate = len(HAWKES_TYPES), HAWKES_BASE_RATES.sum()
-    times = [np.cumsum(random.exponential(1 / rate, count))]
-    types = [random.choice(kinds, count, p=HAWKES_BASE_RATES / rate)]
-    while len(types[-1]):
-        effects = random.poisson(HAWKES_EFFECTS[types[-1]]).ravel()
-        cause, kind = np.divmod(np.repeat(np.arange(len(effects)), effects), kinds)
-        times.append(times[-1][cause] + random.exponential(HAWKES_DELAYS_S[types[-1][cause]]))
-        types.append(kind)
-    first = np.argsort(np.concatenate(times))[:count]
-    return np.concatenate(times)[first], np.concatenate(types)[first]
-
-
-# A simulated log in which some events have one known cause, which only exact recall can find.
-#
-# It is the log of a cache. `set k` is followed by the value that it stores. `get k` is followed by
-# that value again if it was stored within the last `reach` events, and by `miss` if not. Keys and
-# values are drawn uniformly, and over half of the events are background that depends only on the
-# background event before it.
-
 
 KEYS, VALUES, BACKGROUNDS = 12, 8, 4
 REACH_EVENTS = 48
@@ -137,6 +54,39 @@ class Planted(NamedTuple):
         return np.flatnonzero(self.causes != NO_CAUSE)
 
 
+def simulate(signature: Signature, count: int, seed: int = 0) -> Events:
+    """One stream that fits the signature. It resembles real events only if that has a summary."""
+    random, ids, timing = np.random.default_rng(seed), signature.ids, signature.timing
+    columns = draw(signature, count, random) if signature.summary else {}
+    if not columns or (timing and "gap" not in columns):
+        columns = _bursts(signature, count, random) | columns
+    if timing:
+        columns["time"] = _times(columns.pop("gap"), timing)
+    return Events(
+        columns,
+        np.array([0, count]),
+        "events simulated from a summary" if signature.summary else "simulated events",
+        type_labels=ids.labels if ids else None,
+        feature_labels=signature.features.labels if signature.features else None,
+        time_unit=timing.unit if timing else None,
+    )
+
+
+def simulate_hawkes(count: int = 20_000, sequences: int = 1, seed: int = 0) -> Events:
+    """A service's log, with `count` events in each sequence, from a marked Hawkes process.
+
+    Requests cause responses and a few errors; errors cause retries, which may fail again.
+    """
+    random = np.random.default_rng(seed)
+    times, types = zip(*(_hawkes_sequence(count, random) for _ in range(sequences)), strict=True)
+    return Events(
+        {"type": np.concatenate(types).astype(np.int32), "time": np.concatenate(times)},
+        np.arange(sequences + 1) * count,
+        "a simulated service log",
+        type_labels=HAWKES_TYPES,
+    )
+
+
 def simulate_planted(count: int = 20_000, seed: int = 0, reach: int = REACH_EVENTS) -> Planted:
     """`count` events. A cause is at most `reach` events before its effect, and has no other."""
     random = np.random.default_rng(seed)
@@ -145,6 +95,46 @@ def simulate_planted(count: int = 20_000, seed: int = 0, reach: int = REACH_EVEN
     columns: dict[str, np.ndarray] = {"type": types.astype(np.int32), "time": times}
     events = Events(columns, np.array([0, count]), "a simulated cache log", type_labels=LABELS)
     return Planted(events, causes)
+
+
+def _bursts(signature: Signature, count: int, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """Each burst has its own pace and content. Features are standard normal."""
+    burst = np.cumsum(random.random(count) < 1 / MEAN_BURST_EVENTS)
+    bursts = int(burst.max(initial=0)) + 1
+    columns = {}
+    if ids := signature.ids:
+        choices = np.array([at for at in range(ids.count) if at != ids.unknown], np.int32)
+        favourite, other = random.choice(choices, bursts)[burst], random.choice(choices, count)
+        columns[str(ids.name)] = np.where(random.random(count) < 0.5, favourite, other)
+    if features := signature.features:
+        level = random.standard_normal((bursts, features.count), np.float32)[burst]
+        columns["x"] = 0.6 * level + 0.8 * random.standard_normal(level.shape, np.float32)
+    if signature.timing:
+        gaps = random.exponential(size=count) * random.lognormal(size=bursts)[burst]
+        columns["gap"] = gaps * (signature.timing.typical_gap / np.median(gaps))
+    return columns
+
+
+def _times(gaps: np.ndarray, timing: Timing) -> np.ndarray:
+    elapsed = np.cumsum(gaps)
+    if timing.max_time is not None and not timing.restarts:
+        room = 0.99 * (timing.max_time - timing.first_gap)  # clear of the limit after rounding
+        elapsed *= room / max(room, elapsed[-1])
+    return (timing.origin or 0.0) + elapsed
+
+
+def _hawkes_sequence(count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw `count` causeless events, then their effects, one generation at a time."""
+    kinds, rate = len(HAWKES_TYPES), HAWKES_BASE_RATES.sum()
+    times = [np.cumsum(random.exponential(1 / rate, count))]
+    types = [random.choice(kinds, count, p=HAWKES_BASE_RATES / rate)]
+    while len(types[-1]):
+        effects = random.poisson(HAWKES_EFFECTS[types[-1]]).ravel()
+        cause, kind = np.divmod(np.repeat(np.arange(len(effects)), effects), kinds)
+        times.append(times[-1][cause] + random.exponential(HAWKES_DELAYS_S[types[-1][cause]]))
+        types.append(kind)
+    first = np.argsort(np.concatenate(times))[:count]
+    return np.concatenate(times)[first], np.concatenate(types)[first]
 
 
 def _log(random: np.random.Generator, reach: int) -> Iterator[tuple[int, float, int]]:

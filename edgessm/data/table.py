@@ -1,4 +1,7 @@
-"""A file's rows as they were written. Every format is read into this one shape."""
+"""A file's rows as they were written, and the user's options for reading them.
+
+Every format is read into a `Table`. `Columns` says which of its columns has which role.
+"""
 
 import math
 import re
@@ -15,9 +18,6 @@ from edgessm.errors import DataError
 from edgessm.signature import FileOptions, Signature
 from edgessm.units import plain
 
-# What the user says about a file: which columns play which part, and how values are written.
-
-
 # The parts that a column can play. A column with the name of a part needs no option.
 ROLES = ("sequence", "time", "gap", "type", "token", "x", "label", "y")
 OPTIONS = {
@@ -28,6 +28,8 @@ OPTIONS = {
 }
 NO_KEY = "none"  # as the key: the file is one stream, whatever its columns are called
 _FIELDS = {"sequence": "key", "time": "time", "type": "type", "x": "x"}
+
+REPEATED = "{} (repeat {})"  # what a reader calls a column whose name is taken
 
 
 @dataclass(frozen=True)
@@ -120,14 +122,6 @@ class Columns:
         options = {name: getattr(self, name) for name in FileOptions.model_fields}
         lists = {"time": self.given("time"), "x": self.given("x")}
         return FileOptions.model_validate(options | lists)
-
-
-def _names(options: Columns | FileOptions, role: str) -> list[str]:
-    names = getattr(options, _FIELDS[role]) if role in _FIELDS else None
-    return [names] if isinstance(names, str) else list(names or ())
-
-
-REPEATED = "{} (repeat {})"  # what a reader calls a column whose name is taken
 
 
 @dataclass(frozen=True)
@@ -225,6 +219,11 @@ class Table:
             if role in ("x", "y") and (match := re.fullmatch(rf"{role}(\d{{1,9}})", plain(name)))
         ]
         return [self.require(name, "--x-columns") for _, name in sorted(numbered)]
+
+
+def _names(options: Columns | FileOptions, role: str) -> list[str]:
+    names = getattr(options, _FIELDS[role]) if role in _FIELDS else None
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def roles_by_name(options: Columns) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Writing tables, a part at a time, and whole or not at all."""
+"""Writing events and results as tables: in parts, and to a file whole or not at all."""
 
 import gzip
 import io
@@ -25,6 +25,11 @@ Writer = Callable[[Iterable[pl.DataFrame], BinaryIO], None]
 
 FORMULA = r"^\s*[=+\-@＝＋－＠]|^[\t\r]"  # a spreadsheet would evaluate a cell that starts so
 SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d[\d.,]*([eE][+-]?\d+)?\s*$"
+
+ECHOED_ROLES = ("sequence", "time", "gap", "type", "token")
+PER_ID = {"type": ("type_logits", "intensity"), "token": ("logits",)}
+# Parquet's index grows with columns × rows, so a whole vocabulary is kept as one list column.
+MAX_TYPED_COLUMNS = 1024
 
 
 def write_events(events: Events, path: str | PathLike[str]) -> None:
@@ -80,17 +85,6 @@ def write_csv(
         stream.write(rows.getbuffer())
 
 
-def _as_text(column: pl.Series) -> pl.Series:
-    """A leading apostrophe is how spreadsheets mark a cell as text."""
-    if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
-        return column
-    cells = column.cast(pl.String)
-    risky = cells.str.contains(FORMULA)
-    if not risky.any():
-        return cells
-    return cells.zip_with(~risky | cells.str.contains(SIGNED_NUMBER), "'" + cells)
-
-
 def write_gzipped_csv(parts: Iterable[pl.DataFrame], stream: BinaryIO) -> None:
     # The lowest level is several times faster than the default, and digits barely pack tighter.
     with gzip.GzipFile(filename="", mode="wb", fileobj=stream, compresslevel=1, mtime=0) as packed:
@@ -119,15 +113,6 @@ WRITERS: dict[str, Writer] = {
     ".jsonl": write_json_lines,
     ".parquet": write_parquet,
 }
-
-
-# A model's outputs as table rows, beside the user's own values.
-
-
-ECHOED_ROLES = ("sequence", "time", "gap", "type", "token")
-PER_ID = {"type": ("type_logits", "intensity"), "token": ("logits",)}
-# Parquet's index grows with columns × rows, so a whole vocabulary is kept as one list column.
-MAX_TYPED_COLUMNS = 1024
 
 
 class ResultLayout:
@@ -182,6 +167,17 @@ def _output_columns(output: str, size: int, signature: Signature) -> list[str]:
     if ids and output in PER_ID[ids.name] and size <= ids.count:
         return [f"{output}_{name}" for name in id_names(ids)[:size]]
     return [output] if size == 1 else [f"{output}_{at}" for at in range(size)]
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    """A leading apostrophe is how spreadsheets mark a cell as text."""
+    if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return column
+    cells = column.cast(pl.String)
+    risky = cells.str.contains(FORMULA)
+    if not risky.any():
+        return cells
+    return cells.zip_with(~risky | cells.str.contains(SIGNED_NUMBER), "'" + cells)
 
 
 def _own_columns(table: Table, typed: bool) -> list[pl.Series]:

@@ -1,4 +1,4 @@
-"""Batches of events, and the window in which late ones can take their place."""
+"""Batches of live events, the stream's clock, and the window in which late events are reordered."""
 
 import heapq
 import math
@@ -15,7 +15,7 @@ from edgessm.data.values import canonical, text
 from edgessm.live.settings import MIN_JUMP_GAPS, LiveSettings
 from edgessm.signature import Signature, Timing
 
-# Events in the order that they came, each with its key and its line.
+MAX_HELD = 100_000
 
 
 class LineTable(Table):
@@ -98,12 +98,6 @@ class LineBatch:
         """The number of each line and its values as JSON, which another model can read anew."""
         texts = self.table.frame.write_ndjson().split("\n")
         return list(zip(self.table.rows.tolist(), texts, strict=False))
-
-
-# A stream's present time, and holding events back so that late ones can take their place.
-
-
-MAX_HELD = 100_000
 
 
 class StreamClock:

@@ -17,12 +17,16 @@ from edgessm.data.formats.delimited import SPACES, distinct_names, find_layout, 
 from edgessm.errors import DataError
 from edgessm.signature import Record
 
-# Cutting bytes into numbered lines as they arrive, in bounded memory.
-
-
 MAX_LINE_BYTES = 2**20
 READ_BYTES = 2**18  # what is taken in bulk, if so much is waiting
 POLL_S = 0.02
+
+Fields = dict[str, Any]
+FILLER = b' \t\r,;|"'  # all that a blank line or a spreadsheet's empty row has
+_NEEDS_PARSING = re.compile(r'[" \r]').search
+
+# Numbers stay as they were written, and are then read as a file's are.
+_parse_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
 
 
 class Lines(NamedTuple):
@@ -81,17 +85,6 @@ class Pipe(LineSource):
         chunk = self._stream.read1(READ_BYTES)
         self._has_read, self._has_ended = True, not chunk
         return [self.splitter.split(chunk) if chunk else self.splitter.finish()]
-
-
-# From lines of JSON or CSV to records of text. Each line stands alone.
-
-
-Fields = dict[str, Any]
-FILLER = b' \t\r,;|"'  # all that a blank line or a spreadsheet's empty row has
-_NEEDS_PARSING = re.compile(r'[" \r]').search
-
-# Numbers stay as they were written, and are then read as a file's are.
-_parse_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
 
 
 class Header(Record):

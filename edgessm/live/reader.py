@@ -1,4 +1,7 @@
-"""From lines to batches of events. A bad line is refused alone, whatever came with it."""
+"""From lines to batches of events, and the checks that the stream is what its model expects.
+
+A bad line is refused alone, whatever came with it.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +42,9 @@ from edgessm.units import plain
 
 Refuse = Callable[[int, str], object]  # takes a line's number and the reason
 Numbered = list[tuple[int, Fields]]
+
+SAMPLE_GAPS, MAX_SAMPLE = 100, 20_000
+MIN_KEY_SAMPLE = 100
 
 
 class LineReader:
@@ -210,17 +216,6 @@ class LineReader:
         return LineTable(frame, self.source, np.array([number for number, _ in records]), "line")
 
 
-def _is_plain(cell: object) -> bool:
-    return isinstance(cell, str) and cell.isascii()
-
-
-# Signs that a live stream is not what its model expects: a wrong key, or another unit of time.
-
-
-SAMPLE_GAPS, MAX_SAMPLE = 100, 20_000
-MIN_KEY_SAMPLE = 100
-
-
 class Review:
     """What the first events prove ends the run. What later ones suggest is told once."""
 
@@ -277,3 +272,7 @@ class Review:
             self.is_judged = True
         elif len(sample) - len(batch) < MIN_KEY_SAMPLE <= len(sample):  # a counter gives no gaps
             check_key(sample.table, self._signature)
+
+
+def _is_plain(cell: object) -> bool:
+    return isinstance(cell, str) and cell.isascii()

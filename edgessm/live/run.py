@@ -33,10 +33,18 @@ from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import joined, part_of
 from edgessm.time_checks import doubt_about_alarms
 
-# Running a bundle over an event file.
-
-
 CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
+
+_NOT_LINES = re.compile(
+    rb"""
+    PAR1 | \x93NUMPY | PK\x03\x04 | \x1f\x8b  # Parquet, NumPy, gzip
+    | \xff\xfe | \xfe\xff | .?\x00  # UTF-16 and UTF-32
+    | [^\n]*\r[^\r\n]  # carriage returns alone
+    | (\xef\xbb\xbf)? \s* (\[\s*[\[{] | \{\s*\n)  # one JSON document
+    | \{.*"(time_since_\w+|train|dev|test)":\s*\[  # EasyTPP's sequences
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,16 @@ class RunResult:
     unknown_events: int  # those with a type that the model did not see in training
     columns: list[str]
     table: pl.DataFrame | None  # the rows, unless they were written to `output`
+    last_recorded: int | None = None  # the number of the last event in the evidence store
+
+
+@dataclass(frozen=True)
+class LiveResult:
+    events: int
+    refused_lines: int
+    overdue: int
+    unknown_events: int
+    columns: list[str]
     last_recorded: int | None = None  # the number of the last event in the evidence store
 
 
@@ -99,75 +117,6 @@ def run(
     )
 
 
-def check_output(output: Path, events: Path, bundle: Path) -> None:
-    if output == STANDARD_STREAM:
-        return
-    writer_for(output)
-    if output.resolve().is_relative_to(bundle.resolve()):
-        raise DataError(f"{output} is inside the bundle. Write it elsewhere.")
-    inputs = [Path("/dev/stdin")] if events == STANDARD_STREAM else data_files(events)
-    if output.is_file() and is_among(output, inputs):
-        raise DataError(f"{output} is the input. Choose another name for the output.")
-
-
-class _Sequences:
-    def __init__(self, engine: Engine, events: Events) -> None:
-        self._session, self._inputs = engine.session(), events.inputs(engine.signature)
-
-    def run(self, part: slice, is_start: bool) -> Outputs:
-        if is_start:
-            self._session.reset()
-        return self._session.run(**part_of(self._inputs, part))
-
-
-def _parts(
-    run: Callable[[slice, bool], Outputs],
-    events: Events,
-    layout: ResultLayout,
-    review: Callable[[Outputs], None],
-) -> Iterator[pl.DataFrame]:
-    """The result, a bounded number of values at a time, however long or short the sequences."""
-    starts = set(events.bounds.tolist())
-    chunk_rows = max(1, CHUNK_VALUES // layout.values_per_row)
-    for first in range(0, len(events), chunk_rows):
-        last = min(first + chunk_rows, len(events))
-        inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]
-        pieces = []
-        for start, stop in pairwise([first, *inside.tolist(), last]):
-            try:
-                pieces.append(run(slice(start, stop), start in starts))
-            except EventError as error:
-                place = events.place(start + (error.index or 0))
-                raise DataError(f"{place}: {error.reason}") from error
-        review(outputs := joined(pieces))
-        yield layout.rows(first, last, outputs)
-
-
-# Running a bundle on events as they arrive.
-
-
-_NOT_LINES = re.compile(
-    rb"""
-    PAR1 | \x93NUMPY | PK\x03\x04 | \x1f\x8b  # Parquet, NumPy, gzip
-    | \xff\xfe | \xfe\xff | .?\x00  # UTF-16 and UTF-32
-    | [^\n]*\r[^\r\n]  # carriage returns alone
-    | (\xef\xbb\xbf)? \s* (\[\s*[\[{] | \{\s*\n)  # one JSON document
-    | \{.*"(time_since_\w+|train|dev|test)":\s*\[  # EasyTPP's sequences
-    """,
-    re.VERBOSE,
-)
-
-
-@dataclass(frozen=True)
-class LiveResult:
-    events: int
-    refused_lines: int
-    overdue: int
-    unknown_events: int
-    columns: list[str]
-    last_recorded: int | None = None  # the number of the last event in the evidence store
-
-
 def run_live(
     bundle: str | PathLike[str],
     events: str | PathLike[str] = "-",
@@ -219,6 +168,55 @@ def run_live(
     )
 
 
+def is_piped_by_line(events: Path, output: Path) -> bool:
+    """Whether standard input, by its first bytes, and the output can both go a line at a time."""
+    return events == STANDARD_STREAM and can_grow(output) and _starts_with_lines()
+
+
+def check_output(output: Path, events: Path, bundle: Path) -> None:
+    if output == STANDARD_STREAM:
+        return
+    writer_for(output)
+    if output.resolve().is_relative_to(bundle.resolve()):
+        raise DataError(f"{output} is inside the bundle. Write it elsewhere.")
+    inputs = [Path("/dev/stdin")] if events == STANDARD_STREAM else data_files(events)
+    if output.is_file() and is_among(output, inputs):
+        raise DataError(f"{output} is the input. Choose another name for the output.")
+
+
+class _Sequences:
+    def __init__(self, engine: Engine, events: Events) -> None:
+        self._session, self._inputs = engine.session(), events.inputs(engine.signature)
+
+    def run(self, part: slice, is_start: bool) -> Outputs:
+        if is_start:
+            self._session.reset()
+        return self._session.run(**part_of(self._inputs, part))
+
+
+def _parts(
+    run: Callable[[slice, bool], Outputs],
+    events: Events,
+    layout: ResultLayout,
+    review: Callable[[Outputs], None],
+) -> Iterator[pl.DataFrame]:
+    """The result, a bounded number of values at a time, however long or short the sequences."""
+    starts = set(events.bounds.tolist())
+    chunk_rows = max(1, CHUNK_VALUES // layout.values_per_row)
+    for first in range(0, len(events), chunk_rows):
+        last = min(first + chunk_rows, len(events))
+        inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]
+        pieces = []
+        for start, stop in pairwise([first, *inside.tolist(), last]):
+            try:
+                pieces.append(run(slice(start, stop), start in starts))
+            except EventError as error:
+                place = events.place(start + (error.index or 0))
+                raise DataError(f"{place}: {error.reason}") from error
+        review(outputs := joined(pieces))
+        yield layout.rows(first, last, outputs)
+
+
 def _prepare_output(
     rows: RowWriter, resumed: Snapshot | None, is_piped: bool, live: LiveSettings
 ) -> str | None:
@@ -234,11 +232,6 @@ def _prepare_output(
         return None
     effect = "sessions lack any events" if is_piped else "rows may repeat any that came"
     return f"The last run was cut short, so the {effect} after its first {resumed.events:,}."
-
-
-def is_piped_by_line(events: Path, output: Path) -> bool:
-    """Whether standard input, by its first bytes, and the output can both go a line at a time."""
-    return events == STANDARD_STREAM and can_grow(output) and _starts_with_lines()
 
 
 def _starts_with_lines() -> bool:

@@ -1,4 +1,8 @@
-"""Pickles as data. Nothing that a file names is imported or called."""
+"""Pickles as data. Nothing that a file names is imported or called.
+
+An unpickler allocates whatever a file claims, and a few references can stand for billions of
+values. So the opcodes first run on a stack that holds only the size of each object.
+"""
 
 import io
 import pickle
@@ -11,12 +15,6 @@ from typing import IO, Any
 import numpy as np
 
 from edgessm.data.formats.source import MAX_DEPTH, MAX_EXPANSION, SourceFile, max_unpacked_bytes
-
-# How much a pickle describes, found without loading it.
-#
-# An unpickler allocates whatever a file claims, and a few references can stand for billions of
-# values. So the opcodes first run on a stack that holds only the size of each object.
-
 
 FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
 CALLING = {"REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ", "INST"}
@@ -31,16 +29,9 @@ class OversizedPickle(UnpicklingError):
     """A pickle describes far more than it holds."""
 
 
-@dataclass(slots=True)
-class _Object:
-    size: int = 1  # with every reference written out
-    depth: int = 0
-    literal: Any = None  # for a container, its first item's
-    shared: bool = False
-    shape_count: int = 0  # the product of the first run of integers in it, as in a tensor's shape
-    elements: int = 0  # of the tensors in it
-    is_dict: bool = False
-    is_tensor: bool = False
+def load_data(source: SourceFile) -> Any:
+    check_pickle(io.BytesIO(source.content), len(source.content))
+    return _DataUnpickler(io.BytesIO(source.content), encoding="latin-1").load()
 
 
 def check_pickle(stream: IO[bytes], file_bytes: int) -> None:
@@ -53,6 +44,18 @@ def check_pickle(stream: IO[bytes], file_bytes: int) -> None:
             raise UnpicklingError("it refers to an object that it does not hold") from None
         if machine.unfolded_bytes > most_bytes:
             raise OversizedPickle(f"it expands to more than {MAX_EXPANSION} times its size")
+
+
+@dataclass(slots=True)
+class _Object:
+    size: int = 1  # with every reference written out
+    depth: int = 0
+    literal: Any = None  # for a container, its first item's
+    shared: bool = False
+    shape_count: int = 0  # the product of the first run of integers in it, as in a tensor's shape
+    elements: int = 0  # of the tensors in it
+    is_dict: bool = False
+    is_tensor: bool = False
 
 
 class _SizeMachine:
@@ -140,11 +143,6 @@ def _shape_count(so_far: int, items: list[_Object]) -> int:
     for item in items:
         so_far = min((so_far or 1) * max(item.literal, 1), MAX_COUNT)
     return so_far
-
-
-def load_data(source: SourceFile) -> Any:
-    check_pickle(io.BytesIO(source.content), len(source.content))
-    return _DataUnpickler(io.BytesIO(source.content), encoding="latin-1").load()
 
 
 class _NumberType:

@@ -1,4 +1,4 @@
-"""The bytes and the text of a file, within the limits."""
+"""A file's bytes and text, the limits on its size, and what kind of file it is."""
 
 import codecs
 import gzip
@@ -14,9 +14,6 @@ from typing import IO, NamedTuple
 from edgessm.data.table import Columns
 from edgessm.errors import DataError
 
-# How much a file may hold or describe. docs/limits.md states these figures.
-
-
 MAX_EVENT_FILE_BYTES = 4 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
 MAX_COLUMNS = 2**16
@@ -25,33 +22,63 @@ MAX_DEPTH = 100
 MAX_EXPANSION = 200
 HARMLESS_BYTES = 64 * 2**20
 
-
-def max_unpacked_bytes(packed_bytes: int) -> int:
-    return max(HARMLESS_BYTES, MAX_EXPANSION * packed_bytes)
-
-
-def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
-    """Refuse events that are too large, in themselves or for the file that they are packed in."""
-    if packed_bytes is not None and size_bytes > max_unpacked_bytes(packed_bytes):
-        raise DataError(
-            f"{name} expands to more than {MAX_EXPANSION} times its size. "
-            "If that is as it should be, save it as a plain CSV file with every row complete."
-        )
-    if size_bytes > MAX_EVENT_FILE_BYTES:
-        most = MAX_EVENT_FILE_BYTES >> 30
-        raise DataError(f"{name} holds more than {most} GiB. Split it into parts.")
-
-
-def check_columns(count: int, name: str) -> None:
-    if count > MAX_COLUMNS:
-        raise DataError(
-            f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
-            "Give each event a row of its own, and leave out the columns that are not needed."
-        )
-
-
 STANDARD_STREAM = Path("-")
 SUGGESTED_ENCODINGS = ("utf-8", "cp1252", "cp949", "cp932", "gbk", "latin-1")
+
+SNIFFED_BYTES = 4096
+MAX_CONTROL_SHARE = 0.02  # of the characters of a text; random bytes have a tenth
+CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+HEADER = re.compile(r"\ufeff?[\w \"]{2,}[,;|\t][\w \",;|\t()./%-]{2,}[\r\n]")
+
+LFS_POINTER = "a Git LFS pointer"
+NUMPY_ARCHIVE = "a NumPy archive"
+ONNX = "an ONNX model"
+TORCHSCRIPT = "a TorchScript program"
+TORCH_EXPORT = "a torch.export program"
+CHECKPOINT = "a PyTorch checkpoint"
+
+ARCHIVES = {
+    "a ZIP archive": rb"PK\x03\x04",
+    "a tar archive": rb"(?s:.{257})ustar[ \x00]{1,2}(?:00|\x00)",
+    "a 7-Zip archive": rb"7z\xbc\xaf",
+    "a bzip2 archive": rb"BZh\d1AY",
+    "an xz archive": rb"\xfd7zXZ",
+    "a Zstandard archive": rb"\x28\xb5\x2f\xfd",
+}
+MARKUP = {
+    r"<!doctype html|<html": "an HTML page",
+    r"<\?xml|<!--|<!doctype|<([\w:]+)[\s>].*</\1>|<[\w:]+(\s[^<>]*)?>\s*<\w+[^<>]*[=/]": "XML",
+    r"version https://git-lfs": LFS_POINTER,
+    r"%PDF-": "a PDF document",
+}
+BY_FIRST_BYTES = {
+    **{start: kind for kind, start in ARCHIVES.items()},
+    rb"\xd0\xcf\x11\xe0": "an Excel 97 workbook",
+    rb"SQLite format 3\x00": "an SQLite database",
+    rb"\x89HDF": "an HDF5 file",
+    rb"MATLAB \d\.\d MAT": "a MATLAB file",
+    rb"ARROW1\x00": "an Arrow or Feather file",
+    rb"RIFF(?s:....)WAVE": "WAV audio",
+    rb"\x89PNG|\xff\xd8\xff": "an image",
+    rb"\xd4\xc3\xb2\xa1|\x4d\x3c\xb2\xa1|\n\r\r\n(?s:....)\x4d\x3c\x2b\x1a": "a packet capture",
+    rb"ElfFile\x00": "a Windows event log",
+    rb"LOGG(?s:.)\x00": "a Vector BLF log",
+    rb"MDF     \d": "an ASAM MDF recording",
+    rb"\x7fELF": "a program",
+    rb"GGUF(?s:.)\x00": "a GGUF model",
+    rb"(?s:....)TFL3": "a TensorFlow Lite model",
+    # The fields ir_version, and then producer_name or another of a ModelProto.
+    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]": ONNX,
+}
+BY_ZIP_MEMBER = {
+    r"xl/workbook\.\w+": "an Excel workbook",
+    r"content\.xml": "an OpenDocument file",
+    r"[^/]*/constants\.pkl": TORCHSCRIPT,
+    r"([^/]*/)?(archive_format|serialized_exported_program\.json)": TORCH_EXPORT,
+    r"[^/]*/data\.pkl": CHECKPOINT,
+    r"model\.weights\.h5": "a Keras model",
+    r".*\.npy": NUMPY_ARCHIVE,
+}
 
 
 class SourceFile(NamedTuple):
@@ -117,72 +144,28 @@ def source_name(path: Path) -> str:
     return "standard input" if path == STANDARD_STREAM else str(path)
 
 
-def _read(stream: IO[bytes] | gzip.GzipFile, name: str, packed: IO[bytes] | None = None) -> bytes:
-    """Expansion is judged by the bytes unpacked so far, so that a large bomb is refused early."""
-    content = io.BytesIO()
-    while piece := stream.read(2**24):
-        content.write(piece)
-        check_size(content.tell(), name, packed.tell() if packed else None)
-    return content.getvalue()
+def max_unpacked_bytes(packed_bytes: int) -> int:
+    return max(HARMLESS_BYTES, MAX_EXPANSION * packed_bytes)
 
 
-# What a file is, when it is nothing that edgessm reads.
+def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> None:
+    """Refuse events that are too large, in themselves or for the file that they are packed in."""
+    if packed_bytes is not None and size_bytes > max_unpacked_bytes(packed_bytes):
+        raise DataError(
+            f"{name} expands to more than {MAX_EXPANSION} times its size. "
+            "If that is as it should be, save it as a plain CSV file with every row complete."
+        )
+    if size_bytes > MAX_EVENT_FILE_BYTES:
+        most = MAX_EVENT_FILE_BYTES >> 30
+        raise DataError(f"{name} holds more than {most} GiB. Split it into parts.")
 
 
-SNIFFED_BYTES = 4096
-MAX_CONTROL_SHARE = 0.02  # of the characters of a text; random bytes have a tenth
-CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-HEADER = re.compile(r"\ufeff?[\w \"]{2,}[,;|\t][\w \",;|\t()./%-]{2,}[\r\n]")
-
-LFS_POINTER = "a Git LFS pointer"
-NUMPY_ARCHIVE = "a NumPy archive"
-ONNX = "an ONNX model"
-TORCHSCRIPT = "a TorchScript program"
-TORCH_EXPORT = "a torch.export program"
-CHECKPOINT = "a PyTorch checkpoint"
-
-ARCHIVES = {
-    "a ZIP archive": rb"PK\x03\x04",
-    "a tar archive": rb"(?s:.{257})ustar[ \x00]{1,2}(?:00|\x00)",
-    "a 7-Zip archive": rb"7z\xbc\xaf",
-    "a bzip2 archive": rb"BZh\d1AY",
-    "an xz archive": rb"\xfd7zXZ",
-    "a Zstandard archive": rb"\x28\xb5\x2f\xfd",
-}
-MARKUP = {
-    r"<!doctype html|<html": "an HTML page",
-    r"<\?xml|<!--|<!doctype|<([\w:]+)[\s>].*</\1>|<[\w:]+(\s[^<>]*)?>\s*<\w+[^<>]*[=/]": "XML",
-    r"version https://git-lfs": LFS_POINTER,
-    r"%PDF-": "a PDF document",
-}
-BY_FIRST_BYTES = {
-    **{start: kind for kind, start in ARCHIVES.items()},
-    rb"\xd0\xcf\x11\xe0": "an Excel 97 workbook",
-    rb"SQLite format 3\x00": "an SQLite database",
-    rb"\x89HDF": "an HDF5 file",
-    rb"MATLAB \d\.\d MAT": "a MATLAB file",
-    rb"ARROW1\x00": "an Arrow or Feather file",
-    rb"RIFF(?s:....)WAVE": "WAV audio",
-    rb"\x89PNG|\xff\xd8\xff": "an image",
-    rb"\xd4\xc3\xb2\xa1|\x4d\x3c\xb2\xa1|\n\r\r\n(?s:....)\x4d\x3c\x2b\x1a": "a packet capture",
-    rb"ElfFile\x00": "a Windows event log",
-    rb"LOGG(?s:.)\x00": "a Vector BLF log",
-    rb"MDF     \d": "an ASAM MDF recording",
-    rb"\x7fELF": "a program",
-    rb"GGUF(?s:.)\x00": "a GGUF model",
-    rb"(?s:....)TFL3": "a TensorFlow Lite model",
-    # The fields ir_version, and then producer_name or another of a ModelProto.
-    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]": ONNX,
-}
-BY_ZIP_MEMBER = {
-    r"xl/workbook\.\w+": "an Excel workbook",
-    r"content\.xml": "an OpenDocument file",
-    r"[^/]*/constants\.pkl": TORCHSCRIPT,
-    r"([^/]*/)?(archive_format|serialized_exported_program\.json)": TORCH_EXPORT,
-    r"[^/]*/data\.pkl": CHECKPOINT,
-    r"model\.weights\.h5": "a Keras model",
-    r".*\.npy": NUMPY_ARCHIVE,
-}
+def check_columns(count: int, name: str) -> None:
+    if count > MAX_COLUMNS:
+        raise DataError(
+            f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Give each event a row of its own, and leave out the columns that are not needed."
+        )
 
 
 def kind_of(file: io.BufferedIOBase) -> str | None:
@@ -212,6 +195,15 @@ def is_binary(content: bytes, encoding: str | None) -> bool:
         return False
     is_wide_without_lines = b"\0" in head[:2] and not re.search("[\r\n]", text)
     return is_wide_without_lines or len(CONTROL.findall(text)) > MAX_CONTROL_SHARE * len(text)
+
+
+def _read(stream: IO[bytes] | gzip.GzipFile, name: str, packed: IO[bytes] | None = None) -> bytes:
+    """Expansion is judged by the bytes unpacked so far, so that a large bomb is refused early."""
+    content = io.BytesIO()
+    while piece := stream.read(2**24):
+        content.write(piece)
+        check_size(content.tell(), name, packed.tell() if packed else None)
+    return content.getvalue()
 
 
 def _as_text(head: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Which events led to an output: replaying a store's events without each of them."""
+"""Which events led to an output, found by replaying a store's events without each of them."""
 
 import math
 from contextlib import closing
@@ -25,64 +25,13 @@ from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
 from edgessm.signature import Record
 
-# The last event's output, had one of the events before it not happened.
-
-
-def without_each(
-    engine: Engine, state: np.ndarray, inputs: Outputs, count: int, output: str
-) -> np.ndarray:
-    """A flat row for each of the `count` events before the last, and NaN where replay fails.
-
-    The replays share the events before the one that they leave out.
-    """
-    first, rows = length_of(inputs) - 1 - count, []
-    state = replay(engine, state, part_of(inputs, slice(first))).state
-    for at in range(first, first + count):
-        later = part_of(inputs, slice(at + 1, None))
-        if "gap" in later:  # the later events keep their times
-            later["gap"] = np.append(later["gap"][0] + inputs["gap"][at], later["gap"][1:])
-        rows.append(replay(engine, state, later).outputs[output][-1].flatten())
-        state = replay(engine, state, part_of(inputs, slice(at, at + 1))).state
-    return np.array(rows, np.float64).reshape(count, np.prod(engine.outputs[output], dtype=int))
-
-
-# The state and the events that an output came from, as far back as replay can confirm them.
-
-
-class Lineage(NamedTuple):
-    state: np.ndarray
-    history: History  # its last event is the one in question
-
-
-def lineage(store: EventLog, key: str, number: int, events: int) -> Lineage | None:
-    """At least `events` before event `number`, unless the state had another source before them.
-
-    None if the checkpoint before the event has been dropped.
-    """
-    engine, checkpoint = store.engine, store.checkpoint(key, before=number)
-    if checkpoint is None:
-        return None
-    state, after = checkpoint.state, checkpoint.after
-    count = len(store.history(key, after, number))
-    while checkpoint and count <= events and not np.array_equal(state, engine.initial_state):
-        if checkpoint.since is None:
-            checkpoint = store.checkpoint(key, before=after)
-        else:
-            checkpoint = checkpoint._replace(
-                after=checkpoint.since, since=None, state=engine.initial_state
-            )
-        if checkpoint:
-            stretch = store.history(key, checkpoint.after, after)
-            if not np.array_equal(replay(engine, checkpoint.state, stretch.inputs).state, state):
-                break
-            state, after, count = checkpoint.state, checkpoint.after, count + len(stretch)
-    return Lineage(state, store.history(key, after, number))
-
-
-# Finding a stored event, and telling it in its user's terms.
-
-
 Time = float | str | np.datetime64
+
+DEPTH = 256
+TWIN_WARM_UP_EVENTS = 2048  # no checkpoint fits the twin, so it starts afresh this far back
+MAX_TWIN_ERROR = 0.25
+
+SHOWN_VALUES = 8
 
 
 class StoredEvent(Record):
@@ -93,76 +42,6 @@ class StoredEvent(Record):
     time: float | str | None  # as it was written: a number or a date
     gap: float | None
     x: tuple[float, ...] | None
-
-
-def describe(store: EventLog, number: int) -> StoredEvent:
-    query = "SELECT key, line, type, written, id, time, x FROM events WHERE number = ?"
-    ((key, line, name, written, type_id, time, x),) = store.database.ask(query, number)
-    if name is None and (ids := store.engine.signature.ids):
-        name = id_names(ids)[type_id] if ids.labels else str(type_id)
-    is_gap = store.about.get("timed_by") == "gap"
-    return StoredEvent(
-        number=number,
-        key=key,
-        line=line,
-        type=name,
-        time=None if is_gap else _as_given(written, time),
-        gap=time / store.about["time_factor"] if is_gap else None,
-        x=x and np.frombuffer(x, np.float32).tolist(),
-    )
-
-
-def find(store: EventLog, event: int | None, time: Time | None, key: str | None) -> int:
-    """The event of that number, or else the last of all, of the key, or up to the time."""
-    if event is not None and time is not None:
-        raise DataError("Pass either --event or --time.")
-    if store.last == store.dropped:
-        raise DataError(f"{store.database.path} holds no events.")
-    of_key = {} if key is None else {"key = ?": key}
-    if _last(store, of_key) is None:
-        raise DataError(f"{store.database.path} holds no event of the key {key!r}.")
-    if time is not None:
-        return _at_time(store, time, of_key)
-    if event is not None and not store.dropped < event <= store.last:
-        held = f"{store.dropped + 1:,} to {store.last:,}"
-        raise DataError(f"--event {event}: {store.database.path} holds the events {held}.")
-    if (
-        number := _last(store, of_key | ({} if event is None else {"number = ?": int(event)}))
-    ) is None:
-        raise DataError(f"Event {event} is not of the key {key!r}. Events count over all keys.")
-    return number
-
-
-def _at_time(store: EventLog, time: Time, of_key: dict[str, str]) -> int:
-    if store.about.get("timed_by") != "time":
-        raise DataError(f"The events in {store.database.path} have no times. Pass --event.")
-    if number := _last(store, of_key | {"written = ?": str(time)}):
-        return number
-    table = Table.numbered(pl.DataFrame({"--time": [str(time)]}), "--time")
-    try:
-        model_time = as_float(read_times(table, ["--time"]))[0] * store.about["time_factor"]
-    except DataError:
-        raise DataError(f"--time {time}: pass a number, or a date with the year first.") from None
-    if number := _last(store, of_key | {"time <= ?": float(model_time)}, "time DESC, number DESC"):
-        return number
-    raise DataError(f"--time {time}: {store.database.path} holds no event as early as that.")
-
-
-def _last(store: EventLog, conditions: dict, order: str = "number DESC") -> int | None:
-    query = f"SELECT number FROM events WHERE {' AND '.join(conditions) or 1} ORDER BY {order}"
-    return store.database.value(f"{query} LIMIT 1", *conditions.values())
-
-
-def _as_given(written: str | None, time: float | None) -> float | str | None:
-    try:
-        return time if written is None else float(written)
-    except ValueError:
-        return written
-
-
-DEPTH = 256
-TWIN_WARM_UP_EVENTS = 2048  # no checkpoint fits the twin, so it starts afresh this far back
-MAX_TWIN_ERROR = 0.25
 
 
 class Cause(Record):
@@ -180,6 +59,11 @@ class Explanation(Record):
     ranked_by: str  # "engine", or "twin" for the float32 engine inside a quantized bundle
     twin_error: float | None  # of the engine against the twin, over the candidates
     causes: tuple[Cause, ...]  # from the largest effect down
+
+
+class Lineage(NamedTuple):
+    state: np.ndarray
+    history: History  # its last event is the one in question
 
 
 def explain(
@@ -226,6 +110,25 @@ def explain(
     )
 
 
+def print_explanation(result: Explanation) -> None:
+    target = result.event
+    facts = ({"key": repr(target.key)} if target.key else {}) | _facts(target)
+    say(f"Event {target.number}: {', '.join(f'{name} {x}' for name, x in facts.items())}")
+    say(f"{result.output} = {_numbers(result.value)}, and replay gives the same bits.")
+    if not result.causes:
+        say("Its state held no earlier event that the store has.")
+        return
+    ranker = "the engine itself"
+    if result.ranked_by == "twin":
+        ranker = f"the float32 twin, which is within {percent(result.twin_error or 0)}"
+    elif result.twin_error is not None:
+        ranker += f", since the float32 twin is {percent(result.twin_error)} off"
+    say(f"Replayed without each of the {result.candidates:,} events before it, on {ranker}.\n")
+    rows = [_row(cause, is_signed=len(result.value) == 1) for cause in result.causes]
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    print_table(header, ([row.get(name, "") for name in header] for row in rows))
+
+
 def _choose(engine: Engine, output: str | None) -> tuple[str, slice]:
     """An output, and which of its values."""
     names = engine.manifest.meaning.without(engine.outputs, *REPORT, *FLAGS)
@@ -242,6 +145,71 @@ def _choose(engine: Engine, output: str | None) -> tuple[str, slice]:
     if label not in labels:
         raise EdgessmError(f"--output {output}: the values of {name} are {listed(labels)}.")
     return name, slice(labels.index(label), labels.index(label) + 1)
+
+
+def find(store: EventLog, event: int | None, time: Time | None, key: str | None) -> int:
+    """The event of that number, or else the last of all, of the key, or up to the time."""
+    if event is not None and time is not None:
+        raise DataError("Pass either --event or --time.")
+    if store.last == store.dropped:
+        raise DataError(f"{store.database.path} holds no events.")
+    of_key = {} if key is None else {"key = ?": key}
+    if _last(store, of_key) is None:
+        raise DataError(f"{store.database.path} holds no event of the key {key!r}.")
+    if time is not None:
+        return _at_time(store, time, of_key)
+    if event is not None and not store.dropped < event <= store.last:
+        held = f"{store.dropped + 1:,} to {store.last:,}"
+        raise DataError(f"--event {event}: {store.database.path} holds the events {held}.")
+    if (
+        number := _last(store, of_key | ({} if event is None else {"number = ?": int(event)}))
+    ) is None:
+        raise DataError(f"Event {event} is not of the key {key!r}. Events count over all keys.")
+    return number
+
+
+def _at_time(store: EventLog, time: Time, of_key: dict[str, str]) -> int:
+    if store.about.get("timed_by") != "time":
+        raise DataError(f"The events in {store.database.path} have no times. Pass --event.")
+    if number := _last(store, of_key | {"written = ?": str(time)}):
+        return number
+    table = Table.numbered(pl.DataFrame({"--time": [str(time)]}), "--time")
+    try:
+        model_time = as_float(read_times(table, ["--time"]))[0] * store.about["time_factor"]
+    except DataError:
+        raise DataError(f"--time {time}: pass a number, or a date with the year first.") from None
+    if number := _last(store, of_key | {"time <= ?": float(model_time)}, "time DESC, number DESC"):
+        return number
+    raise DataError(f"--time {time}: {store.database.path} holds no event as early as that.")
+
+
+def _last(store: EventLog, conditions: dict, order: str = "number DESC") -> int | None:
+    query = f"SELECT number FROM events WHERE {' AND '.join(conditions) or 1} ORDER BY {order}"
+    return store.database.value(f"{query} LIMIT 1", *conditions.values())
+
+
+def describe(store: EventLog, number: int) -> StoredEvent:
+    query = "SELECT key, line, type, written, id, time, x FROM events WHERE number = ?"
+    ((key, line, name, written, type_id, time, x),) = store.database.ask(query, number)
+    if name is None and (ids := store.engine.signature.ids):
+        name = id_names(ids)[type_id] if ids.labels else str(type_id)
+    is_gap = store.about.get("timed_by") == "gap"
+    return StoredEvent(
+        number=number,
+        key=key,
+        line=line,
+        type=name,
+        time=None if is_gap else _as_given(written, time),
+        gap=time / store.about["time_factor"] if is_gap else None,
+        x=x and np.frombuffer(x, np.float32).tolist(),
+    )
+
+
+def _as_given(written: str | None, time: float | None) -> float | str | None:
+    try:
+        return time if written is None else float(written)
+    except ValueError:
+        return written
 
 
 def _confirmed_past(store: EventLog, target: StoredEvent, depth: int) -> tuple[Lineage, Outputs]:
@@ -263,6 +231,31 @@ def _confirmed_past(store: EventLog, target: StoredEvent, depth: int) -> tuple[L
     return past, outputs
 
 
+def lineage(store: EventLog, key: str, number: int, events: int) -> Lineage | None:
+    """At least `events` before event `number`, unless the state had another source before them.
+
+    None if the checkpoint before the event has been dropped.
+    """
+    engine, checkpoint = store.engine, store.checkpoint(key, before=number)
+    if checkpoint is None:
+        return None
+    state, after = checkpoint.state, checkpoint.after
+    count = len(store.history(key, after, number))
+    while checkpoint and count <= events and not np.array_equal(state, engine.initial_state):
+        if checkpoint.since is None:
+            checkpoint = store.checkpoint(key, before=after)
+        else:
+            checkpoint = checkpoint._replace(
+                after=checkpoint.since, since=None, state=engine.initial_state
+            )
+        if checkpoint:
+            stretch = store.history(key, checkpoint.after, after)
+            if not np.array_equal(replay(engine, checkpoint.state, stretch.inputs).state, state):
+                break
+            state, after, count = checkpoint.state, checkpoint.after, count + len(stretch)
+    return Lineage(state, store.history(key, after, number))
+
+
 def _ranker(
     engine: Engine, past: Lineage, served: np.ndarray, name: str, wants_twin: bool
 ) -> tuple[Engine, float | None]:
@@ -275,6 +268,24 @@ def _ranker(
     meter.add(served, outputs[name][-len(served) :])
     error = meter.error if math.isfinite(meter.error) else None
     return twin if meter.error <= MAX_TWIN_ERROR else engine, error
+
+
+def without_each(
+    engine: Engine, state: np.ndarray, inputs: Outputs, count: int, output: str
+) -> np.ndarray:
+    """A flat row for each of the `count` events before the last, and NaN where replay fails.
+
+    The replays share the events before the one that they leave out.
+    """
+    first, rows = length_of(inputs) - 1 - count, []
+    state = replay(engine, state, part_of(inputs, slice(first))).state
+    for at in range(first, first + count):
+        later = part_of(inputs, slice(at + 1, None))
+        if "gap" in later:  # the later events keep their times
+            later["gap"] = np.append(later["gap"][0] + inputs["gap"][at], later["gap"][1:])
+        rows.append(replay(engine, state, later).outputs[output][-1].flatten())
+        state = replay(engine, state, part_of(inputs, slice(at, at + 1))).state
+    return np.array(rows, np.float64).reshape(count, np.prod(engine.outputs[output], dtype=int))
 
 
 def _causes(
@@ -292,31 +303,6 @@ def _causes(
         )
         causes.append(cause)
     return tuple(causes)
-
-
-# An explanation as text.
-
-
-SHOWN_VALUES = 8
-
-
-def print_explanation(result: Explanation) -> None:
-    target = result.event
-    facts = ({"key": repr(target.key)} if target.key else {}) | _facts(target)
-    say(f"Event {target.number}: {', '.join(f'{name} {x}' for name, x in facts.items())}")
-    say(f"{result.output} = {_numbers(result.value)}, and replay gives the same bits.")
-    if not result.causes:
-        say("Its state held no earlier event that the store has.")
-        return
-    ranker = "the engine itself"
-    if result.ranked_by == "twin":
-        ranker = f"the float32 twin, which is within {percent(result.twin_error or 0)}"
-    elif result.twin_error is not None:
-        ranker += f", since the float32 twin is {percent(result.twin_error)} off"
-    say(f"Replayed without each of the {result.candidates:,} events before it, on {ranker}.\n")
-    rows = [_row(cause, is_signed=len(result.value) == 1) for cause in result.causes]
-    header = list(dict.fromkeys(name for row in rows for name in row))
-    print_table(header, ([row.get(name, "") for name in header] for row in rows))
 
 
 def _row(cause: Cause, is_signed: bool) -> dict[str, object]:

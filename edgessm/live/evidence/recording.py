@@ -1,4 +1,4 @@
-"""Recording the events of a run or of a Python session."""
+"""Recording events as they are stepped, in a run or a Python session, and recovering lost states."""
 
 import math
 import time
@@ -39,13 +39,12 @@ from edgessm.runtime.inputs import Checked, check_values
 from edgessm.runtime.rows import joined, part_of
 from edgessm.signature import Record
 
-# Stepping streams while their events go to the store, which makes good a state that is lost.
-
-
 CHECKPOINT_EVENTS = 256  # of one key, from a checkpoint to the next; at most twice as many
 PIECE_BYTES = 2**24  # of the states that are copied, so that a piece of events can be undone
 COMMIT_EVENTS = 2**14
 MAX_TRACKED_KEYS = 100_000
+
+OptionalPath = str | PathLike[str] | None
 
 
 class EvidenceMark(Record):
@@ -204,12 +203,6 @@ class EvidenceRecorder:
                 self.keep(key, state)
 
 
-# What `--evidence` adds to a run, of a file or of a live stream.
-
-
-OptionalPath = str | PathLike[str] | None
-
-
 @contextmanager
 def recording(
     engine: Engine, settings: LiveSettings, columns: Columns | None, notify: Notify
@@ -235,21 +228,6 @@ def recording(
         recorder.commit()
 
 
-def check_own_file(
-    option: str, path: OptionalPath, bundle: Path, streams: list[Path], state: OptionalPath = None
-) -> None:
-    """A database must be none of a run's other files."""
-    if path is None:
-        return
-    place = Path(path).resolve()
-    if place in map(Path.resolve, streams):
-        raise DataError(f"{option} {path} is the input or the output. Give it a name of its own.")
-    if state and place == Path(state).resolve():
-        raise DataError(f"{option} {path} is the state file. Give it a name of its own.")
-    if place.is_relative_to(bundle.resolve()):
-        raise DataError(f"{option} {path} is inside the bundle. Keep it elsewhere.")
-
-
 class RecordedSequences:
     """The sequences of a file, one after another, each under its key."""
 
@@ -270,9 +248,6 @@ class RecordedSequences:
         table = self._table.take(np.arange(part.start, part.stop))
         given = Originals.of_table([key] * events.length, table)
         return self._recorder.run(self._streams, events.columns, given)
-
-
-# Sessions that record as they step.
 
 
 class EvidenceStore:
@@ -381,3 +356,18 @@ class RecordingSession(Session):
     def _lent(self) -> Session:
         self._plain.state[:] = self.state
         return self._plain
+
+
+def check_own_file(
+    option: str, path: OptionalPath, bundle: Path, streams: list[Path], state: OptionalPath = None
+) -> None:
+    """A database must be none of a run's other files."""
+    if path is None:
+        return
+    place = Path(path).resolve()
+    if place in map(Path.resolve, streams):
+        raise DataError(f"{option} {path} is the input or the output. Give it a name of its own.")
+    if state and place == Path(state).resolve():
+        raise DataError(f"{option} {path} is the state file. Give it a name of its own.")
+    if place.is_relative_to(bundle.resolve()):
+        raise DataError(f"{option} {path} is inside the bundle. Keep it elsewhere.")

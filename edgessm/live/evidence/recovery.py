@@ -12,37 +12,12 @@ from edgessm.live.evidence.store import EventLog, replay
 from edgessm.meaning import REPORT, Meaning
 from edgessm.runtime.engine import Fed, Outputs
 
-# How many stored events a rebuild may retrieve: more after risky events, and fewer in calm.
-
-
 MAX_REPLAY = 2048
 CALM_SHARE = 1 / 16  # of the most
 HALF_LIFE_EVENTS = 128
 USUAL_ANOMALY, RARE_ANOMALY = 1e-2, 1e-4  # the tail probabilities of risk 0 and 1
 
-
-def risks(outputs: Outputs, count: int, meaning: Meaning) -> np.ndarray:
-    """From 0 to 1 for each event. A policy's report of a fault counts as 1."""
-    risk = np.zeros(count)
-    found = meaning.by_role(outputs)
-    if (stated := found.get("risk", found.get("gate_risk"))) is not None:
-        risk = stated.reshape(count, -1).max(axis=1)
-    elif "anomaly" in found:
-        tail = np.maximum(found["anomaly"].reshape(count, -1).min(axis=1), RARE_ANOMALY)
-        risk = np.log(tail / USUAL_ANOMALY) / np.log(RARE_ANOMALY / USUAL_ANOMALY)
-    if "reason" in found:
-        risk = np.where(found["reason"].reshape(count) >= Reason.NOT_FINITE, 1, risk)
-    return np.fmax(np.fmin(risk, 1), 0)
-
-
-def replay_budget(recent_risks: np.ndarray, most: int) -> int:
-    """A function of the stored events alone, so that a resumed run decides as an unbroken one."""
-    ages = np.arange(len(recent_risks))[::-1]
-    level = (recent_risks * 0.5 ** (ages / HALF_LIFE_EVENTS)).max(initial=0)
-    return round(most * CALM_SHARE ** (1 - float(level)))
-
-
-# The states that stored events can put in the place of a lost one, from the best to the last.
+HARMFUL = "the event makes the state overflow, so it was left out."
 
 
 class Rebuilt(NamedTuple):
@@ -56,45 +31,11 @@ class Rebuilt(NamedTuple):
         return f"rebuilt from {start} and {self.events:,} stored events"
 
 
-def rebuilds(store: EventLog, key: str, reason: Reason, most: int) -> Iterator[Rebuilt]:
-    """Healthy states, which are made only as they are asked for.
-
-    Replay is deterministic, so a fault that comes again from a checkpoint is the events' doing. A
-    monitor needs many events to see it, and might pass a short replay that holds its cause: the
-    policy's reset then stands. So does a reset that was meant to forget what came before a silence.
-    """
-    if reason not in (Reason.PERIOD, Reason.SILENCE):
-        yield from from_checkpoint(store, key)
-    if reason in (Reason.PERIOD, Reason.NOT_FINITE, Reason.CHECKSUM):
-        yield from from_fresh(store, key, most)
-
-
-def from_checkpoint(store: EventLog, key: str) -> Iterator[Rebuilt]:
-    if checkpoint := store.checkpoint(key):
-        history = store.history(key, checkpoint.after)
-        replayed = replay(store.engine, checkpoint.state, history.inputs)
-        if replayed.healthy:
-            yield Rebuilt(replayed.state, len(history))
-
-
-def from_fresh(store: EventLog, key: str, most: int) -> Iterator[Rebuilt]:
-    """On the budget's latest events, then on half as many, and so on, to get past a harmful one."""
-    engine, history = store.engine, store.retrievable(key, most)
-    count = min(replay_budget(history.risks, most), len(history))
-    if (policy := engine.manifest.policy) and policy.period_events:
-        count = min(count, policy.period_events // 2)  # they count towards the next reset
-    for halvings in range(count.bit_length() + 1):
-        recent = history.last(count >> halvings)
-        since = int(recent.numbers[0]) - 1 if len(recent) else store.last
-        replayed = replay(engine, engine.initial_state, recent.inputs)
-        if replayed.healthy:
-            yield Rebuilt(replayed.state, len(recent), since, since if halvings else None)
-
-
-# One event that was refused, met a reset, or left a state that is not finite.
-
-
-HARMFUL = "the event makes the state overflow, so it was left out."
+class Recovery(NamedTuple):
+    fed: Fed
+    state: np.ndarray
+    reason: Reason
+    rebuilt: Rebuilt | None = None  # what took the place of the state before the event
 
 
 class HarmfulEventError(StateError):
@@ -103,17 +44,6 @@ class HarmfulEventError(StateError):
     def __init__(self, index: int | None, served: Outputs) -> None:
         EventError.__init__(self, HARMFUL.capitalize(), index)
         self.served = served
-
-
-class Recovery(NamedTuple):
-    fed: Fed
-    state: np.ndarray
-    reason: Reason
-    rebuilt: Rebuilt | None = None  # what took the place of the state before the event
-
-
-def resets(outputs: Outputs, meaning: Meaning) -> np.ndarray:
-    return np.asarray(meaning.by_role(outputs).get("action", 0) == Action.RESET)
 
 
 @dataclass(frozen=True)
@@ -155,3 +85,63 @@ class FailedStep:
     def _is_late(self) -> bool:
         latest = self.store.retrievable(self.key, 1).inputs
         return "time" in latest and bool((self.event["time"] < latest["time"]).any())
+
+
+def rebuilds(store: EventLog, key: str, reason: Reason, most: int) -> Iterator[Rebuilt]:
+    """Healthy states, which are made only as they are asked for.
+
+    Replay is deterministic, so a fault that comes again from a checkpoint is the events' doing. A
+    monitor needs many events to see it, and might pass a short replay that holds its cause: the
+    policy's reset then stands. So does a reset that was meant to forget what came before a silence.
+    """
+    if reason not in (Reason.PERIOD, Reason.SILENCE):
+        yield from from_checkpoint(store, key)
+    if reason in (Reason.PERIOD, Reason.NOT_FINITE, Reason.CHECKSUM):
+        yield from from_fresh(store, key, most)
+
+
+def from_checkpoint(store: EventLog, key: str) -> Iterator[Rebuilt]:
+    if checkpoint := store.checkpoint(key):
+        history = store.history(key, checkpoint.after)
+        replayed = replay(store.engine, checkpoint.state, history.inputs)
+        if replayed.healthy:
+            yield Rebuilt(replayed.state, len(history))
+
+
+def from_fresh(store: EventLog, key: str, most: int) -> Iterator[Rebuilt]:
+    """On the budget's latest events, then on half as many, and so on, to get past a harmful one."""
+    engine, history = store.engine, store.retrievable(key, most)
+    count = min(replay_budget(history.risks, most), len(history))
+    if (policy := engine.manifest.policy) and policy.period_events:
+        count = min(count, policy.period_events // 2)  # they count towards the next reset
+    for halvings in range(count.bit_length() + 1):
+        recent = history.last(count >> halvings)
+        since = int(recent.numbers[0]) - 1 if len(recent) else store.last
+        replayed = replay(engine, engine.initial_state, recent.inputs)
+        if replayed.healthy:
+            yield Rebuilt(replayed.state, len(recent), since, since if halvings else None)
+
+
+def risks(outputs: Outputs, count: int, meaning: Meaning) -> np.ndarray:
+    """From 0 to 1 for each event. A policy's report of a fault counts as 1."""
+    risk = np.zeros(count)
+    found = meaning.by_role(outputs)
+    if (stated := found.get("risk", found.get("gate_risk"))) is not None:
+        risk = stated.reshape(count, -1).max(axis=1)
+    elif "anomaly" in found:
+        tail = np.maximum(found["anomaly"].reshape(count, -1).min(axis=1), RARE_ANOMALY)
+        risk = np.log(tail / USUAL_ANOMALY) / np.log(RARE_ANOMALY / USUAL_ANOMALY)
+    if "reason" in found:
+        risk = np.where(found["reason"].reshape(count) >= Reason.NOT_FINITE, 1, risk)
+    return np.fmax(np.fmin(risk, 1), 0)
+
+
+def replay_budget(recent_risks: np.ndarray, most: int) -> int:
+    """A function of the stored events alone, so that a resumed run decides as an unbroken one."""
+    ages = np.arange(len(recent_risks))[::-1]
+    level = (recent_risks * 0.5 ** (ages / HALF_LIFE_EVENTS)).max(initial=0)
+    return round(most * CALM_SHARE ** (1 - float(level)))
+
+
+def resets(outputs: Outputs, meaning: Meaning) -> np.ndarray:
+    return np.asarray(meaning.by_role(outputs).get("action", 0) == Action.RESET)

@@ -1,4 +1,4 @@
-"""Events and checkpoints by key, within a limit on the size of their file."""
+"""The evidence file: events and checkpoints by key, in an SQLite database of limited size."""
 
 import fcntl
 import math
@@ -24,9 +24,6 @@ from edgessm.runtime.engine import Outputs
 from edgessm.runtime.inputs import as_array
 from edgessm.runtime.rows import length_of, part_of
 
-# The evidence file: an SQLite database with one writer, which others may read meanwhile.
-
-
 APPLICATION_ID = int.from_bytes(b"ESSE", "big")
 FORMAT_VERSION = 1
 _SCHEMA = f"""
@@ -41,131 +38,11 @@ CREATE TABLE checkpoints (key TEXT, after INTEGER, since INTEGER, floor INTEGER,
 CREATE INDEX checkpoints_by_age ON checkpoints (after)
 """
 
-
-class Database:
-    def __init__(self, path: Path, fingerprint: str, writes: bool) -> None:
-        self.path, self._writes = path, writes
-        self._log: FileIO | None = None
-        self._is_open = True
-        if writes:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.is_file() and (path.exists() or not writes):
-            raise BundleError(f"{path} is not a file. `edgessm run --evidence FILE` makes a store.")
-        try:
-            self._connection = sqlite3.connect(
-                path.absolute(), isolation_level=None, check_same_thread=False
-            )
-        except sqlite3.Error as error:
-            raise self._failure(error) from None
-        try:
-            self._open(fingerprint)
-        except BaseException:
-            self.close()
-            raise
-
-    def ask(self, query: str, *values: Any) -> list[Any]:
-        try:
-            return self._connection.execute(query, values).fetchall()
-        except (sqlite3.Error, UnicodeEncodeError) as error:
-            raise self._failure(error) from None
-
-    def value(self, query: str, *values: Any) -> Any:
-        return next((row[0] for row in self.ask(query, *values)), None)
-
-    def write(self, query: str, rows: Iterable[Sequence[Any]]) -> None:
-        """Add to the transaction that the next `commit` ends."""
-        try:
-            if not self._connection.in_transaction:
-                self.ask("BEGIN IMMEDIATE")
-            self._connection.executemany(query, rows)
-        except (sqlite3.Error, UnicodeEncodeError) as error:
-            self.close()  # it stays as last committed, with no gap before later events
-            raise self._failure(error) from None
-
-    def commit(self) -> None:
-        """What was written then outlasts the process."""
-        try:
-            if self._is_open:
-                self._connection.commit()
-        except sqlite3.Error as error:
-            self.close()
-            raise self._failure(error) from None
-
-    def sync(self) -> None:
-        """What was written then outlasts a power cut."""
-        assert self._log
-        self.commit()
-        os.fsync(self._log.fileno())
-
-    def used_bytes(self) -> int:
-        pages = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
-        return int(pages * self.value("PRAGMA page_size"))
-
-    def close(self) -> None:
-        """Drops what was not committed."""
-        self._is_open = False
-        self._connection.close()
-        if self._log:
-            self._log.close()
-
-    def _open(self, fingerprint: str) -> None:
-        # SQLite takes a file of one byte for an empty database.
-        has_tables = self.value("SELECT count(*) FROM sqlite_master")
-        if self._writes and not has_tables and not self.path.stat().st_size:
-            self._create(fingerprint)
-        self._check(fingerprint)
-        if self._writes:
-            self._lock()
-        else:
-            self.ask("BEGIN")  # one view of the file, whatever its writer does
-
-    def _create(self, fingerprint: str) -> None:
-        for statement in ["BEGIN IMMEDIATE", *_SCHEMA.split(";")]:
-            self.ask(statement)
-        self.ask("INSERT INTO about VALUES ('fingerprint', ?)", fingerprint)
-        self.commit()
-
-    def _check(self, fingerprint: str) -> None:
-        if self.value("PRAGMA application_id") != APPLICATION_ID:
-            raise self._foreign()
-        if (version := self.value("PRAGMA user_version")) != FORMAT_VERSION:
-            raise BundleError(f"{self.path} has the newer format {version}. Upgrade edgessm.")
-        if self.value("SELECT value FROM about WHERE name = 'fingerprint'") != fingerprint:
-            raise BundleError(
-                f"{self.path} holds the evidence of another bundle, or of another export of this "
-                "one. Use the bundle that wrote it, or name another file."
-            )
-
-    def _lock(self) -> None:
-        """On the log, since closing a handle on the database would drop SQLite's own locks."""
-        if self.value("PRAGMA journal_mode = WAL") != "wal":
-            raise BundleError(f"{self.path} cannot have a write-ahead log. Use a local disk.")
-        self.ask("PRAGMA synchronous = NORMAL")
-        self.ask("SELECT count(*) FROM about")  # the first read makes the log
-        self._log = FileIO(f"{self.path.resolve()}-wal")
-        try:
-            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise self._in_use() from None
-
-    def _foreign(self) -> BundleError:
-        return BundleError(f"{self.path} is not an evidence store. Name another file.")
-
-    def _in_use(self) -> BundleError:
-        return BundleError(f"{self.path} is in use. Stop the other run, or name another file.")
-
-    def _failure(self, error: Exception) -> BundleError:
-        if "not a database" in str(error):
-            return self._foreign()
-        if "locked" in str(error):
-            return self._in_use()
-        if "closed database" in str(error):
-            return BundleError(f"{self.path} has been closed. Open it again to go on.")
-        remedy = "Check its disk, or name another file."
-        return BundleError(f"The evidence store {self.path} cannot be used: {error}. {remedy}")
-
-
-# Stored events of one key, and stepping through them again.
+MIB = 2**20
+DEFAULT_MIB = 128
+MIN_STATES = 16  # that a store must have room for
+ROW_BYTES = 160  # more than a row and its index take, besides the user's text and features
+LATEST = 2**62
 
 
 @dataclass(frozen=True)
@@ -191,33 +68,12 @@ class History:
         return self[slice(*np.searchsorted(self.numbers, [after, through], "right"))]
 
 
-class Replayed(NamedTuple):
-    outputs: Outputs
+class Checkpoint(NamedTuple):
+    """A key's state once the store had event `after`."""
+
+    after: int
+    since: int | None  # if it was built from a fresh state: on the key's events after this one
     state: np.ndarray
-    healthy: bool  # no event was refused, and the state is finite
-
-
-def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
-    """Step a copy of `state` through the events."""
-    streams = engine.streams(1, reset=False)
-    streams.states()[0] = state
-    outputs, refused = streams.feed(np.zeros(length_of(inputs), int), **inputs)
-    state = streams.states()[0]
-    return Replayed(outputs, state, not refused and engine.is_finite.after(state))
-
-
-def digests(outputs: Outputs, manifest: Manifest) -> np.ndarray:
-    """32 bits for each event, from every bit of the model's own outputs."""
-    names = manifest.meaning.without(outputs, *REPORT)
-    if manifest.format_version == 1:  # its stores left out any output with a report's name
-        names = [name for name in names if name not in REPORT] or names
-    own = [outputs[name].reshape(len(outputs[name]), -1) for name in names]
-    words = np.concatenate(own, axis=1).view(np.uint32)
-    odd = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
-    return ((words ^ words >> 15) * odd).sum(axis=1, dtype=np.uint32).view(np.int32)
-
-
-# Events as their user wrote them.
 
 
 class Originals(NamedTuple):
@@ -256,21 +112,6 @@ class Originals(NamedTuple):
         return Originals(
             self.keys[part], lines and lines[part], types and types[part], times and times[part]
         )
-
-
-MIB = 2**20
-DEFAULT_MIB = 128
-MIN_STATES = 16  # that a store must have room for
-ROW_BYTES = 160  # more than a row and its index take, besides the user's text and features
-LATEST = 2**62
-
-
-class Checkpoint(NamedTuple):
-    """A key's state once the store had event `after`."""
-
-    after: int
-    since: int | None  # if it was built from a fresh state: on the key's events after this one
-    state: np.ndarray
 
 
 class EventLog:
@@ -396,6 +237,129 @@ class EventLog:
             self.horizon = (self.last - dropped) * limit_bytes / used_bytes
 
 
+class Database:
+    def __init__(self, path: Path, fingerprint: str, writes: bool) -> None:
+        self.path, self._writes = path, writes
+        self._log: FileIO | None = None
+        self._is_open = True
+        if writes:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.is_file() and (path.exists() or not writes):
+            raise BundleError(f"{path} is not a file. `edgessm run --evidence FILE` makes a store.")
+        try:
+            self._connection = sqlite3.connect(
+                path.absolute(), isolation_level=None, check_same_thread=False
+            )
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+        try:
+            self._open(fingerprint)
+        except BaseException:
+            self.close()
+            raise
+
+    def ask(self, query: str, *values: Any) -> list[Any]:
+        try:
+            return self._connection.execute(query, values).fetchall()
+        except (sqlite3.Error, UnicodeEncodeError) as error:
+            raise self._failure(error) from None
+
+    def value(self, query: str, *values: Any) -> Any:
+        return next((row[0] for row in self.ask(query, *values)), None)
+
+    def write(self, query: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Add to the transaction that the next `commit` ends."""
+        try:
+            if not self._connection.in_transaction:
+                self.ask("BEGIN IMMEDIATE")
+            self._connection.executemany(query, rows)
+        except (sqlite3.Error, UnicodeEncodeError) as error:
+            self.close()  # it stays as last committed, with no gap before later events
+            raise self._failure(error) from None
+
+    def commit(self) -> None:
+        """What was written then outlasts the process."""
+        try:
+            if self._is_open:
+                self._connection.commit()
+        except sqlite3.Error as error:
+            self.close()
+            raise self._failure(error) from None
+
+    def sync(self) -> None:
+        """What was written then outlasts a power cut."""
+        assert self._log
+        self.commit()
+        os.fsync(self._log.fileno())
+
+    def used_bytes(self) -> int:
+        pages = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
+        return int(pages * self.value("PRAGMA page_size"))
+
+    def close(self) -> None:
+        """Drops what was not committed."""
+        self._is_open = False
+        self._connection.close()
+        if self._log:
+            self._log.close()
+
+    def _open(self, fingerprint: str) -> None:
+        # SQLite takes a file of one byte for an empty database.
+        has_tables = self.value("SELECT count(*) FROM sqlite_master")
+        if self._writes and not has_tables and not self.path.stat().st_size:
+            self._create(fingerprint)
+        self._check(fingerprint)
+        if self._writes:
+            self._lock()
+        else:
+            self.ask("BEGIN")  # one view of the file, whatever its writer does
+
+    def _create(self, fingerprint: str) -> None:
+        for statement in ["BEGIN IMMEDIATE", *_SCHEMA.split(";")]:
+            self.ask(statement)
+        self.ask("INSERT INTO about VALUES ('fingerprint', ?)", fingerprint)
+        self.commit()
+
+    def _check(self, fingerprint: str) -> None:
+        if self.value("PRAGMA application_id") != APPLICATION_ID:
+            raise self._foreign()
+        if (version := self.value("PRAGMA user_version")) != FORMAT_VERSION:
+            raise BundleError(f"{self.path} has the newer format {version}. Upgrade edgessm.")
+        if self.value("SELECT value FROM about WHERE name = 'fingerprint'") != fingerprint:
+            raise BundleError(
+                f"{self.path} holds the evidence of another bundle, or of another export of this "
+                "one. Use the bundle that wrote it, or name another file."
+            )
+
+    def _lock(self) -> None:
+        """On the log, since closing a handle on the database would drop SQLite's own locks."""
+        if self.value("PRAGMA journal_mode = WAL") != "wal":
+            raise BundleError(f"{self.path} cannot have a write-ahead log. Use a local disk.")
+        self.ask("PRAGMA synchronous = NORMAL")
+        self.ask("SELECT count(*) FROM about")  # the first read makes the log
+        self._log = FileIO(f"{self.path.resolve()}-wal")
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._in_use() from None
+
+    def _foreign(self) -> BundleError:
+        return BundleError(f"{self.path} is not an evidence store. Name another file.")
+
+    def _in_use(self) -> BundleError:
+        return BundleError(f"{self.path} is in use. Stop the other run, or name another file.")
+
+    def _failure(self, error: Exception) -> BundleError:
+        if "not a database" in str(error):
+            return self._foreign()
+        if "locked" in str(error):
+            return self._in_use()
+        if "closed database" in str(error):
+            return BundleError(f"{self.path} has been closed. Open it again to go on.")
+        remedy = "Check its disk, or name another file."
+        return BundleError(f"The evidence store {self.path} cannot be used: {error}. {remedy}")
+
+
 def check_limit(retain_mib: float | None, engine: Engine) -> None:
     if retain_mib is not None and not (least := _min_mib(engine)) <= retain_mib < 2**40:
         raise EdgessmError(f"--retain-mib {retain_mib:g}: this bundle needs {least} or more.")
@@ -403,3 +367,29 @@ def check_limit(retain_mib: float | None, engine: Engine) -> None:
 
 def _min_mib(engine: Engine) -> int:
     return max(1, math.ceil(MIN_STATES * engine.state_bytes / MIB))
+
+
+class Replayed(NamedTuple):
+    outputs: Outputs
+    state: np.ndarray
+    healthy: bool  # no event was refused, and the state is finite
+
+
+def replay(engine: Engine, state: np.ndarray, inputs: Outputs) -> Replayed:
+    """Step a copy of `state` through the events."""
+    streams = engine.streams(1, reset=False)
+    streams.states()[0] = state
+    outputs, refused = streams.feed(np.zeros(length_of(inputs), int), **inputs)
+    state = streams.states()[0]
+    return Replayed(outputs, state, not refused and engine.is_finite.after(state))
+
+
+def digests(outputs: Outputs, manifest: Manifest) -> np.ndarray:
+    """32 bits for each event, from every bit of the model's own outputs."""
+    names = manifest.meaning.without(outputs, *REPORT)
+    if manifest.format_version == 1:  # its stores left out any output with a report's name
+        names = [name for name in names if name not in REPORT] or names
+    own = [outputs[name].reshape(len(outputs[name]), -1) for name in names]
+    words = np.concatenate(own, axis=1).view(np.uint32)
+    odd = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    return ((words ^ words >> 15) * odd).sum(axis=1, dtype=np.uint32).view(np.int32)

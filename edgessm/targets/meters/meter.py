@@ -1,4 +1,4 @@
-"""What every energy meter offers."""
+"""The interface of an energy meter, and its readings as the energy used up to each moment."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike
 
 from edgessm.errors import EdgessmError
 
-# A meter's readings, as the energy used up to each moment.
-
-
 MAX_HOLE_SHARE = 0.5  # of a window; across a longer one its energy would be a guess
+
+Processor = Literal["cpu", "gpu"]
+
+MIN_POLL_S = 0.01  # polling costs energy too
 
 
 class MeterError(EdgessmError):
@@ -72,11 +73,6 @@ class Trace:
         watts = np.diff(self.joules)[distinct] / np.diff(self.times_s)[distinct]
         changed = ~np.isclose(watts[1:], watts[:-1], rtol=1e-6) & (watts[1:] > 0)
         return float(changed.sum() / np.ptp(self.times_s))
-
-
-Processor = Literal["cpu", "gpu"]
-
-MIN_POLL_S = 0.01  # polling costs energy too
 
 
 class Meter(ABC):

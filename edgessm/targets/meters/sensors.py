@@ -1,4 +1,4 @@
-"""A Jetson's power rails, read from sysfs or as `tegrastats` prints them."""
+"""Built-in sensors: a Jetson's power rails, and the energy counters of CPUs and NVIDIA cards."""
 
 import ctypes
 import re
@@ -16,9 +16,6 @@ import numpy as np
 
 from edgessm.targets.meters.meter import Meter, MeterError, PolledMeter, Trace, read_number
 
-# A Jetson's power rails, read from their INA3221 and INA238 monitors in sysfs.
-
-
 # The rails that make up a module's power. Its others lie within these, and would count twice.
 TOTALS = (
     ("VIN",),  # Thor, with its carrier board
@@ -28,23 +25,14 @@ TOTALS = (
 )
 USUAL_INTERVAL_S = 0.43  # an INA3221 that averages 512 samples of 3 channels, 280 µs each
 
+# The present power comes first, then one or two averages. RAM 408/15823MB and GPU@28C do not match.
+_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]*) (\d{1,9})(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
+TIMEOUT_S = 10
+PRINT_INTERVAL_MS = 100
 
-def total_rails(found: Collection[str]) -> tuple[str, ...]:
-    for rails in TOTALS:
-        if set(rails) <= set(found):
-            return rails
-    raise MeterError(
-        f"The rails {', '.join(sorted(found)) or '(none)'} make up no known module's total. "
-        "Use an external meter, with --meter-log."
-    )
+Sample = tuple[float, dict[str, float]]  # Unix time, and watts by rail
 
-
-class _Rail(NamedTuple):
-    chip: Path
-    factors: tuple[str, ...]  # the files whose product is in microwatts
-
-    def watts(self) -> float:
-        return float(np.prod([read_number(self.chip / file) for file in self.factors])) / 1e6
+_NOT_SUPPORTED = 3
 
 
 class JetsonRails(PolledMeter):
@@ -66,47 +54,6 @@ class JetsonRails(PolledMeter):
 
     def trace(self, times_s: Sequence[float], readings: Sequence[Sequence[float]]) -> Trace:
         return Trace.of_power(times_s, np.sum(readings, axis=1))
-
-
-def _find_rails(drivers: Path) -> Iterator[tuple[str, _Rail]]:
-    """By label, since the numbers of buses and chips vary. Channels 4 to 7 are not rails."""
-    for file in sorted(drivers.glob("ina3221/*/hwmon/hwmon*/in[123]_label")):
-        channel = file.name[2]
-        if (label := _label(file)) != "NC":
-            yield label, _Rail(file.parent, (f"in{channel}_input", f"curr{channel}_input"))
-    for file in sorted(drivers.glob("ina238/*/hwmon/hwmon*/power1_input")):
-        named = file.with_name("label")
-        yield _label(named) if named.exists() else "VIN", _Rail(file.parent, (file.name,))
-
-
-def _label(file: Path) -> str:
-    try:
-        return file.read_text().strip()
-    except PermissionError:
-        raise MeterError(f"Only root may read it. Run `sudo chmod a+r {file.parent}/*`.") from None
-
-
-def _update_interval_s(chip: Path) -> float:
-    """The kernel's figure includes the samples that the chip averages."""
-    with suppress(MeterError):
-        return read_number(chip / "update_interval") / 1e3
-    return USUAL_INTERVAL_S
-
-
-# A Jetson's power rails, as NVIDIA's `tegrastats` prints them.
-
-
-# The present power comes first, then one or two averages. RAM 408/15823MB and GPU@28C do not match.
-_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]*) (\d{1,9})(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
-TIMEOUT_S = 10
-PRINT_INTERVAL_MS = 100
-
-Sample = tuple[float, dict[str, float]]  # Unix time, and watts by rail
-
-
-def parse_rails(line: str) -> dict[str, float]:
-    """Watts by rail."""
-    return {name: int(milliwatts) / 1e3 for name, milliwatts in _RAIL.findall(line)}
 
 
 class Tegrastats(Meter):
@@ -161,13 +108,33 @@ class Tegrastats(Meter):
                 listener.join(TIMEOUT_S)
 
 
-# The energy counters of NVIDIA cards (NVML), and of Intel and AMD processors (RAPL).
+class Rapl(PolledMeter):
+    name = "rapl"
+    covers = ("cpu",)
+    update_interval_s = 0.001
 
+    def __init__(self, root: Path = Path("/")) -> None:
+        files = sorted(root.glob("sys/class/powercap/intel-rapl:*/name"))
+        names = {file.parent: file.read_text().strip() for file in files}
+        # The zones core and uncore lie within a package, and psys holds them all.
+        self._zones = [zone for zone, x in names.items() if x.startswith(("package", "dram"))]
+        self.rails = tuple(names[zone] for zone in self._zones)
+        if not any(rail.startswith("package") for rail in self.rails):
+            raise MeterError(
+                "/sys/class/powercap has no package zone. On x86 outside a virtual machine, run "
+                "`sudo modprobe intel_rapl_msr`."
+            )
+        self._wraps_at_j = self._joules("max_energy_range_uj")
+        self.read()
 
-# The energy counter of an NVIDIA card. The driver's own library is all that it needs.
+    def read(self) -> list[float]:
+        return self._joules("energy_uj")
 
+    def trace(self, times_s: Sequence[float], readings: Sequence[Sequence[float]]) -> Trace:
+        return Trace.of_counters(times_s, readings, self._wraps_at_j)
 
-_NOT_SUPPORTED = 3
+    def _joules(self, file: str) -> list[float]:
+        return [read_number(zone / file) / 1e6 for zone in self._zones]
 
 
 class Nvml(PolledMeter):
@@ -202,6 +169,54 @@ class Nvml(PolledMeter):
             raise MeterError(f"{function} gave error {status}. Check `nvidia-smi`.")
 
 
+def total_rails(found: Collection[str]) -> tuple[str, ...]:
+    for rails in TOTALS:
+        if set(rails) <= set(found):
+            return rails
+    raise MeterError(
+        f"The rails {', '.join(sorted(found)) or '(none)'} make up no known module's total. "
+        "Use an external meter, with --meter-log."
+    )
+
+
+def parse_rails(line: str) -> dict[str, float]:
+    """Watts by rail."""
+    return {name: int(milliwatts) / 1e3 for name, milliwatts in _RAIL.findall(line)}
+
+
+class _Rail(NamedTuple):
+    chip: Path
+    factors: tuple[str, ...]  # the files whose product is in microwatts
+
+    def watts(self) -> float:
+        return float(np.prod([read_number(self.chip / file) for file in self.factors])) / 1e6
+
+
+def _find_rails(drivers: Path) -> Iterator[tuple[str, _Rail]]:
+    """By label, since the numbers of buses and chips vary. Channels 4 to 7 are not rails."""
+    for file in sorted(drivers.glob("ina3221/*/hwmon/hwmon*/in[123]_label")):
+        channel = file.name[2]
+        if (label := _label(file)) != "NC":
+            yield label, _Rail(file.parent, (f"in{channel}_input", f"curr{channel}_input"))
+    for file in sorted(drivers.glob("ina238/*/hwmon/hwmon*/power1_input")):
+        named = file.with_name("label")
+        yield _label(named) if named.exists() else "VIN", _Rail(file.parent, (file.name,))
+
+
+def _label(file: Path) -> str:
+    try:
+        return file.read_text().strip()
+    except PermissionError:
+        raise MeterError(f"Only root may read it. Run `sudo chmod a+r {file.parent}/*`.") from None
+
+
+def _update_interval_s(chip: Path) -> float:
+    """The kernel's figure includes the samples that the chip averages."""
+    with suppress(MeterError):
+        return read_number(chip / "update_interval") / 1e3
+    return USUAL_INTERVAL_S
+
+
 def _pci_address(cuda: Any) -> bytes:
     """Of the GPU that the back ends use. NVML has its own numbers, and sees hidden cards too."""
     device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
@@ -212,35 +227,3 @@ def _pci_address(cuda: Any) -> bytes:
     ):
         raise MeterError("No NVIDIA GPU answers. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
     return address.value
-
-
-# The energy counters of Intel's and AMD's processors.
-
-
-class Rapl(PolledMeter):
-    name = "rapl"
-    covers = ("cpu",)
-    update_interval_s = 0.001
-
-    def __init__(self, root: Path = Path("/")) -> None:
-        files = sorted(root.glob("sys/class/powercap/intel-rapl:*/name"))
-        names = {file.parent: file.read_text().strip() for file in files}
-        # The zones core and uncore lie within a package, and psys holds them all.
-        self._zones = [zone for zone, x in names.items() if x.startswith(("package", "dram"))]
-        self.rails = tuple(names[zone] for zone in self._zones)
-        if not any(rail.startswith("package") for rail in self.rails):
-            raise MeterError(
-                "/sys/class/powercap has no package zone. On x86 outside a virtual machine, run "
-                "`sudo modprobe intel_rapl_msr`."
-            )
-        self._wraps_at_j = self._joules("max_energy_range_uj")
-        self.read()
-
-    def read(self) -> list[float]:
-        return self._joules("energy_uj")
-
-    def trace(self, times_s: Sequence[float], readings: Sequence[Sequence[float]]) -> Trace:
-        return Trace.of_counters(times_s, readings, self._wraps_at_j)
-
-    def _joules(self, file: str) -> list[float]:
-        return [read_number(zone / file) / 1e6 for zone in self._zones]

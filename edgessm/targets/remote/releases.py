@@ -18,25 +18,6 @@ from pathlib import Path
 
 from edgessm.errors import EdgessmError
 
-# One job at a time in a folder of a device.
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, so a crash leaves none behind."""
-    import fcntl  # devices have it; the machine that deploys to them need not
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise EdgessmError(
-                f"Another job is at work in {path.parent}. Try again when it has ended."
-            ) from None
-        yield
-
-
 KEPT = 3  # the live release, and two to go back to
 LOCK = ".edgessm-lock"  # also marks the folder as ours
 _NAME = re.compile(r"(\d+)-[0-9a-f]{8}")
@@ -101,6 +82,22 @@ def open_releases(folder: Path) -> Iterator[Releases]:
         raise EdgessmError(f"{folder} holds other files. Choose an empty one with --folder.")
     with locked(folder / LOCK):
         yield Releases(folder)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, so a crash leaves none behind."""
+    import fcntl  # devices have it; the machine that deploys to them need not
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise EdgessmError(
+                f"Another job is at work in {path.parent}. Try again when it has ended."
+            ) from None
+        yield
 
 
 def previous_of(release: Path) -> Path | None:
