@@ -15,27 +15,26 @@ from edgessm.errors import DataError
 MAX_JSON_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20
 
-NAME = re.compile(r"(.*\.ya?ml)(?::(.+))?", re.IGNORECASE)
+NAME = re.compile(r"(.*\.ya?ml)(?::(.+))?", re.IGNORECASE)  # `run.yaml:taxi` chooses a data set
 SPLIT_KEYS = {"train": "train_dir", "dev": "valid_dir", "test": "test_dir"}
 
 
 def read_config(path: Path) -> Any:
     """Raises a ValueError that gives the reason in one line."""
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    most_bytes = MAX_YAML_BYTES if is_yaml else MAX_JSON_BYTES
+    max_bytes = MAX_YAML_BYTES if is_yaml else MAX_JSON_BYTES
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
-            raise ValueError(f"it is over {most_bytes >> 20} MiB, too large for a configuration")
+            content = file.read(max_bytes + 1)
+        if len(content) > max_bytes:
+            raise ValueError(f"it is over {max_bytes >> 20} MiB, too large for a configuration")
         if not is_yaml:
             return json.loads(content, object_hook=_decode_float)
         _check_unfolded(yaml.parse(content, yaml.SafeLoader))
         return yaml.safe_load(content)
+    # PyYAML's tags raise the last two.
     except (OSError, RecursionError, yaml.YAMLError, LookupError, AttributeError) as error:
-        raise ValueError(
-            " ".join(str(error).split())
-        ) from error  # PyYAML's tags raise the last two
+        raise ValueError(" ".join(str(error).split())) from error
 
 
 def is_run_config(path: Path) -> bool:
@@ -46,7 +45,11 @@ def configured_files(path: Path) -> dict[str, Path]:
     match = NAME.fullmatch(path.name)
     assert match
     file = path.with_name(match[1])
-    data_set = _data_set(_load(file), match[2], file)
+    try:
+        config = read_config(file)
+    except ValueError as error:
+        raise DataError(f"{file} cannot be read as YAML: {error}") from None
+    data_set = _data_set(config, match[2], file)
     named = {split: data_set.get(key) for split, key in SPLIT_KEYS.items()}
     return {split: _locate(name, file) for split, name in named.items() if isinstance(name, str)}
 
@@ -78,13 +81,6 @@ def _check_unfolded(events: Iterable[yaml.Event]) -> None:
 def _decode_float(value: dict[str, Any]) -> object:
     """transformers writes infinity as {"__float__": "Infinity"}."""
     return float(str(value["__float__"])) if "__float__" in value else value
-
-
-def _load(file: Path) -> Any:
-    try:
-        return read_config(file)
-    except ValueError as error:
-        raise DataError(f"{file} cannot be read as YAML: {error}") from None
 
 
 def _sections(parent: Any) -> dict[str, dict[str, Any]]:

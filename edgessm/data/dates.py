@@ -69,17 +69,17 @@ def as_iso(words: pl.Series) -> pl.Series:
     """What is spelled in no known way stays unreadable."""
     if words.str.contains(ISO).all():
         return words
-    words = with_am_pm(words.str.to_uppercase())
+    words = _with_am_pm(words.str.to_uppercase())
     words = _rewritten(words, NAMED_MONTHS).str.replace_many(MONTH_NUMBERS)
     return _in_24_hours(_rewritten(words, REWRITES))
 
 
 def has_day(layout: str) -> bool:
-    return has(layout, "YyGgmbBhdejDFxvc+s")
+    return _has(layout, "YyGgmbBhdejDFxvc+s")
 
 
 def lacks_year(layout: str) -> bool:
-    return has_day(layout) and not has(layout, "YyGgDFxvc+s")
+    return has_day(layout) and not _has(layout, "YyGgDFxvc+s")
 
 
 def yearless_layout(first: str) -> str | None:
@@ -110,13 +110,13 @@ def with_leading_zeros(words: pl.Series, layout: str) -> pl.Series:
 def for_polars(words: pl.Series, layout: str) -> tuple[pl.Series, str]:
     layout = re.sub("%.", lambda found: (SHORTHANDS | LENIENT).get(found[0], found[0]), layout)
     words, layout = _with_fraction(words, layout)
-    if has(layout, "pP"):
-        words = with_am_pm(words)
-    if has(layout, "Z") and not has(layout, "z"):
+    if _has(layout, "pP"):
+        words = _with_am_pm(words)
+    if _has(layout, "Z") and not _has(layout, "z"):
         _refuse_several_zones(words)
-    if has_day(layout) and has(layout, "HI") and not has(layout, "M"):
+    if has_day(layout) and _has(layout, "HI") and not _has(layout, "M"):
         words, layout = words + " 00", f"{layout} %M"
-    if not has_day(layout) and has(layout, "M"):
+    if not has_day(layout) and _has(layout, "M"):
         words, layout = "0001-01-01 " + words, f"%Y-%m-%d {layout}"
     return words, layout
 
@@ -134,7 +134,7 @@ def with_year(words: pl.Series, layout: str, year: int | str) -> tuple[pl.Series
     return pl.Series(int(year) + passed).cast(pl.String) + " " + words, layout
 
 
-def with_am_pm(words: pl.Series) -> pl.Series:
+def _with_am_pm(words: pl.Series) -> pl.Series:
     return words.str.replace_many(HALF_DAYS)
 
 
@@ -151,7 +151,7 @@ def _in_24_hours(words: pl.Series) -> pl.Series:
     return parts.select(pl.concat_str("day", hour, "rest", "zone").fill_null(words)).to_series()
 
 
-def has(layout: str, letters: str) -> bool:
+def _has(layout: str, letters: str) -> bool:
     """Whether a layout has a directive with one of these letters."""
     return any(found in letters for found in re.findall(r"%[-_0#:.\d]*(.)", layout))
 

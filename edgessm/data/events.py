@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgessm.data.table import Table
+from edgessm.data.values import canonical, text
 from edgessm.errors import DataError
 from edgessm.signature import Signature
 
 INPUTS = ("type", "token", "x", "time", "gap")
+LABEL_FIELDS = {"type": "type_labels", "token": "type_labels", "label": "class_labels"}  # by column
 
 HELD_OUT_SHARE = 0.1  # for each split that is cut from the training events
 MIN_SAMPLE_SEQUENCES = 10  # sequences; with fewer, holding out whole ones is too coarse
@@ -57,6 +59,12 @@ class Events:
     def sequence_ids(self) -> np.ndarray:
         """The index of each event's sequence."""
         return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+
+    def sequence_keys(self) -> list[str]:
+        """The key of each sequence in its file, or an empty one where the file has none."""
+        if self.table and (key := self.table.roles.get("sequence")):
+            return list(map(canonical, text(self.table, key[0])[self.bounds[:-1]].to_list()))
+        return [""] * (len(self.bounds) - 1)
 
     def has_event_labels(self) -> bool:
         """Whether a label changes within a sequence, so that labels are of single events."""
@@ -116,11 +124,7 @@ def with_shared_names(parts: list[Events]) -> list[Events]:
                 f"{part.source} has {_layout(part)}, but {parts[0].source} has "
                 f"{_layout(parts[0])}. Give every split the same columns."
             )
-    for column, field in (
-        ("type", "type_labels"),
-        ("token", "type_labels"),
-        ("label", "class_labels"),
-    ):
+    for column, field in LABEL_FIELDS.items():
         if column in parts[0].columns and any(getattr(part, field) for part in parts):
             parts = _renumbered(parts, column, field)
     return parts
@@ -159,9 +163,8 @@ def _latest(events: Events, share: float) -> np.ndarray:
     moment = events.columns.get("time")
     if moment is None:
         sequence = events.sequence_ids()
-        moment = (np.arange(len(events)) - events.bounds[sequence]) / np.diff(events.bounds)[
-            sequence
-        ]
+        starts, lengths = events.bounds[sequence], np.diff(events.bounds)[sequence]
+        moment = (np.arange(len(events)) - starts) / lengths
     return moment > np.quantile(moment, 1 - share)
 
 

@@ -109,18 +109,13 @@ def with_checked_key(table: Table) -> Table:
 
 
 def check_times(events: Events, signature: Signature) -> str | None:
-    """Refuse times that are missing or in another unit. Gives any doubt that remains."""
-    if signature.timing and not events.columns.keys() & {"time", "gap"}:
-        raise _missing(events, "a time for each event", "--time-column")
-    return check_unit(events, signature)
-
-
-def check_unit(events: Events, signature: Signature) -> str | None:
-    """Refuse a file in another unit, and describe a doubt too slight for that.
+    """Refuse times that are missing or in another unit, and describe a doubt too slight for that.
 
     The user's `--time-scale` settles all that the size of the times does not contradict.
     """
     timing, table = signature.timing, events.table
+    if timing and not events.columns.keys() & {"time", "gap"}:
+        raise _missing(events, "a time for each event", "--time-column")
     if table is None or timing is None:
         return None
     is_confirmed = events.time_scale is not None or timing.unit_confirmed
@@ -251,7 +246,7 @@ def _refuse_finer_unit(events: Events, signature: Signature, factor: float) -> N
 
 
 def _refuse_float32(events: Events, table: Table) -> None:
-    """The column's type shows it. In text, so do ties among values that float32 can hold."""
+    """Times that went through float32: by the column's type or, in text, by values and ties."""
     name = table.roles["time"][0]
     times = events.columns["time"] / table.options.time_factor
     largest = float(np.abs(times).max())
@@ -271,7 +266,7 @@ def _refuse_float32(events: Events, table: Table) -> None:
 
 
 def _coarser_unit(events: Events, signature: Signature) -> str | None:
-    """Less certain than a finer one: a clock that counts from zero passes through these sizes."""
+    """Less certain than a finer unit: a clock that counts from zero passes through these sizes."""
     ours, times = time_checks.model_ticks(signature), events.columns.get("time")
     if times is None or ours is None or events.table is None:
         return None
@@ -279,11 +274,8 @@ def _coarser_unit(events: Events, signature: Signature) -> str | None:
     theirs = time_checks.unix_ticks(float(times.min()) / factor)
     if not theirs or theirs * factor > ours / 2:
         return None
-    if factor != 1:
-        return (
-            f"seems to have Unix {names[theirs]}, but the model remembers --time-scale {factor:g}"
-        )
-    return f"seems to have Unix {names[theirs]}, but the model reads {names[ours]}"
+    expects = f"reads {names[ours]}" if factor == 1 else f"remembers --time-scale {factor:g}"
+    return f"seems to have Unix {names[theirs]}, but the model {expects}"
 
 
 def _refuse_dates_as_digits(events: Events, may_be_large: bool) -> None:

@@ -24,6 +24,7 @@ HAWKES_EFFECTS = np.array(  # the mean number of events of each type (column) th
     ]
 )
 
+# The cache log of `simulate_planted`.
 KEYS, VALUES, BACKGROUNDS = 12, 8, 4
 REACH_EVENTS = 48
 LABELS = (
@@ -88,7 +89,13 @@ def simulate_hawkes(count: int = 20_000, sequences: int = 1, seed: int = 0) -> E
 
 
 def simulate_planted(count: int = 20_000, seed: int = 0, reach: int = REACH_EVENTS) -> Planted:
-    """`count` events. A cause is at most `reach` events before its effect, and has no other."""
+    """The log of a cache, in which some events have one known cause that only exact recall finds.
+
+    `set k` is followed by the value that it stores. `get k` is followed by that value again if it
+    was stored within the last `reach` events, and by `miss` if not. No cause has two effects. Keys
+    and values are drawn uniformly, and over half of the events are background that depends only on
+    the background event before it.
+    """
     random = np.random.default_rng(seed)
     types, mean_gaps, causes = map(np.array, zip(*islice(_log(random, reach), count), strict=True))
     times = np.cumsum(random.exponential(mean_gaps))
@@ -149,11 +156,9 @@ def _log(random: np.random.Generator, reach: int) -> Iterator[tuple[int, float, 
         if at + 1 - cause > reach:
             value, cause = MISS, NO_CAUSE
         if kind < _SET_CHANCE:
-            stored[key] = VALUE + int(second * VALUES), at + 1
-            events = [
-                (SET + key, _REQUEST_GAP_S, NO_CAUSE),
-                (stored[key][0], _REPLY_GAP_S, NO_CAUSE),
-            ]
+            value = VALUE + int(second * VALUES)
+            stored[key] = value, at + 1
+            events = [(SET + key, _REQUEST_GAP_S, NO_CAUSE), (value, _REPLY_GAP_S, NO_CAUSE)]
         elif kind < _SET_CHANCE + _GET_CHANCE and cause not in answered:
             answered |= {cause} - {NO_CAUSE}
             events = [(GET + key, _REQUEST_GAP_S, NO_CAUSE), (value, _REPLY_GAP_S, cause)]

@@ -236,6 +236,6 @@ def grouped_by(mark: str) -> str:
     return rf"^[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[^\d{mark}]\d*)?$"
 
 
-def listed(names: Sequence[str], most: int = 24) -> str:
-    shown = ", ".join(repr(name[:60]) for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+def listed(names: Sequence[str], limit: int = 24) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -45,6 +45,7 @@ def ids(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...] | None]:
 
 
 def canonical(name: str) -> str:
+    """One spelling for a name, whichever program wrote it."""
     if ID_AS_FLOAT.fullmatch(name) and (number := float(name.replace(",", "."))).is_integer():
         return str(int(number))
     return unicodedata.normalize("NFC", name.strip())

@@ -13,12 +13,13 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from edgessm.data.events import Events
+from edgessm.data.events import LABEL_FIELDS, Events
 from edgessm.data.fitting import id_names
 from edgessm.data.formats.source import STANDARD_STREAM
 from edgessm.data.table import Table
 from edgessm.errors import DataError
 from edgessm.files import replacing, write_all
+from edgessm.meaning import Meaning, Role
 from edgessm.signature import Signature
 
 Writer = Callable[[Iterable[pl.DataFrame], BinaryIO], None]
@@ -27,14 +28,15 @@ FORMULA = r"^\s*[=+\-@＝＋－＠]|^[\t\r]"  # a spreadsheet would evaluate a c
 SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d[\d.,]*([eE][+-]?\d+)?\s*$"
 
 ECHOED_ROLES = ("sequence", "time", "gap", "type", "token")
-PER_ID = {"type": ("type_logits", "intensity"), "token": ("logits",)}
+# The roles of the outputs that have a value for each type, or for each token.
+PER_ID: dict[str, tuple[Role, ...]] = {"type": ("type_logits", "intensity"), "token": ("logits",)}
 # Parquet's index grows with columns × rows, so a whole vocabulary is kept as one list column.
 MAX_TYPED_COLUMNS = 1024
 
 
 def write_events(events: Events, path: str | PathLike[str]) -> None:
     """Write events under the default names of their columns."""
-    labels = {"type": events.type_labels, "token": events.type_labels, "label": events.class_labels}
+    labels = {role: getattr(events, field) for role, field in LABEL_FIELDS.items()}
     columns = [pl.Series("sequence", events.sequence_ids())]
     for role, values in events.columns.items():
         if values.ndim > 1:
@@ -123,6 +125,7 @@ class ResultLayout:
         events: Events,
         signature: Signature,
         shapes: Mapping[str, tuple[int, ...]],
+        meaning: Meaning,
         typed: bool,
     ) -> None:
         """`typed` is for formats that, unlike CSV, have numbers and lists."""
@@ -138,8 +141,9 @@ class ResultLayout:
         self._outputs: dict[str, list[str]] = {}
         for name, shape in shapes.items():
             size = math.prod(shape)
-            whole = typed and size > MAX_TYPED_COLUMNS
-            columns = [name] if whole else _output_columns(name, size, signature)
+            labels = value_labels(meaning.role(name), size, signature)
+            is_whole = (typed and size > MAX_TYPED_COLUMNS) or (size == 1 and not labels)
+            columns = [name] if is_whole else [f"{name}_{x}" for x in labels or range(size)]
             self._outputs[name] = list(map(self.claim, columns))
         self.values_per_row = len(self._inputs) + sum(map(math.prod, shapes.values()))
         self.columns = [column.name for column in self._inputs]
@@ -160,13 +164,12 @@ class ResultLayout:
         return pl.DataFrame(columns)
 
 
-def _output_columns(output: str, size: int, signature: Signature) -> list[str]:
+def value_labels(role: Role, size: int, signature: Signature) -> tuple[str, ...]:
+    """The class, type or token that each of an output's values is for. Empty if there is none."""
+    if signature.classes and role == "logits":
+        return signature.classes
     ids = signature.ids
-    if signature.classes and output == "logits":
-        return [f"{output}_{name}" for name in signature.classes]
-    if ids and output in PER_ID[ids.name] and size <= ids.count:
-        return [f"{output}_{name}" for name in id_names(ids)[:size]]
-    return [output] if size == 1 else [f"{output}_{at}" for at in range(size)]
+    return id_names(ids)[:size] if ids and role in PER_ID[ids.name] and size <= ids.count else ()
 
 
 def _as_text(column: pl.Series) -> pl.Series:

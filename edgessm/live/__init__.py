@@ -1,1 +1,1 @@
-"""The parts of a run that answers events as they arrive. Nothing here imports torch."""
+"""`edgessm run` and `edgessm explain`: a bundle on a file or a live stream, without torch."""

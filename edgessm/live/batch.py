@@ -3,6 +3,7 @@
 import heapq
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,15 +12,14 @@ import polars as pl
 from edgessm.data import Columns, Events, fit_to
 from edgessm.data.reading import assemble
 from edgessm.data.table import Table, grouped_by
-from edgessm.data.values import canonical, text
 from edgessm.live.settings import MIN_JUMP_GAPS, LiveSettings
 from edgessm.signature import Signature, Timing
 
-MAX_HELD = 100_000
+MAX_HELD = 100_000  # events in the reorder window
 
 
 class LineTable(Table):
-    """Rows that are together by chance, so that none may settle a doubt about another."""
+    """Lines are batched by chance, so one line's decimal comma may not decide another's reading."""
 
     @property
     def has_decimal_commas(self) -> bool:
@@ -33,6 +33,8 @@ class LineTable(Table):
 
 @dataclass(frozen=True)
 class LineBatch:
+    """Events in the order of arrival, each with its key and its line."""
+
     table: Table  # the user's own values; its `rows` are the numbers of the lines
     keys: np.ndarray  # of text, and empty where the stream has no key
     inputs: dict[str, np.ndarray]  # what the model takes
@@ -45,10 +47,7 @@ class LineBatch:
         numbered = replace(table, rows=np.arange(len(table.rows)))  # lines restart in each file
         events = fit_to(assemble(numbered, options), signature, whole_file=False)
         assert events.table
-        names = [""]
-        if key := events.table.roles.get("sequence"):
-            names = [canonical(x) for x in text(events.table, key[0])[events.bounds[:-1]].to_list()]
-        keys = np.repeat(np.array(names, object), np.diff(events.bounds))
+        keys = np.repeat(np.array(events.sequence_keys(), object), np.diff(events.bounds))
         times = events.columns.get("time", np.full(len(events), np.nan))
         batch = cls(events.table, keys, events.inputs(signature), times, events.dated)
         batch = batch.take(np.argsort(events.table.rows))
@@ -76,6 +75,9 @@ class LineBatch:
         inputs = {name: x[indices] for name, x in self.inputs.items()}
         keys, times = self.keys[indices], self.times[indices]
         return LineBatch(self.table.take(indices), keys, inputs, times, self.dated)
+
+    def without(self, indices: Iterable[int]) -> "LineBatch":
+        return self.take(np.delete(np.arange(len(self)), list(indices)))
 
     def scaled(self, factor: float) -> "LineBatch":
         timed = {name: x * factor for name, x in self.inputs.items() if name in ("time", "gap")}
@@ -146,18 +148,15 @@ class ReorderWindow:
             heapq.heappush(heap, entry)
             while heap and (heap[0][0] <= entry[0] - self._span or len(heap) > MAX_HELD):
                 leaving.append(heapq.heappop(heap)[1])
-        return self._part(batch, np.array(leaving, int))
+        return self._split_off(batch, np.array(leaving, int))
 
     def release(self, now: float) -> LineBatch | None:
         """The events that one at `now` would push out."""
         if not self.held:
             return None
         due = np.flatnonzero(self.held.times <= now - self._span)
-        return self._part(self.held, due[np.argsort(self.held.times[due], kind="stable")])
+        return self._split_off(self.held, due[np.argsort(self.held.times[due], kind="stable")])
 
-    def _part(self, batch: LineBatch, leaving: np.ndarray) -> LineBatch | None:
-        if not leaving.size:
-            self.held = batch
-            return None
-        self.held = batch.take(np.delete(np.arange(len(batch)), leaving))
-        return batch.take(leaving)
+    def _split_off(self, batch: LineBatch, leaving: np.ndarray) -> LineBatch | None:
+        self.held = batch.without(leaving.tolist()) if leaving.size else batch
+        return batch.take(leaving) if leaving.size else None

@@ -205,8 +205,8 @@ class FollowedFile(LineSource):
             return
         yield from (entry for entry in entries if entry.path == self._path)
         recent = [entry for entry in entries if entry.modified_ns >= self._progress.since_ns]
-        akin = [entry for entry in recent if has_related_name(entry.path, self._path)]
-        yield from sorted(akin, key=lambda entry: entry.modified_ns, reverse=True)
+        related = [entry for entry in recent if has_related_name(entry.path, self._path)]
+        yield from sorted(related, key=lambda entry: entry.modified_ns, reverse=True)
 
     def _unclaimed(self, entries: list[FolderEntry]) -> list[FolderEntry]:
         claimed = {tail.position.inode for tail in self._tails}

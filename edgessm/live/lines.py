@@ -21,12 +21,13 @@ MAX_LINE_BYTES = 2**20
 READ_BYTES = 2**18  # what is taken in bulk, if so much is waiting
 POLL_S = 0.02
 
-Fields = dict[str, Any]
 FILLER = b' \t\r,;|"'  # all that a blank line or a spreadsheet's empty row has
 _NEEDS_PARSING = re.compile(r'[" \r]').search
 
 # Numbers stay as they were written, and are then read as a file's are.
 _parse_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+
+Fields = dict[str, Any]
 
 
 class Lines(NamedTuple):
@@ -36,6 +37,8 @@ class Lines(NamedTuple):
 
 
 class Splitter(BaseModel):
+    """Cuts chunks of bytes into numbered lines, in bounded memory."""
+
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     file: int = 0  # as in `Lines`

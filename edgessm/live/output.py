@@ -68,7 +68,7 @@ class RowWriter:
 
     def set_aside(self) -> Path | None:
         """Begin a new file. Gives the new name of the earlier one, if that has rows."""
-        if not (self._is_file and self._size()):
+        if not self._size():
             return None
         place = self._path.resolve()
         names = (f"{place.stem}.earlier-{number}{place.suffix}" for number in count(1))
@@ -117,7 +117,7 @@ class RowWriter:
         header = b"" if as_json else self._header(rows)
         write_all(self._stream, header + text.getvalue())
         self._has_written = True
-        self._size_bytes = self._size() if self._is_file else 0
+        self._size_bytes = self._size()
 
     def sync(self) -> OutputMark | None:
         """Put the rows on disk, and say where they end."""
@@ -140,12 +140,13 @@ class RowWriter:
         return open_locked(self._path)
 
     def _size(self) -> int:
-        return os.fstat(self._stream.fileno()).st_size
+        return os.fstat(self._stream.fileno()).st_size if self._is_file else 0
 
     def _rows(self, batch: LineBatch, outputs: Outputs, typed: bool) -> pl.DataFrame:
         table, engine = batch.table, self._engine
         events = Events(batch.inputs, np.array([0, len(batch)]), table.source, table=table)
-        layout = ResultLayout(events, engine.signature, engine.outputs, typed)
+        meaning = engine.manifest.meaning
+        layout = ResultLayout(events, engine.signature, engine.outputs, meaning, typed)
         # A column's type would depend on which lines came together, so values stay as written.
         own = [table.frame[name] for role in ECHOED_ROLES for name in table.roles.get(role, ())]
         rows = layout.rows(0, len(batch), outputs).with_columns(own)

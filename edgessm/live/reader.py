@@ -40,11 +40,11 @@ from edgessm.time_checks import (
 )
 from edgessm.units import plain
 
+SAMPLE_GAPS, MAX_SAMPLE_EVENTS = 100, 20_000  # the unit of time is checked at the first of these
+MIN_KEY_SAMPLE_EVENTS = 100
+
 Refuse = Callable[[int, str], object]  # takes a line's number and the reason
 Numbered = list[tuple[int, Fields]]
-
-SAMPLE_GAPS, MAX_SAMPLE = 100, 20_000
-MIN_KEY_SAMPLE = 100
 
 
 class LineReader:
@@ -60,7 +60,7 @@ class LineReader:
         self.dated: bool | None = None  # as the first event was
         self._used: list[str] = []  # the columns that matter
         self._has_key = self._has_checked_columns = False
-        self._above_header: list[tuple[int, str]] = []  # why each of those lines was none
+        self._above_header: list[tuple[int, str]] = []  # each line, and why it is no header
 
     def read(self, lines: Lines) -> LineBatch | None:
         records = self._records_in_own_layout(lines)
@@ -72,7 +72,7 @@ class LineReader:
         return batch
 
     def _check_unread_columns(self, records: Numbered) -> None:
-        """Raise if one of them may be the key, or the date that goes with a time of day."""
+        """Raise if an unread column may be the key, or the date that goes with a time of day."""
         assert self.header
         # The lines to come may be of any stream, so a column need not vary yet to be the key.
         check_key(layout := self._layout(self.header), self._signature)
@@ -117,7 +117,7 @@ class LineReader:
         return records
 
     def reread(self, records: Iterable[tuple[int, str]], refuse: Refuse) -> LineBatch | None:
-        """What `Batch.records` gave, perhaps in an earlier run."""
+        """Read what `LineBatch.records` gave, perhaps in an earlier run."""
         return self._batch([(number, json_fields(text)) for number, text in records], refuse)
 
     def use(self, header: Header) -> None:
@@ -217,29 +217,30 @@ class LineReader:
 
 
 class Review:
-    """What the first events prove ends the run. What later ones suggest is told once."""
+    """Looks for a wrong key or unit of time.
+
+    Proof in the first events ends the run. A suspicion from later events is reported once.
+    """
 
     def __init__(self, engine: Engine, notify: Notify, is_judged: bool) -> None:
         self._signature, self._meaning = engine.signature, engine.manifest.meaning
         self._notify = notify
         self.is_judged = is_judged  # enough events have shown that the unit is right
         self._sample: LineBatch | None = None
-        self._anomalies: np.ndarray | None = np.empty(0)  # None once they have been remarked on
+        self._anomalies: np.ndarray | None = np.empty(0)  # None once a doubt was reported
 
-    def admit(
-        self, batch: LineBatch, latest: float, refuse: Callable[[int, str], object]
-    ) -> LineBatch:
-        """The events whose times are not of the wrong size. `latest` is the last that was not."""
+    def admit(self, batch: LineBatch, latest: float, refuse: Refuse) -> LineBatch:
+        """Refuse the events whose times are in a finer unit. `latest` is the last good time."""
         wrong = {}
         if self._signature.timing and "time" in batch.inputs:
             wrong = in_finer_unit(self._signature, batch.times, latest)
         if len(wrong) == len(batch) and math.isnan(latest):
-            check_times(batch.as_events(), self._signature)  # the whole stream is so
+            check_times(batch.as_events(), self._signature)  # the whole stream is in that unit
         for at, reason in wrong.items():
             remedy = "restart with --time-scale if all lines are now so"
             refuse(int(batch.table.rows[at]), f"time {batch.times[at]:.15g} {reason}, or {remedy}.")
         if wrong:
-            batch = batch.take(np.delete(np.arange(len(batch)), list(wrong)))
+            batch = batch.without(wrong)
         if batch and not self.is_judged:
             self._gather(batch)
         return batch
@@ -258,7 +259,7 @@ class Review:
             self._notify(Notice("note", doubt))
 
     def finish(self) -> None:
-        """Judge what there is. A later run will judge again."""
+        """Check the sample so far. If it is too small to settle the unit, so will the next run."""
         if self._sample:
             check_key(self._sample.table, self._signature)
             if doubt := check_times(self._sample.as_events(), self._signature):
@@ -267,11 +268,11 @@ class Review:
 
     def _gather(self, batch: LineBatch) -> None:
         self._sample = sample = self._sample + batch if self._sample else batch
-        if len(sample) - len(set(sample.keys)) >= SAMPLE_GAPS or len(sample) >= MAX_SAMPLE:
+        if len(sample) - len(set(sample.keys)) >= SAMPLE_GAPS or len(sample) >= MAX_SAMPLE_EVENTS:
             self.finish()
             self.is_judged = True
-        elif len(sample) - len(batch) < MIN_KEY_SAMPLE <= len(sample):  # a counter gives no gaps
-            check_key(sample.table, self._signature)
+        elif len(sample) - len(batch) < MIN_KEY_SAMPLE_EVENTS <= len(sample):
+            check_key(sample.table, self._signature)  # a row counter as the key gives no gaps
 
 
 def _is_plain(cell: object) -> bool:

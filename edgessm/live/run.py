@@ -21,7 +21,7 @@ from edgessm.data.reading import data_files
 from edgessm.data.writing import ResultLayout, is_csv, write_table, writer_for
 from edgessm.errors import DataError, EventError
 from edgessm.files import is_among
-from edgessm.live.evidence.recording import RecordedSequences, check_own_file, recording
+from edgessm.live.evidence.recording import RecordedSequences, recording
 from edgessm.live.following import FollowedFile
 from edgessm.live.lines import LineSource, Pipe
 from edgessm.live.output import RowWriter, can_grow
@@ -84,19 +84,20 @@ def run(
     The rows go to `output`, where `-` is standard output. Without it they are in the result.
     """
     if output is not None:
-        check_output(Path(output), Path(events), Path(bundle))
-    check_own_file("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
+        _check_output(Path(output), Path(events), Path(bundle))
+    _check_database("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
     settings = LiveSettings(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
     engine = load(Path(bundle), backend=backend)
-    signature, engine.awaits_review = engine.signature, False  # the whole file gets one
+    signature, engine.awaits_review = engine.signature, False  # `fit_to` checks the whole file
     stream = read_events(events, (columns or Columns()).only_for(signature))
     stream = fit_to(stream, signature, on_doubt=lambda doubt: notify(Notice("note", doubt)))
     as_text = output is not None and is_csv(Path(output))
-    layout = ResultLayout(stream, signature, engine.outputs, typed=not as_text)
+    meaning = engine.manifest.meaning
+    layout = ResultLayout(stream, signature, engine.outputs, meaning, typed=not as_text)
     anomalies = [np.empty(0, np.float32)]
 
     def review(outputs: Outputs) -> None:
-        anomalies.extend(outputs[x].ravel() for x in engine.manifest.meaning.having("anomaly"))
+        anomalies.extend(outputs[x].ravel() for x in meaning.having("anomaly"))
 
     with recording(engine, settings, columns, notify) as recorder:
         sequences = RecordedSequences(recorder, stream) if recorder else _Sequences(engine, stream)
@@ -107,14 +108,8 @@ def run(
             write_table(parts, Path(output))
     if doubt := doubt_about_alarms(np.concatenate(anomalies)):
         notify(Notice("note", f"{stream.source}: {doubt}"))
-    return RunResult(
-        len(stream),
-        len(stream.bounds) - 1,
-        layout.unknown_count,
-        layout.columns,
-        table,
-        recorder.store.last if recorder else None,
-    )
+    count, last = len(stream.bounds) - 1, recorder.store.last if recorder else None
+    return RunResult(len(stream), count, layout.unknown_count, layout.columns, table, last)
 
 
 def run_live(
@@ -130,7 +125,7 @@ def run_live(
 ) -> LiveResult:
     """Answer each line of `events` in its key's session, until they end or `stop` is set.
 
-    `settings` are the fields of `Live`.
+    `settings` are the fields of `LiveSettings`.
     """
     live, events, output = LiveSettings(**settings), Path(events), Path(output)
     state = Path(live.state) if live.state else None
@@ -141,39 +136,36 @@ def run_live(
     with ExitStack() as stack:
         recorder = stack.enter_context(recording(engine, live, columns, notify))
         store = stack.enter_context(open_state(state))
-        runner = LiveLoop(engine, store, source_name(events), columns or Columns(), live, notify)
+        loop = LiveLoop(engine, store, source_name(events), columns or Columns(), live, notify)
         source: LineSource
         if events == STANDARD_STREAM:
             source = Pipe(_standard_input())
         else:
-            progress = runner.resumed.progress if runner.resumed else None
+            progress = loop.resumed.progress if loop.resumed else None
             own = [Path(path) for path in (output, state, live.evidence) if path]
             source = FollowedFile(events, progress, live, notify, own)
             stack.callback(source.close)
         rows = stack.enter_context(closing(RowWriter(output, engine)))
-        if news := _prepare_output(rows, runner.resumed, isinstance(source, Pipe), live):
+        if news := _prepare_output(rows, loop.resumed, isinstance(source, Pipe), live):
             notify(Notice("note", news))
-        runner.run(source, rows, recorder, stop or Event())
+        loop.run(source, rows, recorder, stop or Event())
         if isinstance(source, Pipe) and source.splitter.unfinished:
             line = source.splitter.count + 1
             notify(Notice("note", f"The run stopped within line {line}, which has no row.", line))
-    counts = runner.counts
-    return LiveResult(
-        counts["events"],
-        counts["refused"],
-        counts["overdue"],
-        rows.unknown_events,
-        rows.columns,
-        recorder.store.last if recorder else None,
-    )
+    taken, refused, overdue = (loop.counts[name] for name in ("events", "refused", "overdue"))
+    last = recorder.store.last if recorder else None
+    return LiveResult(taken, refused, overdue, rows.unknown_events, rows.columns, last)
 
 
 def is_piped_by_line(events: Path, output: Path) -> bool:
     """Whether standard input, by its first bytes, and the output can both go a line at a time."""
-    return events == STANDARD_STREAM and can_grow(output) and _starts_with_lines()
+    if events != STANDARD_STREAM or not can_grow(output):
+        return False
+    head = _standard_input().peek()
+    return bool(head) and not _NOT_LINES.match(head)
 
 
-def check_output(output: Path, events: Path, bundle: Path) -> None:
+def _check_output(output: Path, events: Path, bundle: Path) -> None:
     if output == STANDARD_STREAM:
         return
     writer_for(output)
@@ -234,18 +226,27 @@ def _prepare_output(
     return f"The last run was cut short, so the {effect} after its first {resumed.events:,}."
 
 
-def _starts_with_lines() -> bool:
-    head = _standard_input().peek()
-    return bool(head) and not _NOT_LINES.match(head)
-
-
 def _standard_input() -> BufferedReader:
     return cast(BufferedReader, sys.stdin.buffer)
 
 
 def _check_paths(bundle: Path, events: Path, output: Path, live: LiveSettings) -> None:
-    check_output(output, events, bundle)
+    _check_output(output, events, bundle)
     if not can_grow(output):
         raise DataError(f"{output} cannot grow by the row. End its name with .csv or .jsonl.")
-    check_own_file("--state", live.state, bundle, [events, output])
-    check_own_file("--evidence", live.evidence, bundle, [events, output], live.state)
+    _check_database("--state", live.state, bundle, [events, output])
+    _check_database("--evidence", live.evidence, bundle, [events, output])
+    if live.state and live.evidence and Path(live.state).resolve() == Path(live.evidence).resolve():
+        raise DataError(f"--evidence {live.evidence} is the state file. Give it a name of its own.")
+
+
+def _check_database(
+    option: str, path: str | PathLike[str] | None, bundle: Path, streams: list[Path]
+) -> None:
+    if path is None:
+        return
+    place = Path(path).resolve()
+    if place in map(Path.resolve, streams):
+        raise DataError(f"{option} {path} is the input or the output. Give it a name of its own.")
+    if place.is_relative_to(bundle.resolve()):
+        raise DataError(f"{option} {path} is inside the bundle. Keep it elsewhere.")

@@ -21,35 +21,36 @@ from edgessm.live.sessions import KeyedSessions, Undone
 from edgessm.live.settings import LiveSettings, Notice, Notify
 from edgessm.live.state import Snapshot, StateFile
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import Fed, Outputs, width
+from edgessm.runtime.engine import Fed, Outputs
+from edgessm.runtime.rows import part_of, width
 
 MAX_VALUES = 2**20  # outputs held at once
-REPLAYED_AT_ONCE = 4096
+WARM_UP_BATCH_EVENTS = 4096
 
 
 class LiveLoop:
     def __init__(
         self,
         engine: Engine,
-        store: StateFile,
+        state: StateFile,
         name: str,
         columns: Columns,
         live: LiveSettings,
         notify: Notify,
     ) -> None:
-        self._engine, self._store, self._live, self._notify = engine, store, live, notify
-        self._sessions = KeyedSessions(engine, store, live, notify)
+        self._engine, self._state, self._live, self._notify = engine, state, live, notify
+        self._sessions = KeyedSessions(engine, state, live, notify)
         self._reader = LineReader(name, engine.signature, columns, self._refuse)
         self.counts: Counter[str] = Counter()  # of this run: events, refused and overdue
-        self.resumed = store.checkpoint()
+        self.resumed = state.snapshot()
         self._saved = saved = self.resumed or Snapshot(fingerprint=engine.manifest.fingerprint)
         self._events, self._review = saved.events, Review(engine, notify, saved.judged)
-        self._present = StreamClock(saved.latest, engine.signature.timing, live)
+        self._clock = StreamClock(saved.latest, engine.signature.timing, live)
         self._reader.dated, self._reader.headers = saved.dated, dict(saved.headers)
         if saved.header:
             self._reader.use(saved.header)
         self._time_factor = columns.only_for(engine.signature).time_factor
-        self._sessions_factor = self._time_factor  # that their events' times were multiplied by
+        self._sessions_factor = self._time_factor  # the --time-scale that the sessions ran under
         if saved.fingerprint != engine.manifest.fingerprint:
             self._warm_up("The bundle has changed")
         elif saved.events and engine.signature.timing:
@@ -84,11 +85,11 @@ class LiveLoop:
         is_quiet = not any(lines.texts for lines in waiting)
         self._changed |= not is_quiet
         if batch := self._events_in(waiting):
-            self._present.see(batch.times)
+            self._clock.see(batch.times)
             self._answer(self._window.admit(batch))
         if self._sessions_factor != self._time_factor:  # so the present is not known
             return
-        now = self._present.now(is_quiet)
+        now = self._clock.now(is_quiet)
         if is_quiet:
             self._answer(self._window.release(now))
         if self._live.overdue_gaps:
@@ -106,20 +107,20 @@ class LiveLoop:
         if (self._live.reorder or self._live.overdue) and np.isnan(batch.times[0]):
             raise DataError("--reorder and --overdue need times. Name them with --time-column.")
         self._settle_scale(batch.times[0])
-        return self._review.admit(batch, self._present.latest, self._refuse)
+        return self._review.admit(batch, self._clock.latest, self._refuse)
 
     def _settle_scale(self, first_time: float) -> None:
         """After a new --time-scale, the next time shows whether the log has changed its unit."""
         if (ratio := self._time_factor / self._sessions_factor) == 1:
             return
-        self._sessions_factor, latest = self._time_factor, self._present.latest
+        self._sessions_factor, latest = self._time_factor, self._clock.latest
         was_right = self._review.is_judged
         if not math.isnan(first_time + latest):
             was_right = abs(first_time - latest) < abs(first_time - latest * ratio)
         if not was_right:
             self._warm_up("The earlier rows took the times in another unit, so disregard them")
         elif self._saved.time_factor:  # what was kept as written would now be misread
-            self._store.drop_history()
+            self._state.drop_history()
             held = self._window.release(math.inf) if self._window.held else None
             self._answer(held and held.scaled(1 / ratio))
 
@@ -133,7 +134,7 @@ class LiveLoop:
                 self._refuse(int(part.table.rows[at]), reason)
             if refused:
                 taken = np.delete(np.arange(len(part)), list(refused))
-                part, outputs = part.take(taken), {name: x[taken] for name, x in outputs.items()}
+                part, outputs = part.take(taken), part_of(outputs, taken)
             if part:
                 self._deliver(part, outputs)
             self._changed = True
@@ -152,7 +153,7 @@ class LiveLoop:
         self._review.watch(outputs)
         if self._live.state and (kept := self._live.history):
             records = [text for _, text in batch.records()]
-            self._store.remember(batch.keys.tolist(), records, self._events, kept)
+            self._state.remember(batch.keys.tolist(), records, self._events, kept)
         self._events += len(batch)
         self.counts["events"] += len(batch)
 
@@ -165,8 +166,9 @@ class LiveLoop:
 
     def _expected_gaps(self, outputs: Outputs) -> np.ndarray:
         """The model's forecast of the next gap, or else the typical gap of its training."""
-        timing, forecast = self._engine.signature.timing, outputs.get("time_pred", np.zeros(1))
+        timing = self._engine.signature.timing
         assert timing
+        forecast = self._engine.manifest.meaning.by_role(outputs).get("next_gap", np.zeros(1))
         forecast = forecast.reshape(len(forecast), -1)[:, 0].astype(np.float64)
         return np.where(forecast > 0, forecast, timing.typical_gap)
 
@@ -190,11 +192,11 @@ class LiveLoop:
 
     def _warm_up(self, cause: str) -> None:
         """Rebuild the sessions from the history, since their states no longer mean anything."""
-        self._store.drop_sessions()
+        self._state.drop_sessions()
         recorder, self._sessions.recorder = self._sessions.recorder, None
-        self._present = StreamClock(None, self._engine.signature.timing, self._live)
+        self._clock = StreamClock(None, self._engine.signature.timing, self._live)
         self._review.is_judged, replayed, skipped = False, 0, Counter[str]()
-        for records in self._store.history(REPLAYED_AT_ONCE):
+        for records in self._state.history(WARM_UP_BATCH_EVENTS):
             for part in self._parts(self._reader.reread(records, lambda _, x: skipped.update([x]))):
                 (_, refused), _ = self._step(part)
                 skipped.update(refused.values())
@@ -214,7 +216,7 @@ class LiveLoop:
             source, held, headers = self._source, self._window.held, self._reader.headers
             progress = source.progress if isinstance(source, FollowedFile) else None
             files = {position.file for position in progress.positions} if progress else set()
-            checkpoint = Snapshot(
+            snapshot = Snapshot(
                 fingerprint=self._engine.manifest.fingerprint,
                 events=self._events,
                 is_running=is_running,
@@ -222,14 +224,14 @@ class LiveLoop:
                 headers={file: headers[file] for file in files & headers.keys()},
                 time_factor=self._sessions_factor,
                 dated=self._reader.dated,
-                latest=self._present.latest,
+                latest=self._clock.latest,
                 judged=self._review.is_judged,
                 progress=progress,
                 held=held.records() if held else [],
                 written=self._output.sync(),
                 recorded=self._recorder.sync() if self._recorder else None,
             )
-            self._store.commit(checkpoint)
+            self._state.commit(snapshot)
         self._output.was_rotated = False
         self._changed, self._saved_at_s = False, time.monotonic()
 

@@ -1,4 +1,4 @@
-"""A session for each key: the busy ones in one array of states, and the rest in the store."""
+"""A session for each key: the busy ones in one array of states, and the rest in the state file."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,18 +12,15 @@ from edgessm.live.evidence.store import Originals
 from edgessm.live.settings import MIN_JUMP_GAPS, LiveSettings, Notice, Notify
 from edgessm.live.state import StateFile
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import Fed, Outputs, Refusals, Streams
-from edgessm.runtime.rows import joined, part_of
+from edgessm.runtime.engine import Fed, Outputs, Streams
+from edgessm.runtime.rows import part_of
 
-DOUBTED_EVENTS = 8  # after a far jump, so many events of its key can still contradict it
-_JUST_KEPT = (0, DOUBTED_EVENTS)  # the events left to a state that was kept one event ago
+DEFAULT_KEYS, DEFAULT_BYTES = 100_000, 2**28  # the limits on the sessions in memory
+DOUBTED_EVENTS = 8  # after a far jump, this many events of its key can still contradict it
+_JUST_KEPT = (0, DOUBTED_EVENTS)  # the `events_left` of a fallback that was kept one event ago
 
 Undone = dict[int, float]  # the time that was given up, by the index of the event that undid it
-
 Due = Callable[[slice, Outputs], np.ndarray]  # from some events' outputs, when each is overdue
-
-DEFAULT_KEYS = 100_000
-DEFAULT_BYTES = 2**28
 
 
 class KeyedSessions:
@@ -47,21 +44,18 @@ class KeyedSessions:
 
     def feed(self, batch: LineBatch, due: Due | None) -> tuple[Fed, Undone]:
         """Step each event in its key's session."""
-        pieces = []
-        refused: Refusals = {}
-        undone: Undone = {}
+        pieces, undone = {}, Undone()
         given = Originals.of_table(batch.keys.tolist(), batch.table) if self.recorder else None
         for part, slots, given_up in self._parts(batch.keys, batch.inputs.get("time")):
             self._unsaved[slots] = True
-            inputs = {name: x[part] for name, x in batch.inputs.items()}
-            fed = self._step(slots, inputs, given and given.take(part), given_up)
+            inputs = part_of(batch.inputs, part)
+            pieces[part.start] = fed = self._step(
+                slots, inputs, given and given.take(part), given_up
+            )
             if due:
                 self._expect(slots, due(part, fed.outputs), list(fed.refused))
-            pieces.append(fed.outputs)
-            refused |= {part.start + at: reason for at, reason in fed.refused.items()}
             undone |= {part.start + at: time for at, time in given_up.items()}
-        outputs = joined(pieces)
-        return Fed(outputs, refused), undone
+        return Fed.joined(pieces), undone
 
     def pop_overdue(self, now: float) -> list[tuple[str, float]]:
         """The keys that were due before `now`, and when. Each comes up once for a silence."""
@@ -71,7 +65,7 @@ class KeyedSessions:
         return overdue + [one for one in self._store.pop_overdue(now) if one[0] not in self._slots]
 
     def save(self, slots: np.ndarray | None = None) -> None:
-        """Write the sessions that have changed to the store."""
+        """Write the sessions that have changed to the state file."""
         slots = np.flatnonzero(self._unsaved) if slots is None else slots[self._unsaved[slots]]
         keys = {at: self._keys[at] for at in slots.tolist()}
         self._store.save((key, self._due[at], self._streams.save(at)) for at, key in keys.items())
@@ -97,24 +91,20 @@ class KeyedSessions:
         if len(slots) == 1:
             return self._feed_afresh(slots, inputs, before)
         half = len(slots) // 2
-        first, second = (
-            self._guarded_feed(slots[part], part_of(inputs, part))
-            for part in (slice(half), slice(half, None))
+        parts = slice(0, half), slice(half, None)
+        return Fed.joined(
+            {x.start: self._guarded_feed(slots[x], part_of(inputs, x)) for x in parts}
         )
-        refused = first.refused | {half + at: reason for at, reason in second.refused.items()}
-        return Fed(joined([first.outputs, second.outputs]), refused)
 
     def _feed_afresh(self, slots: np.ndarray, event: Outputs, before: np.ndarray) -> Fed:
-        """An event that overflows even a fresh state is the cause. Otherwise the state is."""
+        """Refuse an event that overflows even a fresh state. Otherwise drop the old state."""
         self._streams.reset(slots)
         fed = self._streams.feed(slots, **event)
         if fed.refused or not self._is_finite(self._streams.states()[slots]):
             self._streams.states()[slots] = before
             return Fed(fed.outputs, {0: HARMFUL})
-        key = self._keys[slots[0]]
-        whose = f"The state of {key!r}" if key else "The state"
-        message = f"{whose} overflowed, and starts afresh. With --evidence it would be rebuilt."
-        self._notify(Notice("rebuilt", message, key=key))
+        what = "overflowed, and starts afresh. With --evidence it would be rebuilt."
+        self._notify(Notice.rebuilt(self._keys[slots[0]], what))
         return fed
 
     def _parts(
@@ -175,6 +165,12 @@ class KeyedSessions:
 
 
 class Jumps:
+    """Undoes a jump of a key's clock into the future, which would shut out its later events.
+
+    A jump may be a real silence, so its event is answered at once, and the state before it is kept
+    in the state file as a fallback. The outcome depends only on the order of a key's events.
+    """
+
     def __init__(
         self, streams: Streams, store: StateFile, typical_gap: float, max_jump: float
     ) -> None:
@@ -209,7 +205,7 @@ class Jumps:
         yield slice(start, len(slots)), undone
 
     def _stands(self, slots: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Whether each event's successor is here and agrees with it, so that no state is kept."""
+        """Whether each event's successor is in the batch and no earlier: it needs no fallback."""
         order, stands = np.argsort(slots, kind="stable"), np.zeros(len(slots), bool)
         stands[order[:-1]] = (np.diff(slots[order]) == 0) & (np.diff(times[order]) >= 0)
         return stands

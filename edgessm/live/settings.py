@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple
 
 from edgessm.errors import EdgessmError
 
-DEFAULT_OVERDUE_GAPS = 20.0
-
+DEFAULT_OVERDUE_GAPS = 20.0  # with --follow; otherwise no key is ever overdue
 MIN_JUMP_GAPS = 8  # in typical gaps; only the key's very next event can contradict such a jump
 
 
@@ -34,11 +33,11 @@ class LiveSettings:
     def __post_init__(self) -> None:
         if self.evidence is None and (self.retain_mib, self.max_replay) != (None, None):
             raise EdgessmError("--retain-mib and --max-replay need a store: add --evidence FILE.")
-        least = {"max_keys": 1, "unit_seconds": 1e-12}
         for name, value in vars(self).items():
-            if isinstance(value, int | float) and not least.get(name, 0) <= value < math.inf:
+            low = {"max_keys": 1, "unit_seconds": 1e-12}.get(name, 0)
+            if isinstance(value, int | float) and not low <= value < math.inf:
                 option = f"--{name.replace('_', '-')} {value}"
-                raise EdgessmError(f"{option}: pass a number from {least.get(name, 0)} up.")
+                raise EdgessmError(f"{option}: pass a number from {low} up.")
 
     @property
     def overdue_gaps(self) -> float:
@@ -50,6 +49,11 @@ class Notice(NamedTuple):
     message: str
     line: int | None = None  # that was refused, or that undid a jump
     key: str | None = None  # that is overdue, whose jump was undone, or whose state was rebuilt
+
+    @classmethod
+    def rebuilt(cls, key: str, what: str) -> "Notice":
+        whose = f"The state of {key!r}" if key else "The state"
+        return cls("rebuilt", f"{whose} {what}", key=key)
 
 
 Notify = Callable[[Notice], object]

@@ -43,10 +43,10 @@ class Snapshot(Record):
     headers: dict[int, Header] = {}  # of each file that is watched
     time_factor: float | None = None  # that the sessions' times were multiplied by
     dated: bool | None = None
-    judged: bool = False  # whether the unit of time has been checked
+    judged: bool = False  # whether the key and the unit of time have been checked
     latest: float | None = None  # the last line's time
     progress: LogProgress | None = None
-    held: list[tuple[int, str]] = []
+    held: list[tuple[int, str]] = []  # the lines in the reorder window
     written: OutputMark | None = None
     recorded: EvidenceMark | None = None  # in the evidence store
 
@@ -56,16 +56,15 @@ class StateFile:
         self._database = database
         self._untrimmed: dict[str, int] = {}  # how many events each of these keys should keep
 
-    def checkpoint(self) -> Snapshot | None:
+    def snapshot(self) -> Snapshot | None:
         row = self._database.execute("SELECT json FROM checkpoint").fetchone()
         return row and Snapshot.model_validate_json(row[0])
 
-    def commit(self, checkpoint: Snapshot) -> None:
-        """Make all that was written since the last commit durable, at one stroke."""
+    def commit(self, snapshot: Snapshot) -> None:
+        """Atomically make durable all that was written since the last commit."""
         self._trim_history()
         self._database.execute("DELETE FROM checkpoint")
-        text = checkpoint.model_dump_json()
-        self._database.execute("INSERT INTO checkpoint VALUES (?)", [text])
+        self._database.execute("INSERT INTO checkpoint VALUES (?)", [snapshot.model_dump_json()])
         self._database.commit()
 
     def session(self, key: str) -> tuple[float | None, bytes] | None:
@@ -83,7 +82,7 @@ class StateFile:
         self._database.execute("DELETE FROM history")
 
     def keep_fallback(self, key: str, time: float, events: int, saved: bytes) -> None:
-        """Keep a session as it was at `time`, for the key's next `events`, or with 0, next one."""
+        """Keep a session as it was at `time`, for the key's next `events` (at least one)."""
         query = "INSERT OR REPLACE INTO fallbacks VALUES (?, ?, ?, ?)"
         self._database.execute(query, [key, time, events, saved])
 
@@ -92,11 +91,9 @@ class StateFile:
         return self._database.execute(query, [key]).fetchone() is not None
 
     def age_fallbacks(self, key: str) -> None:
-        for query in (
-            "DELETE FROM fallbacks WHERE key = ? AND events_left <= 1",
-            "UPDATE fallbacks SET events_left = events_left - 1 WHERE key = ?",
-        ):
-            self._database.execute(query, [key])
+        execute = self._database.execute
+        execute("DELETE FROM fallbacks WHERE key = ? AND events_left <= 1", [key])
+        execute("UPDATE fallbacks SET events_left = events_left - 1 WHERE key = ?", [key])
 
     def fall_back(self, key: str, time: float, events_left: Collection[int]) -> bytes | None:
         """Take out the latest session that is not past `time`, and drop those after it."""
@@ -104,9 +101,8 @@ class StateFile:
         found = self._database.execute(f"{query} ORDER BY time DESC", [key, time]).fetchall()
         since, saved = next((row[:2] for row in found if row[2] in events_left), (None, None))
         if saved:
-            self._database.execute(
-                "DELETE FROM fallbacks WHERE key = ? AND time >= ?", [key, since]
-            )
+            query = "DELETE FROM fallbacks WHERE key = ? AND time >= ?"
+            self._database.execute(query, [key, since])
         return saved
 
     def pop_overdue(self, now: float) -> list[tuple[str, float]]:
@@ -160,15 +156,9 @@ def open_state(path: Path | None) -> Iterator[StateFile]:
 
 
 def _prepare(database: sqlite3.Connection, name: str) -> None:
-    owner, version, tables = (
-        database.execute(query).fetchone()[0]
-        for query in (
-            "PRAGMA application_id",
-            "PRAGMA user_version",
-            "SELECT count(*) FROM sqlite_master",
-        )
-    )
-    if not tables:
+    (owner,) = database.execute("PRAGMA application_id").fetchone()
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
         for statement in _SCHEMA.split(";"):
             database.execute(statement)
     elif owner != APPLICATION_ID:
@@ -181,7 +171,7 @@ def _prepare(database: sqlite3.Connection, name: str) -> None:
 
 
 def _upgrade_format_1(database: sqlite3.Connection) -> None:
-    """It held a position in one file, and did not say whether its run had ended."""
+    """Format 1 held a position in one file, and did not say whether its run had ended."""
     for (text,) in database.execute("SELECT json FROM checkpoint").fetchall():
         try:
             saved = json.loads(text)
@@ -191,7 +181,6 @@ def _upgrade_format_1(database: sqlite3.Connection) -> None:
                 saved["progress"] = {"positions": [position], "since_ns": since_ns}
         except (ValueError, LookupError, TypeError, AttributeError):
             raise sqlite3.DatabaseError("its snapshot is damaged") from None
-        database.execute(
-            "UPDATE checkpoint SET json = ?", [json.dumps(saved | {"is_running": None})]
-        )
+        saved["is_running"] = None
+        database.execute("UPDATE checkpoint SET json = ?", [json.dumps(saved)])
     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -17,8 +17,7 @@ import numpy as np
 from edgessm.bundle.manifest import Manifest, OutputDetail
 from edgessm.meaning import Role
 from edgessm.measure.stream import Chunk, Stream
-from edgessm.runtime.engine import width
-from edgessm.runtime.rows import run_through
+from edgessm.runtime.rows import run_through, width
 
 MAX_UNPOOLED_COLUMNS = 16  # of an output that is not known to hold targets
 MIN_SPREAD = 1e-3  # what hardly varies is judged against this share of its size instead

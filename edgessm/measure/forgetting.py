@@ -13,10 +13,10 @@ from edgessm.clock import Clock
 from edgessm.errors import EdgessmError, EventError, StateError
 from edgessm.health.policy_layout import PolicyLayout
 from edgessm.measure.states import StateMeter, copy_of
-from edgessm.runtime.engine import Outputs, Session, width
+from edgessm.runtime.engine import Outputs, Session
 from edgessm.runtime.inputs import check_events
 from edgessm.runtime.native import NativeEngine, event_records
-from edgessm.runtime.rows import length_of, part_of
+from edgessm.runtime.rows import length_of, part_of, width
 from edgessm.signature import Record
 
 AGES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)

@@ -10,8 +10,8 @@ import numpy as np
 from edgessm.errors import BundleError, EventError, StateError
 from edgessm.measure.stream import Chunk, Stream
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import width
 from edgessm.runtime.native import NativeEngine, event_records
+from edgessm.runtime.rows import width
 from edgessm.signature import Record
 
 # The two clocks of an event: around the call in Python, and around the step in C.

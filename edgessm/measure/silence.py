@@ -11,7 +11,7 @@ from numpy.polynomial.legendre import legvander
 from edgessm.measure.error import Spread, StreamRunner, as_columns, chunk_events, run_chunk, share
 from edgessm.measure.stream import Stream
 from edgessm.runtime import Engine
-from edgessm.runtime.engine import width
+from edgessm.runtime.rows import width
 
 MAX_GAIN = 10  # over the variation of the float model on silence
 INAUDIBLE_SHARE = 1e-4  # of an output's usual spread

@@ -20,7 +20,7 @@ from edgessm.pipeline.build import ExportJob
 from edgessm.quant.state import scale_axis
 from edgessm.quant.statistics import EFFECT_EVENTS, Probe, Statistics
 from edgessm.runtime import start
-from edgessm.runtime.engine import width
+from edgessm.runtime.rows import width
 from edgessm.tracing.adapter import UserModel
 
 MAX_CALIBRATION_EVENTS = 4096

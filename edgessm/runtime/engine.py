@@ -23,7 +23,7 @@ from edgessm.runtime.inputs import (
     review,
     with_flat_x,
 )
-from edgessm.runtime.rows import FiniteTest, Rows, split, width
+from edgessm.runtime.rows import FiniteTest, Rows, joined, split, width
 from edgessm.signature import FLUSHED, Cadence
 from edgessm.time_checks import MAX_DATE_SECONDS, MIN_LEAP, in_finer_unit
 
@@ -182,6 +182,12 @@ class Session(ABC):
 class Fed(NamedTuple):
     outputs: Outputs  # a row for each event; NaN for those refused
     refused: Refusals
+
+    @staticmethod
+    def joined(pieces: dict[int, "Fed"]) -> "Fed":
+        """One result from consecutive ones, each under the index of its first event."""
+        refused = {i + at: why for i, fed in pieces.items() for at, why in fed.refused.items()}
+        return Fed(joined([fed.outputs for fed in pieces.values()]), refused)
 
 
 class Streams(ABC):

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -58,10 +58,8 @@ def pip_install(*wanted: str) -> str:
 
 def installed_version(name: str) -> str | None:
     for candidate in (name, *_STAND_INS.get(name, ())):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             return metadata.version(candidate)
-        except metadata.PackageNotFoundError:
-            continue
     return None
 
 

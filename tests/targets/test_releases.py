@@ -1,7 +1,10 @@
+import json
 import sys
 from pathlib import Path
 
-from edgessm.targets.remote.releases import KEPT, Releases, previous_of
+from edgessm.targets.messages import ask
+from edgessm.targets.remote import PACKAGE, agent
+from edgessm.targets.remote.releases import KEPT, LOCK, Releases, previous_of
 
 
 def add(folder, version):
@@ -40,3 +43,25 @@ def test_a_release_that_was_rolled_back_is_not_returned_to(tmp_path):
     Releases(tmp_path).switch_to(good)
     add(tmp_path, "mended")
     assert list(history(tmp_path)) == ["mended", "good"]
+
+
+def test_a_rollback_needs_only_the_command_line_of_the_earlier_release(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / LOCK).touch()
+    earlier, _ = add(folder, "earlier"), add(folder, "later")
+    verification = {"passed": {"native": [1, 0.0, True]}, "unavailable": {}}
+    (earlier / "runtime/edgessm.py").write_text(
+        "import sys\n"
+        f"assert sys.argv[1:] == ['verify', {str(earlier / 'bundle')!r}, '--json']\n"
+        f"print({json.dumps(verification)!r})"
+    )
+    job = {"job": "rollback", "folder": str(folder), "backends": []}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    work = f"import pathlib, {agent.__name__} as agent; agent.work(pathlib.Path())"
+    # With -S, the agent has only the standard library, as on a new device.
+    only_edgessm = {"PYTHONPATH": str(PACKAGE.parent)}
+    result = ask(
+        [sys.executable, "-S", "-c", work], lambda _: None, print, cwd=tmp_path, env=only_edgessm
+    )
+    assert result["verification"] == verification
+    assert list(history(folder)) == ["earlier"]

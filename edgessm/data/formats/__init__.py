@@ -74,9 +74,7 @@ def read_table(path: Path, options: Columns, split: str) -> Table:
 
 def _reader(source: SourceFile, options: Columns) -> Reader:
     def marked(marks: dict[bytes, Reader]) -> Reader | None:
-        return next(
-            (read for start, read in marks.items() if re.match(start, source.content)), None
-        )
+        return next((marks[start] for start in marks if re.match(start, source.content)), None)
 
     reader = BY_SUFFIX.get(source.suffix)
     if reader is None or reader in TEXT_READERS:

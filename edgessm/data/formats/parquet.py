@@ -18,6 +18,7 @@ from edgessm.data.formats.source import MAX_EVENT_FILE_BYTES, SourceFile, max_un
 from edgessm.data.table import Columns, Table, roles_by_name
 from edgessm.units import plain
 
+# The numbers of fields in parquet.thrift, and the compact protocol's types.
 ROW_GROUPS, COLUMNS, COLUMN_METADATA = 4, 1, 3
 CHUNK_BYTES, FIRST_DATA_PAGE, DICTIONARY_PAGE = 7, 9, 11
 UNPACKED_BYTES, PACKED_BYTES, PAGE_KINDS, VALUES = 2, 3, (5, 7, 8), 1
@@ -49,7 +50,7 @@ def read_parquet(source: SourceFile, options: Columns) -> Table:
     scan = pl.scan_parquet(io.BytesIO(source.content))
     rows = scan.select(pl.len()).collect().item()
     source.check_unpacked(rows * sum(map(_cells, scan.collect_schema().dtypes())))
-    found = list(pages(source.content))
+    found = list(_pages(source.content))
     source.check_unpacked(sum(page.values for page in found))
     source.check_unpacked(sum(page.size_bytes for page in found))
     possible_bytes = sum(page.values * page.size_bytes for page in found if page.shares_prefixes)
@@ -67,16 +68,16 @@ def _decoded_bytes(content: bytes, possible_bytes: int) -> int:
     Polars aborts when it runs out of memory, so it tries in a process of its own, under a cap.
     """
     allowed_bytes = min(max_unpacked_bytes(len(content)), MAX_EVENT_FILE_BYTES)
-    trial = subprocess.run(
+    child = subprocess.run(
         [sys.executable, "-c", CAPPED_READ, str(CAP_HEADROOM * allowed_bytes)],
         input=content,
         capture_output=True,
         cwd=Path(pl.__file__).parents[1],  # which `-c` imports from, in place of the user's folder
         env=os.environ | {"POLARS_MAX_THREADS": "1"},
     )
-    if trial.returncode == 1:  # an exception, which the real reading will report
+    if child.returncode == 1:  # an exception, which the real reading will report
         return 0
-    return possible_bytes if trial.returncode else int(trial.stdout)
+    return possible_bytes if child.returncode else int(child.stdout)
 
 
 def _spelled_bytes(column: pl.Series) -> int:
@@ -94,7 +95,7 @@ def _cells(dtype: pl.DataType | pl.datatypes.DataTypeClass) -> int:
     return dtype.size * _cells(dtype.inner) if isinstance(dtype, pl.Array) else 1
 
 
-def pages(content: bytes) -> Iterator[Page]:
+def _pages(content: bytes) -> Iterator[Page]:
     thrift = _Thrift(content)
     thrift.seek(len(content) - 8 - int.from_bytes(content[-8:-4], "little"))
     groups = thrift.struct().get(ROW_GROUPS, ())

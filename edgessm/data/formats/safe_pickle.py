@@ -36,13 +36,13 @@ def load_data(source: SourceFile) -> Any:
 
 def check_pickle(stream: IO[bytes], file_bytes: int) -> None:
     """Read one pickle to its end, and raise if loading it would be out of proportion."""
-    machine, most_bytes = _SizeMachine(file_bytes), max_unpacked_bytes(file_bytes)
+    machine, max_bytes = _SizeMachine(file_bytes), max_unpacked_bytes(file_bytes)
     for opcode, argument, _ in pickletools.genops(stream):
         try:
             machine.run(opcode, argument)
         except LookupError:
             raise UnpicklingError("it refers to an object that it does not hold") from None
-        if machine.unfolded_bytes > most_bytes:
+        if machine.unfolded_bytes > max_bytes:
             raise OversizedPickle(f"it expands to more than {MAX_EXPANSION} times its size")
 
 

@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 from edgessm.data.table import Columns
 from edgessm.errors import DataError
 
+# docs/limits.md states these limits.
 MAX_EVENT_FILE_BYTES = 4 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
 MAX_COLUMNS = 2**16
@@ -156,8 +157,8 @@ def check_size(size_bytes: int, name: str, packed_bytes: int | None = None) -> N
             "If that is as it should be, save it as a plain CSV file with every row complete."
         )
     if size_bytes > MAX_EVENT_FILE_BYTES:
-        most = MAX_EVENT_FILE_BYTES >> 30
-        raise DataError(f"{name} holds more than {most} GiB. Split it into parts.")
+        limit_gib = MAX_EVENT_FILE_BYTES >> 30
+        raise DataError(f"{name} holds more than {limit_gib} GiB. Split it into parts.")
 
 
 def check_columns(count: int, name: str) -> None:
@@ -169,7 +170,7 @@ def check_columns(count: int, name: str) -> None:
 
 
 def kind_of(file: io.BufferedIOBase) -> str | None:
-    """Such as "an Excel workbook", by the marks of its format."""
+    """What a file is by its magic bytes, such as "an Excel workbook"."""
     file.seek(0)
     head = file.read(SNIFFED_BYTES)
     if head.startswith(b"PK\x03\x04"):

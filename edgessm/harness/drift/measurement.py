@@ -16,9 +16,9 @@ from edgessm.measure.quality import Scoring, ScoringWindow, figure, window_score
 from edgessm.measure.states import StateMeter
 from edgessm.measure.stream import Chunk, Stream
 from edgessm.runtime import Engine, Session
-from edgessm.runtime.engine import Outputs, width
+from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
-from edgessm.runtime.rows import Rows
+from edgessm.runtime.rows import Rows, width
 from edgessm.signature import Record
 
 # Two sessions through the same stream, each in its own thread, with their states along the way.

@@ -13,10 +13,10 @@ from edgessm.bundle.manifest import TWIN
 from edgessm.data.fitting import id_names
 from edgessm.data.table import Table, listed
 from edgessm.data.times import as_float, read_times
-from edgessm.data.writing import PER_ID
+from edgessm.data.writing import value_labels
 from edgessm.errors import CheckError, DataError, EdgessmError
 from edgessm.live.evidence.recovery import resets
-from edgessm.live.evidence.store import EventLog, History, digests, replay
+from edgessm.live.evidence.store import Checkpoint, EventLog, History, digests, replay
 from edgessm.meaning import FLAGS, REPORT
 from edgessm.measure.error import ErrorMeter
 from edgessm.report.tables import percent, print_table, say
@@ -25,13 +25,12 @@ from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
 from edgessm.signature import Record
 
-Time = float | str | np.datetime64
-
 DEPTH = 256
 TWIN_WARM_UP_EVENTS = 2048  # no checkpoint fits the twin, so it starts afresh this far back
 MAX_TWIN_ERROR = 0.25
-
 SHOWN_VALUES = 8
+
+Time = float | str | np.datetime64
 
 
 class StoredEvent(Record):
@@ -62,8 +61,10 @@ class Explanation(Record):
 
 
 class Lineage(NamedTuple):
+    """The state and the events that an output came from, as far back as replay confirms them."""
+
     state: np.ndarray
-    history: History  # its last event is the one in question
+    history: History  # its last event gave the output
 
 
 def explain(
@@ -89,7 +90,9 @@ def explain(
     name, part = _choose(engine, output)
     evidence = EventLog(Path(store), engine, writes=False)
     with closing(evidence.database):
-        target = describe(evidence, find(evidence, event, time, None if key is None else str(key)))
+        target = _describe(
+            evidence, _find(evidence, event, time, None if key is None else str(key))
+        )
         past, served = _confirmed_past(evidence, target, depth)
         was_reset = resets(served, engine.manifest.meaning)
         since_reset = len(past.history) - 1 - np.flatnonzero(was_reset).max(initial=0)
@@ -97,7 +100,7 @@ def explain(
         ranker, twin_error = _ranker(engine, past, served[name][-count - 1 :], name, twin)
         state = past.state if ranker is engine else ranker.initial_state
         whole = replay(ranker, state, past.history.inputs).outputs[name][-1].ravel()
-        changes = (whole - without_each(ranker, state, past.history.inputs, count, name))[:, part]
+        changes = (whole - _without_each(ranker, state, past.history.inputs, count, name))[:, part]
         causes = _causes(evidence, past.history.numbers[-count - 1 : -1], changes, top)
     return Explanation(
         event=target,
@@ -137,17 +140,14 @@ def _choose(engine: Engine, output: str | None) -> tuple[str, slice]:
         raise EdgessmError(f"--output {output}: this bundle has {listed(names)}.")
     if not has_part:
         return name, slice(None)
-    size, ids = math.prod(engine.outputs[name]), engine.signature.ids
-    labels = engine.signature.classes if name == "logits" else None
-    if not labels and ids and name in PER_ID[ids.name] and size <= ids.count:
-        labels = id_names(ids)[:size]
-    labels = labels or tuple(map(str, range(size)))
+    size, role = math.prod(engine.outputs[name]), engine.manifest.meaning.role(name)
+    labels = value_labels(role, size, engine.signature) or tuple(map(str, range(size)))
     if label not in labels:
         raise EdgessmError(f"--output {output}: the values of {name} are {listed(labels)}.")
     return name, slice(labels.index(label), labels.index(label) + 1)
 
 
-def find(store: EventLog, event: int | None, time: Time | None, key: str | None) -> int:
+def _find(store: EventLog, event: int | None, time: Time | None, key: str | None) -> int:
     """The event of that number, or else the last of all, of the key, or up to the time."""
     if event is not None and time is not None:
         raise DataError("Pass either --event or --time.")
@@ -161,9 +161,8 @@ def find(store: EventLog, event: int | None, time: Time | None, key: str | None)
     if event is not None and not store.dropped < event <= store.last:
         held = f"{store.dropped + 1:,} to {store.last:,}"
         raise DataError(f"--event {event}: {store.database.path} holds the events {held}.")
-    if (
-        number := _last(store, of_key | ({} if event is None else {"number = ?": int(event)}))
-    ) is None:
+    numbered = {} if event is None else {"number = ?": int(event)}
+    if (number := _last(store, of_key | numbered)) is None:
         raise DataError(f"Event {event} is not of the key {key!r}. Events count over all keys.")
     return number
 
@@ -188,7 +187,7 @@ def _last(store: EventLog, conditions: dict, order: str = "number DESC") -> int 
     return store.database.value(f"{query} LIMIT 1", *conditions.values())
 
 
-def describe(store: EventLog, number: int) -> StoredEvent:
+def _describe(store: EventLog, number: int) -> StoredEvent:
     query = "SELECT key, line, type, written, id, time, x FROM events WHERE number = ?"
     ((key, line, name, written, type_id, time, x),) = store.database.ask(query, number)
     if name is None and (ids := store.engine.signature.ids):
@@ -213,8 +212,8 @@ def _as_given(written: str | None, time: float | None) -> float | str | None:
 
 
 def _confirmed_past(store: EventLog, target: StoredEvent, depth: int) -> tuple[Lineage, Outputs]:
-    """What led to an event, and outputs on the way that are, for it, the ones that were served."""
-    past = lineage(store, target.key, target.number, depth + TWIN_WARM_UP_EVENTS)
+    """An event's lineage and the outputs along it. The last must be the one that was served."""
+    past = _lineage(store, target.key, target.number, depth + TWIN_WARM_UP_EVENTS)
     if past is None:
         raise DataError(
             f"The state before event {target.number:,} has passed the store's limit, so it cannot "
@@ -231,7 +230,7 @@ def _confirmed_past(store: EventLog, target: StoredEvent, depth: int) -> tuple[L
     return past, outputs
 
 
-def lineage(store: EventLog, key: str, number: int, events: int) -> Lineage | None:
+def _lineage(store: EventLog, key: str, number: int, events: int) -> Lineage | None:
     """At least `events` before event `number`, unless the state had another source before them.
 
     None if the checkpoint before the event has been dropped.
@@ -245,9 +244,7 @@ def lineage(store: EventLog, key: str, number: int, events: int) -> Lineage | No
         if checkpoint.since is None:
             checkpoint = store.checkpoint(key, before=after)
         else:
-            checkpoint = checkpoint._replace(
-                after=checkpoint.since, since=None, state=engine.initial_state
-            )
+            checkpoint = Checkpoint(checkpoint.since, None, engine.initial_state)
         if checkpoint:
             stretch = store.history(key, checkpoint.after, after)
             if not np.array_equal(replay(engine, checkpoint.state, stretch.inputs).state, state):
@@ -270,7 +267,7 @@ def _ranker(
     return twin if meter.error <= MAX_TWIN_ERROR else engine, error
 
 
-def without_each(
+def _without_each(
     engine: Engine, state: np.ndarray, inputs: Outputs, count: int, output: str
 ) -> np.ndarray:
     """A flat row for each of the `count` events before the last, and NaN where replay fails.
@@ -296,7 +293,7 @@ def _causes(
     for at in np.lexsort((-numbers, -effects))[:top].tolist():
         is_known = np.isfinite(effects[at])
         cause = Cause(
-            event=describe(store, int(numbers[at])),
+            event=_describe(store, int(numbers[at])),
             age=len(numbers) - at,
             effect=effects[at] if is_known else None,
             change=changes[at, 0] if is_known and changes.shape[1] == 1 else None,

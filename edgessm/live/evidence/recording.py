@@ -1,4 +1,4 @@
-"""Recording events as they are stepped, in a run or a Python session, and recovering lost states."""
+"""Recording the events of a run or a Python session, and recovering lost states from them."""
 
 import math
 import time
@@ -16,7 +16,6 @@ import numpy as np
 
 from edgessm.bundle.policy import Reason
 from edgessm.data import Columns, Events
-from edgessm.data.values import canonical, text
 from edgessm.errors import DataError, EdgessmError, EventError, StateError
 from edgessm.live.evidence.recovery import (
     HARMFUL,
@@ -31,20 +30,18 @@ from edgessm.live.evidence.recovery import (
     resets,
     risks,
 )
-from edgessm.live.evidence.store import MIB, EventLog, Originals, check_limit
+from edgessm.live.evidence.store import MIB, EventLog, Originals, min_retain_mib
 from edgessm.live.settings import LiveSettings, Notice, Notify
 from edgessm.runtime import Engine, Session
-from edgessm.runtime.engine import Fed, Outputs, Streams, split
+from edgessm.runtime.engine import Fed, Outputs, Streams
 from edgessm.runtime.inputs import Checked, check_values
-from edgessm.runtime.rows import joined, part_of
+from edgessm.runtime.rows import joined, part_of, split
 from edgessm.signature import Record
 
 CHECKPOINT_EVENTS = 256  # of one key, from a checkpoint to the next; at most twice as many
 PIECE_BYTES = 2**24  # of the states that are copied, so that a piece of events can be undone
 COMMIT_EVENTS = 2**14
 MAX_TRACKED_KEYS = 100_000
-
-OptionalPath = str | PathLike[str] | None
 
 
 class EvidenceMark(Record):
@@ -55,20 +52,23 @@ class EvidenceMark(Record):
 
 
 class EvidenceRecorder:
+    """Steps streams, appends their events to the log, and rebuilds a state that is lost."""
+
     def __init__(
         self, path: Path, engine: Engine, retain_mib: float | None, max_replay: int | None
     ) -> None:
         self.max_replay = MAX_REPLAY if max_replay is None else max_replay
         if not isinstance(self.max_replay, int) or not 0 <= self.max_replay <= 10**9:
             raise EdgessmError(f"--max-replay {max_replay}: pass a whole number from 0 up.")
-        check_limit(retain_mib, engine)
+        if retain_mib is not None and not (low := min_retain_mib(engine)) <= retain_mib < 2**40:
+            raise EdgessmError(f"--retain-mib {retain_mib:g}: this bundle needs {low} or more.")
         self.store, self._engine = EventLog(path, engine, writes=True), engine
         self.store.limit(retain_mib)
         self.on_rebuild: Callable[[str, Rebuilt, Reason], object] = lambda *_: None
         self.time_factor = 1.0  # from the user's times to the model's
         self._writer, self._opened_at = uuid.uuid4().hex, self.store.last
         self._committed = self.store.last
-        self._trails: dict[str, tuple[int, int]] = {}  # as from `Store.trail`
+        self._trails: dict[str, tuple[int, int]] = {}  # as from `EventLog.trail`
         features = engine.signature.features
         event_bytes = 1 + engine.state_bytes + 4 * (features.count if features else 0)
         piece_bytes = min(PIECE_BYTES, self.store.about["retain_mib"] * MIB / 8)
@@ -76,15 +76,13 @@ class EvidenceRecorder:
 
     def feed(self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals) -> Fed:
         """As `streams.feed`, for inputs that have passed `check_values`."""
-        pieces = list(self.pieces(streams, slots, inputs, given))
-        refused = {start + at: why for start, fed in pieces for at, why in fed.refused.items()}
-        return Fed(joined([fed.outputs for _, fed in pieces]), refused)
+        return Fed.joined(dict(self._pieces(streams, slots, inputs, given)))
 
-    def pieces(
+    def _pieces(
         self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals
     ) -> Iterator[tuple[int, Fed]]:
-        """Where each piece starts, and its result. An event that meets trouble comes alone."""
-        self._introduce(inputs)
+        """Where each piece starts, and its result. An event that fails comes alone."""
+        self._note_writer(inputs)
         start, size = 0, self._piece_events
         while start < len(slots):
             part = slice(start, start + size)
@@ -101,11 +99,11 @@ class EvidenceRecorder:
 
     def run(self, streams: Streams, inputs: Outputs, given: Originals) -> Outputs:
         """As `session.run` in the first stream, but the events before a refused one are taken."""
-        served, count = [], len(given.keys)
-        for start, (outputs, refused) in self.pieces(streams, np.zeros(count, int), inputs, given):
+        served, slots = [], np.zeros(len(given.keys), int)
+        for start, (outputs, refused) in self._pieces(streams, slots, inputs, given):
             served.append(part_of(outputs, slice(0)) if refused else outputs)
             if refused:
-                index = start if count > 1 else None
+                index = start if len(slots) > 1 else None
                 if refused[0] == HARMFUL:
                     raise HarmfulEventError(index, joined(served))
                 if not self._engine.is_finite.after(streams.states()[0]):
@@ -135,7 +133,7 @@ class EvidenceRecorder:
     def close(self) -> None:
         self.store.database.close()
 
-    def _introduce(self, inputs: Outputs) -> None:
+    def _note_writer(self, inputs: Outputs) -> None:
         timed_by = next((name for name in ("time", "gap") if name in inputs), None)
         if (earlier := self.store.about.get("timed_by", timed_by)) != timed_by:
             raise DataError(
@@ -148,23 +146,23 @@ class EvidenceRecorder:
     def _attempt(
         self, streams: Streams, slots: np.ndarray, inputs: Outputs, given: Originals
     ) -> tuple[Fed | None, int]:
-        """The result and its length; or else None, and how many events may be free of trouble."""
+        """The result and its length; or else None, and how many events to try next."""
         keys = dict(zip(slots.tolist(), given.keys, strict=True))
         before = streams.states()[list(keys)]
-        self._anchor(keys.values(), before)
+        self._renew_checkpoints(keys.values(), before)
         fed = streams.feed(slots, **inputs)
         after = streams.states()[list(keys)]
-        meaning = self.store.engine.manifest.meaning
-        troubled = [*fed.refused, *np.flatnonzero(resets(fed.outputs, meaning))[:1].tolist()]
-        if not troubled and self._engine.is_finite.after(after):
+        meaning = self._engine.manifest.meaning
+        failed = [*fed.refused, *np.flatnonzero(resets(fed.outputs, meaning))[:1].tolist()]
+        if not failed and self._engine.is_finite.after(after):
             self.store.append(given, inputs, fed.outputs, risks(fed.outputs, len(slots), meaning))
             self._advance(Counter(given.keys), after)
             return fed, len(slots)
         if len(slots) > 1:
             streams.states()[list(keys)] = before
-            return None, min(troubled, default=len(slots) // 2)
-        trouble = FailedStep(self.store, given.keys[0], inputs, fed, before[0], after[0])
-        outcome = trouble.resolve(self.max_replay)
+            return None, min(failed, default=len(slots) // 2)
+        step = FailedStep(self.store, given.keys[0], inputs, fed, before[0], after[0])
+        outcome = step.recover(self.max_replay)
         streams.states()[slots[0]] = outcome.state
         self._record_outcome(given, inputs, outcome)
         return outcome.fed, 1
@@ -175,14 +173,14 @@ class EvidenceRecorder:
             self.keep(key, outcome.rebuilt.state, outcome.rebuilt)
             self.on_rebuild(key, outcome.rebuilt, outcome.reason)
         if not refused:
-            meaning = self.store.engine.manifest.meaning
+            meaning = self._engine.manifest.meaning
             risk = np.maximum(risks(outputs, 1, meaning), outcome.reason >= Reason.NOT_FINITE)
             self.store.append(given, event, outputs, risk)
             self._advance({key: 1}, outcome.state[None])
-        if not refused and not outcome.rebuilt:  # replay may not repeat what the policy did
-            self.keep(key, outcome.state)
+            if not outcome.rebuilt:  # replay may not repeat what the policy did
+                self.keep(key, outcome.state)
 
-    def _anchor(self, keys: Iterable[str], states: np.ndarray) -> None:
+    def _renew_checkpoints(self, keys: Iterable[str], states: np.ndarray) -> None:
         """Renew each checkpoint that is another run's, or that will be dropped before long."""
         if len(self._trails) > MAX_TRACKED_KEYS:
             self._trails.clear()
@@ -207,16 +205,14 @@ class EvidenceRecorder:
 def recording(
     engine: Engine, settings: LiveSettings, columns: Columns | None, notify: Notify
 ) -> Iterator[EvidenceRecorder | None]:
+    """The recorder of a run, if it has `--evidence`."""
     if settings.evidence is None:
         yield None
         return
 
     def report(key: str, rebuilt: Rebuilt, reason: Reason) -> None:
-        if reason != Reason.PERIOD:  # that one is routine
-            whose = f"The state of {key!r}" if key else "The state"
-            notify(
-                Notice("rebuilt", f"{whose} failed ({reason.label}), and was {rebuilt}.", key=key)
-            )
+        if reason != Reason.PERIOD:  # a periodic reset is routine
+            notify(Notice.rebuilt(key, f"failed ({reason.label}), and was {rebuilt}."))
 
     path = Path(settings.evidence)
     with closing(
@@ -236,11 +232,10 @@ class RecordedSequences:
         self._recorder, self._table, engine = recorder, events.table, recorder.store.engine
         self._streams, self._signature = engine.streams(1), engine.signature
         self._inputs = events.inputs(engine.signature)
-        key = self._table.roles.get("sequence")
-        self._keys = text(self._table, key[0]) if key else None
+        self._keys, self._sequence_ids = events.sequence_keys(), events.sequence_ids()
 
     def run(self, part: slice, is_start: bool) -> Outputs:
-        key = "" if self._keys is None else canonical(self._keys[part.start])
+        key = self._keys[self._sequence_ids[part.start]]
         if is_start:
             self._streams.reset()
             self._recorder.keep(key, self._streams.states()[0])
@@ -308,10 +303,10 @@ class RecordingSession(Session):
         self.key, self._evidence, self._recorder = key, evidence, evidence.recorder
         self._streams, self._plain = self.engine.streams(1), self.engine.session()
         self.last_rebuild: Rebuilt | None = None
-        self._columns: dict[str, Any] = {}  # of the call in hand, as they were given
-        store, most = self._recorder.store, self._recorder.max_replay
+        self._columns: dict[str, Any] = {}  # of the current call, as they were given
+        self._store = store = self._recorder.store
         if store.checkpoint(key) or store.retrievable(key, 1):
-            self._adopt(next(chain(from_checkpoint(store, key), from_fresh(store, key, most))))
+            self._adopt(next(chain(from_checkpoint(store, key), self._from_fresh())))
 
     @property
     def state(self) -> np.ndarray:  # type: ignore[override]
@@ -320,8 +315,8 @@ class RecordingSession(Session):
     @property
     def replay_budget(self) -> int:
         """How many events a rebuild from a fresh state could retrieve now."""
-        most = self._recorder.max_replay
-        return replay_budget(self._recorder.store.retrievable(self.key, most).risks, most)
+        max_replay = self._recorder.max_replay
+        return replay_budget(self._store.retrievable(self.key, max_replay).risks, max_replay)
 
     def run(self, **columns: Any) -> Outputs:
         self._columns = columns
@@ -329,9 +324,11 @@ class RecordingSession(Session):
 
     def reset(self, replay: bool = True) -> None:
         """Start from a fresh state, and with `replay`, take the latest stored events again."""
-        store, most = self._recorder.store, self._recorder.max_replay
-        forgotten = Rebuilt(self.engine.initial_state, 0, store.last, store.last)
-        self._adopt(next(from_fresh(store, self.key, most)) if replay else forgotten)
+        forgotten = Rebuilt(self.engine.initial_state, 0, self._store.last, self._store.last)
+        self._adopt(next(self._from_fresh()) if replay else forgotten)
+
+    def _from_fresh(self) -> Iterator[Rebuilt]:
+        return from_fresh(self._store, self.key, self._recorder.max_replay)
 
     def _adopt(self, rebuilt: Rebuilt) -> None:
         self.state[:], self.last_rebuild = rebuilt.state, rebuilt
@@ -354,20 +351,6 @@ class RecordingSession(Session):
         self._lent()._peek(gap, row)
 
     def _lent(self) -> Session:
+        """A session of the back end, with a copy of this one's state."""
         self._plain.state[:] = self.state
         return self._plain
-
-
-def check_own_file(
-    option: str, path: OptionalPath, bundle: Path, streams: list[Path], state: OptionalPath = None
-) -> None:
-    """A database must be none of a run's other files."""
-    if path is None:
-        return
-    place = Path(path).resolve()
-    if place in map(Path.resolve, streams):
-        raise DataError(f"{option} {path} is the input or the output. Give it a name of its own.")
-    if state and place == Path(state).resolve():
-        raise DataError(f"{option} {path} is the state file. Give it a name of its own.")
-    if place.is_relative_to(bundle.resolve()):
-        raise DataError(f"{option} {path} is inside the bundle. Keep it elsewhere.")

@@ -13,7 +13,7 @@ from edgessm.meaning import REPORT, Meaning
 from edgessm.runtime.engine import Fed, Outputs
 
 MAX_REPLAY = 2048
-CALM_SHARE = 1 / 16  # of the most
+CALM_SHARE = 1 / 16  # of `max_replay`: the budget after events of no risk
 HALF_LIFE_EVENTS = 128
 USUAL_ANOMALY, RARE_ANOMALY = 1e-2, 1e-4  # the tail probabilities of risk 0 and 1
 
@@ -23,7 +23,7 @@ HARMFUL = "the event makes the state overflow, so it was left out."
 class Rebuilt(NamedTuple):
     state: np.ndarray
     events: int  # that were replayed
-    since: int | None = None  # from a fresh state, on the events after this one; else it is exact
+    since: int | None = None  # replay began from a fresh state after this event; None: a checkpoint
     floor: int | None = None  # this event or an earlier one did harm
 
     def __str__(self) -> str:
@@ -48,6 +48,8 @@ class HarmfulEventError(StateError):
 
 @dataclass(frozen=True)
 class FailedStep:
+    """One event that was refused, met a reset, or left a state that is not finite."""
+
     store: EventLog
     key: str
     event: Outputs
@@ -55,14 +57,15 @@ class FailedStep:
     before: np.ndarray
     after: np.ndarray
 
-    def resolve(self, max_replay: int) -> Recovery:
+    def recover(self, max_replay: int) -> Recovery:
         """Answer from a rebuilt state, or else as the policy did, or else refuse the event."""
         engine, fed = self.store.engine, self.fed
         meaning, was_finite = engine.manifest.meaning, engine.is_finite.after(self.before)
         was_reset = bool(resets(fed.outputs, meaning).any())
         if fed.refused and was_finite and np.array_equal(self.before, self.after):
             return Recovery(fed, self.before, Reason.NONE)  # only its time was wrong
-        reason = Reason(int(fed.outputs["reason"][0])) if was_reset else Reason.NOT_FINITE
+        report = {x: fed.outputs[x] for x in meaning.having(*REPORT)} if was_reset else {}
+        reason = Reason(int(meaning.by_role(report)["reason"][0])) if report else Reason.NOT_FINITE
         best = None
         for rebuilt in rebuilds(self.store, self.key, reason, max_replay) if max_replay else ():
             best = best or rebuilt
@@ -70,8 +73,7 @@ class FailedStep:
             # A state that was rebuilt on no events has no clock, and would take any time.
             healthy = healthy and not resets(outputs, meaning).any()
             if healthy and (rebuilt.events or not self._is_late()):
-                outputs |= {name: fed.outputs[name] for name in REPORT if was_reset}
-                return Recovery(Fed(outputs, {}), state, reason, rebuilt)
+                return Recovery(Fed(outputs | report, {}), state, reason, rebuilt)
         if was_reset and engine.is_finite.after(self.after):
             return Recovery(fed, self.after, reason)
         if best and not was_finite:
@@ -87,8 +89,8 @@ class FailedStep:
         return "time" in latest and bool((self.event["time"] < latest["time"]).any())
 
 
-def rebuilds(store: EventLog, key: str, reason: Reason, most: int) -> Iterator[Rebuilt]:
-    """Healthy states, which are made only as they are asked for.
+def rebuilds(store: EventLog, key: str, reason: Reason, max_replay: int) -> Iterator[Rebuilt]:
+    """Healthy states to replace a lost one, best first.
 
     Replay is deterministic, so a fault that comes again from a checkpoint is the events' doing. A
     monitor needs many events to see it, and might pass a short replay that holds its cause: the
@@ -97,7 +99,7 @@ def rebuilds(store: EventLog, key: str, reason: Reason, most: int) -> Iterator[R
     if reason not in (Reason.PERIOD, Reason.SILENCE):
         yield from from_checkpoint(store, key)
     if reason in (Reason.PERIOD, Reason.NOT_FINITE, Reason.CHECKSUM):
-        yield from from_fresh(store, key, most)
+        yield from from_fresh(store, key, max_replay)
 
 
 def from_checkpoint(store: EventLog, key: str) -> Iterator[Rebuilt]:
@@ -108,10 +110,10 @@ def from_checkpoint(store: EventLog, key: str) -> Iterator[Rebuilt]:
             yield Rebuilt(replayed.state, len(history))
 
 
-def from_fresh(store: EventLog, key: str, most: int) -> Iterator[Rebuilt]:
-    """On the budget's latest events, then on half as many, and so on, to get past a harmful one."""
-    engine, history = store.engine, store.retrievable(key, most)
-    count = min(replay_budget(history.risks, most), len(history))
+def from_fresh(store: EventLog, key: str, max_replay: int) -> Iterator[Rebuilt]:
+    """Replay the budget's latest events, then half as many, and so on, to shed a harmful one."""
+    engine, history = store.engine, store.retrievable(key, max_replay)
+    count = min(replay_budget(history.risks, max_replay), len(history))
     if (policy := engine.manifest.policy) and policy.period_events:
         count = min(count, policy.period_events // 2)  # they count towards the next reset
     for halvings in range(count.bit_length() + 1):
@@ -136,11 +138,14 @@ def risks(outputs: Outputs, count: int, meaning: Meaning) -> np.ndarray:
     return np.fmax(np.fmin(risk, 1), 0)
 
 
-def replay_budget(recent_risks: np.ndarray, most: int) -> int:
-    """A function of the stored events alone, so that a resumed run decides as an unbroken one."""
+def replay_budget(recent_risks: np.ndarray, max_replay: int) -> int:
+    """How many stored events a rebuild may replay: more after risky events, and fewer in calm.
+
+    It depends on the stored events alone, so that a resumed run decides as an unbroken one would.
+    """
     ages = np.arange(len(recent_risks))[::-1]
     level = (recent_risks * 0.5 ** (ages / HALF_LIFE_EVENTS)).max(initial=0)
-    return round(most * CALM_SHARE ** (1 - float(level)))
+    return round(max_replay * CALM_SHARE ** (1 - float(level)))
 
 
 def resets(outputs: Outputs, meaning: Meaning) -> np.ndarray:

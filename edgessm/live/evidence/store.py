@@ -17,7 +17,7 @@ import polars as pl
 from edgessm.bundle import Manifest
 from edgessm.bundle.seal import pack_session, unpack_session
 from edgessm.data.table import Table
-from edgessm.errors import BundleError, EdgessmError
+from edgessm.errors import BundleError
 from edgessm.meaning import REPORT
 from edgessm.runtime import Engine
 from edgessm.runtime.engine import Outputs
@@ -47,9 +47,9 @@ LATEST = 2**62
 
 @dataclass(frozen=True)
 class History:
-    """In the order that the stream took them."""
+    """Stored events of one key, in the order that its stream took them."""
 
-    numbers: np.ndarray  # in the store, where the events of all keys count from 1
+    numbers: np.ndarray
     inputs: Outputs
     risks: np.ndarray
     digests: np.ndarray  # of the outputs that were served
@@ -57,15 +57,12 @@ class History:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, part: slice | np.ndarray) -> "History":
+    def __getitem__(self, part: slice) -> "History":
         inputs = part_of(self.inputs, part)
         return History(self.numbers[part], inputs, self.risks[part], self.digests[part])
 
     def last(self, count: int) -> "History":
         return self[max(0, len(self) - count) :]
-
-    def between(self, after: int, through: int) -> "History":
-        return self[slice(*np.searchsorted(self.numbers, [after, through], "right"))]
 
 
 class Checkpoint(NamedTuple):
@@ -77,7 +74,7 @@ class Checkpoint(NamedTuple):
 
 
 class Originals(NamedTuple):
-    """One value for each event. A column is None where the model's input says all."""
+    """Events as their user wrote them. A column is None where the model's input says all."""
 
     keys: Sequence[str]
     lines: Sequence[int] | None = None
@@ -100,21 +97,18 @@ class Originals(NamedTuple):
         """From the arguments of a session's `run`, which may have names and dates."""
 
         def written(names: tuple[str, ...], kinds: str) -> list[str] | None:
-            given = [
-                as_array(name, columns[name]) for name in names if columns.get(name) is not None
-            ]
+            given = [as_array(x, columns[x]) for x in names if columns.get(x) is not None]
             return given[0].astype(str).tolist() if given and given[0].dtype.kind in kinds else None
 
         return cls(keys, None, written(("type", "token"), "UO"), written(("time",), "M"))
 
     def take(self, part: slice) -> "Originals":
-        lines, types, times = self[1:]
-        return Originals(
-            self.keys[part], lines and lines[part], types and types[part], times and times[part]
-        )
+        return self._make(column and column[part] for column in self)
 
 
 class EventLog:
+    """Events are numbered from 1 over all keys. Past the size limit, the oldest are dropped."""
+
     def __init__(self, path: Path, engine: Engine, writes: bool) -> None:
         self.engine = engine
         self.database = Database(path, engine.manifest.fingerprint, writes)
@@ -136,7 +130,7 @@ class EventLog:
 
     def limit(self, retain_mib: float | None) -> None:
         """With None, a store keeps the limit that it has."""
-        usual = self.about.get("retain_mib", max(DEFAULT_MIB, _min_mib(self.engine)))
+        usual = self.about.get("retain_mib", max(DEFAULT_MIB, min_retain_mib(self.engine)))
         self.note(retain_mib=float(retain_mib or usual))
 
     def append(
@@ -181,9 +175,8 @@ class EventLog:
 
     def checkpoint(self, key: str, before: int = LATEST) -> Checkpoint | None:
         query = "SELECT after, since, saved FROM checkpoints WHERE key = ? AND after < ?"
-        for after, since, saved in self.database.ask(
-            f"{query} ORDER BY after DESC LIMIT 1", key, before
-        ):
+        query += " ORDER BY after DESC LIMIT 1"
+        for after, since, saved in self.database.ask(query, key, before):
             if saved is None:
                 return Checkpoint(after, since, self.engine.initial_state)
             state = unpack_session(self.engine.manifest.fingerprint, saved, self.engine.state_bytes)
@@ -196,12 +189,12 @@ class EventLog:
         query = "SELECT count(*) FROM events WHERE key = ? AND number > ?"
         return (-1, 0) if after is None else (after, self.database.value(query, key, after))
 
-    def history(self, key: str, after: int = 0, through: int = LATEST, most: int = -1) -> History:
-        """The latest `most` of a key's events in a range of numbers."""
+    def history(self, key: str, after: int = 0, through: int = LATEST, limit: int = -1) -> History:
+        """The latest `limit` of a key's events in a range of numbers."""
         rows = self.database.ask(
             "SELECT number, id, time, x, risk, digest FROM events "
             "WHERE key = ? AND number > ? AND number <= ? ORDER BY number DESC LIMIT ?",
-            *(key, after, through, most),
+            *(key, after, through, limit),
         )
         numbers, ids, times, x, risks, served = zip(*rows[::-1], strict=True) if rows else [()] * 6
         signature, inputs = self.engine.signature, Outputs()
@@ -213,12 +206,12 @@ class EventLog:
             inputs[self.about.get("timed_by", "time")] = np.array(times, np.float64)
         return History(np.array(numbers, int), inputs, np.array(risks), np.array(served, np.int32))
 
-    def retrievable(self, key: str, most: int) -> History:
+    def retrievable(self, key: str, limit: int) -> History:
         """The latest events that may go into a rebuilt state."""
-        history = self.history(key, most=most)
+        history = self.history(key, limit=limit)
         query = "SELECT max(floor) FROM checkpoints WHERE key = ? AND after >= ?"
         floor = self.database.value(query, key, int(history.numbers.min(initial=LATEST)))
-        return history.between(floor or 0, LATEST)
+        return history[np.searchsorted(history.numbers, floor or 0, "right") :]
 
     def _make_room(self, size_bytes: int) -> None:
         """Drop the oldest events, of whatever key. SQLite then reuses their pages."""
@@ -238,6 +231,8 @@ class EventLog:
 
 
 class Database:
+    """The SQLite file. It has one writer, and others may read it meanwhile."""
+
     def __init__(self, path: Path, fingerprint: str, writes: bool) -> None:
         self.path, self._writes = path, writes
         self._log: FileIO | None = None
@@ -278,7 +273,7 @@ class Database:
             raise self._failure(error) from None
 
     def commit(self) -> None:
-        """What was written then outlasts the process."""
+        """Make what was written outlast the process."""
         try:
             if self._is_open:
                 self._connection.commit()
@@ -287,7 +282,7 @@ class Database:
             raise self._failure(error) from None
 
     def sync(self) -> None:
-        """What was written then outlasts a power cut."""
+        """Make what was written outlast a power cut."""
         assert self._log
         self.commit()
         os.fsync(self._log.fileno())
@@ -332,7 +327,7 @@ class Database:
             )
 
     def _lock(self) -> None:
-        """On the log, since closing a handle on the database would drop SQLite's own locks."""
+        """Lock the write-ahead log: closing a handle on the database would drop SQLite's locks."""
         if self.value("PRAGMA journal_mode = WAL") != "wal":
             raise BundleError(f"{self.path} cannot have a write-ahead log. Use a local disk.")
         self.ask("PRAGMA synchronous = NORMAL")
@@ -360,12 +355,7 @@ class Database:
         return BundleError(f"The evidence store {self.path} cannot be used: {error}. {remedy}")
 
 
-def check_limit(retain_mib: float | None, engine: Engine) -> None:
-    if retain_mib is not None and not (least := _min_mib(engine)) <= retain_mib < 2**40:
-        raise EdgessmError(f"--retain-mib {retain_mib:g}: this bundle needs {least} or more.")
-
-
-def _min_mib(engine: Engine) -> int:
+def min_retain_mib(engine: Engine) -> int:
     return max(1, math.ceil(MIN_STATES * engine.state_bytes / MIB))
 
 

@@ -76,7 +76,7 @@ class Trace:
 
 
 class Meter(ABC):
-    """Making one reads it, and raises `MeterError` with the remedy if that fails."""
+    """The constructor takes a reading, and raises `MeterError` with the remedy if that fails."""
 
     name: ClassVar[str]
     covers: ClassVar[tuple[Processor, ...]] = ("cpu", "gpu")

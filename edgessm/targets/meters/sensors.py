@@ -32,10 +32,12 @@ PRINT_INTERVAL_MS = 100
 
 Sample = tuple[float, dict[str, float]]  # Unix time, and watts by rail
 
-_NOT_SUPPORTED = 3
+_NVML_NOT_SUPPORTED = 3
 
 
 class JetsonRails(PolledMeter):
+    """A Jetson's INA3221 and INA238 monitors, in sysfs."""
+
     name = "jetson"
 
     def __init__(self, root: Path = Path("/")) -> None:
@@ -91,11 +93,9 @@ class Tegrastats(Meter):
             samples.put(None)
 
         def next_sample() -> Sample:
-            try:
+            with suppress(Empty):
                 if sample := samples.get(timeout=TIMEOUT_S):
                     return sample
-            except Empty:
-                pass
             raise MeterError("It stopped printing. Check that `tegrastats` runs by itself.")
 
         with subprocess.Popen(command, stdout=subprocess.PIPE, errors="replace") as process:
@@ -109,6 +109,8 @@ class Tegrastats(Meter):
 
 
 class Rapl(PolledMeter):
+    """The energy counters of Intel's and AMD's processors."""
+
     name = "rapl"
     covers = ("cpu",)
     update_interval_s = 0.001
@@ -138,6 +140,8 @@ class Rapl(PolledMeter):
 
 
 class Nvml(PolledMeter):
+    """An NVIDIA card's energy counter, through the driver's own library."""
+
     name = "nvml"
     covers = ("gpu",)
     update_interval_s = 0.1
@@ -163,7 +167,7 @@ class Nvml(PolledMeter):
 
     def _call(self, function: str, *arguments: Any) -> None:
         status = getattr(self._nvml, function)(*arguments)
-        if status == _NOT_SUPPORTED:
+        if status == _NVML_NOT_SUPPORTED:
             raise MeterError("This GPU counts no energy. Cards do from Volta on; Jetsons do not.")
         if status:
             raise MeterError(f"{function} gave error {status}. Check `nvidia-smi`.")

@@ -27,6 +27,7 @@ from edgessm.targets.packages import (
 from edgessm.targets.remote.releases import Releases, locked, open_releases, previous_of
 
 _WORKER = "edgessm.harness.remote_call"
+_CHECK_FAILED, _BAD_INPUT = 1, 2  # exit statuses of `edgessm`
 
 
 def work(inbox: Path) -> None:
@@ -57,30 +58,33 @@ def _roll_back(inbox: Path, folder: str, backends: list[str]) -> dict[str, Any]:
 
 
 def _call(inbox: Path, function: str, arguments: dict[str, Any]) -> Any:
+    command = [str(prepare_python(tell)), "-m", _WORKER, function]
+    text = json.dumps(arguments).encode()
     variables = os.environ | {"PYTHONPATH": str(inbox / "runtime")}
-    return _ask_worker(prepare_python(tell), function, arguments, cwd=inbox, env=variables)
+    return ask(command, lambda pipe: pipe.write(text), tell, cwd=inbox, env=variables)
 
 
 def _verify(release: Path, backends: list[str], releases: Releases) -> Any:
-    """Replay the test vectors just as the release will be used: by its own runtime, in place."""
-    outcome = (
-        f"Release {releases.live.name} is still live." if releases.live else "Nothing is live."
-    )
-    arguments = {"bundle": str(release / "bundle"), "backends": backends}
+    """Replay the test vectors just as the release will be used: by its own runtime, in place.
+
+    An earlier release holds an earlier edgessm, so this relies only on the documented command line.
+    """
+    live = releases.live
+    outcome = f"Release {live.name} is still live." if live else "Nothing is live."
+    command = [release / "bin/edgessm", "verify", release / "bundle", "--json"]
     tell("building the engines and replaying the test vectors")
-    try:
-        verification = _ask_worker(release / "bin/python", "verify", arguments, cwd=release)
-    except NoAnswerError as error:
-        raise CheckError(f"The check crashed. {outcome}\n{error}") from None
-    except EdgessmError as error:
-        raise type(error)(f"{error} {outcome}") from None
+    done = _capture([*command, *(f"--backend={name}" for name in backends)], cwd=release)
+    if done.returncode == _BAD_INPUT:
+        raise EdgessmError(f"{done.stderr.split('edgessm: ', 1)[-1].strip()} {outcome}")
+    results = [line for line in done.stdout.split("\n") if line.startswith("{")]
+    if not results or done.returncode not in (0, _CHECK_FAILED):
+        cause = NoAnswerError(done.returncode, done.stderr)
+        raise CheckError(f"The check crashed. {outcome}\n{cause}")
+    verification = json.loads(results[-1])
+    if done.returncode == _CHECK_FAILED:
+        raise CheckError(f"{verification['reason']} {outcome}")
     tell(f"switching to release {release.name}")  # fails if nobody is listening any more
     return verification
-
-
-def _ask_worker(python: Path, function: str, arguments: dict[str, Any], **options: Any) -> Any:
-    text = json.dumps(arguments).encode()
-    return ask([python, "-m", _WORKER, function], lambda pipe: pipe.write(text), tell, **options)
 
 
 def _describe(releases: Releases, verification: Any) -> dict[str, Any]:
@@ -96,7 +100,7 @@ def _describe(releases: Releases, verification: Any) -> dict[str, Any]:
 
 
 def prepare_python(on_progress: Progress) -> Path:
-    """This interpreter if it has what it takes, or else that of an environment made once."""
+    """This interpreter if it has the runtime's packages, or else a virtual environment's."""
     if not (unmet := unmet_requirements()):
         return Path(sys.executable)
     # Live releases use an environment, so other requirements get another one.
@@ -119,7 +123,7 @@ def prepare_python(on_progress: Progress) -> Path:
 
 
 def _add_if_possible(folder: Path, packages: Sequence[str], on_progress: Progress) -> None:
-    """The CPU's back ends run without it, and the check reports those that cannot."""
+    """The CPU's back ends run without these packages. The check reports those that cannot."""
     names = " and ".join(packages)
     if (installed := folder / f"complete-{names}").exists():
         return
@@ -133,7 +137,7 @@ def _add_if_possible(folder: Path, packages: Sequence[str], on_progress: Progres
 
 
 def _create(folder: Path) -> None:
-    """It sees the system's packages, since JetPack's TensorRT is installed nowhere else."""
+    """With the system's packages, since JetPack's TensorRT is installed nowhere else."""
     options = ["--clear", "--system-site-packages"]
     # Ubuntu ships pip and ensurepip in separate packages. Either will do.
     if find_spec("pip") and sys.prefix == sys.base_prefix:
@@ -154,6 +158,9 @@ def _install(python: Path, packages: Sequence[str]) -> None:
 
 
 def _run(command: list[str | Path], failure: str) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
+    if (done := _capture(command)).returncode:
         raise EdgessmError(f"{failure}\n{last_lines(done.stderr or done.stdout)}")
+
+
+def _capture(command: list[Any], cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=cwd)
