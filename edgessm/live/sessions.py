@@ -48,10 +48,8 @@ class KeyedSessions:
         given = Originals.of_table(batch.keys.tolist(), batch.table) if self.recorder else None
         for part, slots, given_up in self._parts(batch.keys, batch.inputs.get("time")):
             self._unsaved[slots] = True
-            inputs = part_of(batch.inputs, part)
-            pieces[part.start] = fed = self._step(
-                slots, inputs, given and given.take(part), given_up
-            )
+            inputs, originals = part_of(batch.inputs, part), given and given.take(part)
+            pieces[part.start] = fed = self._step(slots, inputs, originals, given_up)
             if due:
                 self._expect(slots, due(part, fed.outputs), list(fed.refused))
             undone |= {part.start + at: time for at, time in given_up.items()}
@@ -91,10 +89,9 @@ class KeyedSessions:
         if len(slots) == 1:
             return self._feed_afresh(slots, inputs, before)
         half = len(slots) // 2
-        parts = slice(0, half), slice(half, None)
-        return Fed.joined(
-            {x.start: self._guarded_feed(slots[x], part_of(inputs, x)) for x in parts}
-        )
+        first = self._guarded_feed(slots[:half], part_of(inputs, slice(half)))
+        second = self._guarded_feed(slots[half:], part_of(inputs, slice(half, None)))
+        return Fed.joined({0: first, half: second})
 
     def _feed_afresh(self, slots: np.ndarray, event: Outputs, before: np.ndarray) -> Fed:
         """Refuse an event that overflows even a fresh state. Otherwise drop the old state."""

@@ -11,13 +11,13 @@ from edgessm.errors import BundleError, CheckError
 from edgessm.runtime.engine import Engine, Outputs
 from edgessm.runtime.rows import length_of, run_through
 
-MOST_COLUMNS = 256  # kept of each output; the digest covers them all
+MAX_COLUMNS = 256  # kept of each output; the digest covers them all
 # Another order of addition moves a float32 output by far less than this; TF32 does not always.
 FLOAT_TOLERANCE = 1e-3
 # A back end that rounds a tie the other way picks a neighbouring code. That costs at most what
 # rounding itself does: the 8-bit budget, or the error that the export measured if that is more.
 ROUNDING_TOLERANCE = 0.03
-LEAST_SPREAD = 0.01  # an output that hardly varies is judged against this share of its size
+MIN_SPREAD = 0.01  # an output that hardly varies is judged against this share of its size
 LATE_COUNT = 2**31 - 3  # float32 cannot hold it, so integers that pass through floats show
 MAX_OTHER_CODES = 0.1  # the share of a field's codes that ties may move in one step
 
@@ -83,7 +83,7 @@ def _replay(engine: Engine, events: Outputs, laps: int) -> tuple[Outputs, str]:
     session = engine.session()
     for _ in range(laps - 1):
         run_through(session, events)
-    # Single steps and runs take different roads through most back ends.
+    # Single steps and runs take different code paths through most back ends.
     first = session.step(**{name: column[0] for name, column in events.items()})
     rest = run_through(session, {name: column[1:] for name, column in events.items()})
     outputs = {name: np.concatenate([first[name][None], rest[name]]) for name in engine.outputs}
@@ -120,7 +120,7 @@ def _rounds_alike(actual: Outputs, expected: Outputs) -> bool:
 
 def _sample(values: np.ndarray) -> np.ndarray:
     rows = values.reshape(len(values), -1)
-    return rows[:, :: max(-(-rows.shape[1] // MOST_COLUMNS), 1)]
+    return rows[:, :: max(-(-rows.shape[1] // MAX_COLUMNS), 1)]
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -130,7 +130,7 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
         return np.inf
     actual, expected = (np.where(finite, x, 0).astype(np.float64) for x in (actual, expected))
     norm = np.linalg.norm
-    spread = max(norm(expected - expected.mean(axis=0)), LEAST_SPREAD * norm(expected), 1e-30)
+    spread = max(norm(expected - expected.mean(axis=0)), MIN_SPREAD * norm(expected), 1e-30)
     return float(norm(actual - expected) / spread)
 
 

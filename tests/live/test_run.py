@@ -10,12 +10,13 @@ from typer.testing import CliRunner
 
 import edgessm
 from edgessm.cli import app
-from edgessm.data import Columns
+from edgessm.data import Columns, read_events
 from edgessm.data import writing as results
 from edgessm.errors import DataError, EdgessmError
 from edgessm.importers import load_model
 from edgessm.live import run as workflow
-from edgessm.signature import Ids
+from edgessm.meaning import Meaning
+from edgessm.signature import Ids, Signature
 from tests.golden_cases import TOLERANCE, golden_case, relative_error
 
 FOLDER, SEQUENCES = golden_case("mhp")
@@ -159,3 +160,12 @@ def test_the_command_sums_up_in_json(bundle, log, tmp_path):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
     summary = json.loads(CliRunner().invoke(app, [*arguments, f"-o{tmp_path}/a.csv"]).stdout)
     assert (summary["events"], summary["sequences"], summary["unknown_events"]) == (3, 2, 1)
+
+
+def test_columns_are_labelled_by_role_and_not_by_name(tmp_path):
+    (tmp_path / "log.csv").write_text("type\nopen\nshut\n")
+    signature = Signature(ids=Ids(name="type", count=2, labels=("open", "shut")))
+    shapes, meaning = {"rate": (2,), "intensity": (2,)}, Meaning(roles={"rate": "intensity"})
+    events = read_events(tmp_path / "log.csv")
+    layout = results.ResultLayout(events, signature, shapes, meaning, typed=False)
+    assert layout.columns == ["type", "rate_open", "rate_shut", "intensity_0", "intensity_1"]

@@ -90,9 +90,8 @@ def explain(
     name, part = _choose(engine, output)
     evidence = EventLog(Path(store), engine, writes=False)
     with closing(evidence.database):
-        target = _describe(
-            evidence, _find(evidence, event, time, None if key is None else str(key))
-        )
+        number = _find(evidence, event, time, None if key is None else str(key))
+        target = _describe(evidence, number)
         past, served = _confirmed_past(evidence, target, depth)
         was_reset = resets(served, engine.manifest.meaning)
         since_reset = len(past.history) - 1 - np.flatnonzero(was_reset).max(initial=0)
