@@ -87,7 +87,7 @@ def run(
         _check_output(Path(output), Path(events), Path(bundle))
     _check_database("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
     settings = LiveSettings(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
-    engine = load(Path(bundle), backend=backend)
+    engine = load(bundle, backend)
     signature, engine.awaits_review = engine.signature, False  # `fit_to` checks the whole file
     stream = read_events(events, (columns or Columns()).only_for(signature))
     stream = fit_to(stream, signature, on_doubt=lambda doubt: notify(Notice("note", doubt)))

@@ -103,7 +103,8 @@ class Originals(NamedTuple):
         return cls(keys, None, written(("type", "token"), "UO"), written(("time",), "M"))
 
     def take(self, part: slice) -> "Originals":
-        return self._make(column and column[part] for column in self)
+        columns: list[Any] = [column and column[part] for column in self]
+        return Originals(*columns)
 
 
 class EventLog:
