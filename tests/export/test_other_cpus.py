@@ -10,7 +10,8 @@ import pytest
 import edgessm
 from edgessm.data import simulate
 from edgessm.targets.compiler import C_FLAGS
-from tests.engines import LOG, point_process
+from tests.engines import LOG, engines_of, point_process
+from tests.graph.streaming import events_for, in_format, side_by_side
 
 EVENTS = 150
 PROCESSORS = {
@@ -51,6 +52,15 @@ def replay_here(bundle):
     return (bundle / "c/weights.bin").read_bytes() + records.tobytes(), expected
 
 
+def replay_program(bundle, machine, folder):
+    (folder / "replay.c").write_text(REPLAY)
+    sources = [folder / "replay.c", *bundle.glob("c/src/*.c")]
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl", "-g0"]
+    options = [*C_FLAGS, "-I", bundle / "c", "-o", folder / "replay"]
+    subprocess.run([*compiler, *options, *sources], check=True)
+    return folder / "replay"
+
+
 @pytest.mark.parametrize("machine", PROCESSORS)
 @pytest.mark.parametrize(
     ("family", "precision", "settings"),
@@ -65,13 +75,22 @@ def test_same_bits(machine, family, precision, settings, tmp_path):
         pytest.skip(f"qemu-{machine} is not installed")
     model = point_process(family, **settings)
     bundle = edgessm.convert(model, tmp_path / "model", precision=precision, check_events=0).path
-    (tmp_path / "replay.c").write_text(REPLAY)
-    sources = [tmp_path / "replay.c", *bundle.glob("c/src/*.c")]
-    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl", "-g0"]
-    options = [*C_FLAGS, "-I", bundle / "c", "-o", tmp_path / "replay"]
-    subprocess.run([*compiler, *options, *sources], check=True)
+    program = replay_program(bundle, machine, tmp_path)
 
     given, expected = replay_here(bundle)
     for processor, path in PROCESSORS[machine].items():
-        command = [f"qemu-{machine}", "-cpu", processor, tmp_path / "replay"]
+        command = [f"qemu-{machine}", "-cpu", processor, program]
         assert subprocess.check_output(command, input=given) == f"{path}\n".encode() + expected
+
+
+def test_loops_rings_and_convolutions_give_the_same_bits_on_arm(tmp_path):
+    if not shutil.which("qemu-aarch64"):
+        pytest.skip("qemu-aarch64 is not installed")
+    graph = in_format(side_by_side("rings", "loops", "convolutions"))
+    (engine,), x = engines_of(graph, tmp_path, ["native"]), events_for(graph, EVENTS)
+    session = engine.session()
+    rows = [y.reshape(EVENTS, -1) for y in session.run(x=x).values()]
+    given = (tmp_path / "c/weights.bin").read_bytes() + x.tobytes()
+    command = ["qemu-aarch64", "-cpu", "cortex-a57", replay_program(tmp_path, "aarch64", tmp_path)]
+    expected = b"neon\n" + np.hstack(rows).tobytes() + session.save()
+    assert subprocess.check_output(command, input=given) == expected

@@ -95,6 +95,22 @@ GRAPHS = {
 }
 
 
+def side_by_side(*cases):
+    """One graph that runs each of these on the first of its features."""
+    graphs = [GRAPHS[case]() for case in cases]
+    steps = [graph.entries["step"] for graph in graphs]
+
+    def step(x):
+        results = {}
+        for case, entry in zip(cases, steps, strict=True):
+            entry = entry.rewrite(lambda n: ops.take(x, -1, 0, n.size) if n.op == "input" else n)
+            results |= {f"{case}_{name}": y for name, y in entry.outputs.items()} | entry.writes
+        return results
+
+    slots = [slot for graph in graphs for slot in graph.slots.values()]
+    return graph_of(step, max(entry.inputs["x"].size for entry in steps), slots)
+
+
 def with_nans():
     """Every operator on NaN and on a number, in both orders, and the event that makes them so."""
 
