@@ -15,15 +15,8 @@ from edgessm.graph.interpreter import Interpreter
 from edgessm.graph.node import Node, const
 from edgessm.models.base import StreamModel
 from edgessm.signature import Cadence, Signature
-from edgessm.tracing.arguments import (
-    OTHER_EVENTS,
-    Arguments,
-    Example,
-    Interface,
-    Options,
-    signature_of,
-    unexplained,
-)
+from edgessm.tracing.arguments import OTHER_EVENTS, Arguments, Example, Options, signature_of
+from edgessm.tracing.interface import Interface, unexplained
 from edgessm.tracing.layout import OutputLayout, Recording, find_time_axis, tensors_of, trace_along
 from edgessm.tracing.modules import unchanged
 from edgessm.tracing.stepping import Step, Stepped, agree, find_step

@@ -16,6 +16,7 @@ from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.node import apply, as_float, reshape
 from edgessm.graph.semantics import VIEWS
+from edgessm.meaning import SlotRole
 from edgessm.tracing.operators import Refusal, refused
 from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline, stand_in, substituted
 
@@ -251,7 +252,7 @@ class _Body:
             return ops.rebuilt(node, inputs)
         if (key := (self.kind[node], back)) not in self.loops.slots:
             start = self.starts.get(key, ops.const(0)).arg
-            role = "window" if node.op == "moment" else "recurrent"
+            role: SlotRole = "window" if node.op == "moment" else "recurrent"
             self.loops.slots[key] = self.line.slot(
                 "carried", role, np.broadcast_to(start, node.shape)
             )

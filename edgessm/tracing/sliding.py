@@ -55,10 +55,7 @@ def convolution_over_time(
     rank, at = len(x.shape) - 2, x.dim - 2
     conv, taps = ConvolutionOptions.of(rank, options), weight.shape[x.dim]
     stride, padding, dilation = conv.stride[at], conv.padding[at], conv.dilation[at]
-    order = [0, *range(2, rank + 2), 1]  # channels go last before the window, which is then a view
-    moved = permuted(x.node, x.rows.shape, [0, *(axis + 1 for axis in order)])
-    head = None if x.head is None else x.head.transpose(0, *(axis + 1 for axis in order))
-    x = x.like(moved, [x.shape[axis] for axis in order], dim=x.dim - 1, head=head)
+    x = _with_channels_last(x)
     if conv.transposed:
         reach = products.reach(taps, stride, dilation)
         spare = -(-max(conv.output_padding[at] - padding, 0) // stride)
@@ -77,6 +74,14 @@ def convolution_over_time(
     step_shape = (steps, shape[0], *space[:at], 1, *space[at + 1 :], shape[1])
     y = permuted(y, step_shape, [0, 1, rank + 2, *range(2, rank + 2)])
     return axis.like(y, shape, dim=at + 2, count=shape[at + 2], steps=steps, lag=lag)
+
+
+def _with_channels_last(x: Timed) -> Timed:
+    """This comes before the window slot, so that the convolution reads the slot as a view."""
+    order = [0, *range(2, len(x.shape)), 1]
+    moved = permuted(x.node, x.rows.shape, [0, *(axis + 1 for axis in order)])
+    head = None if x.head is None else x.head.transpose(0, *(axis + 1 for axis in order))
+    return x.like(moved, [x.shape[axis] for axis in order], dim=x.dim - 1, head=head)
 
 
 def _channels_last(

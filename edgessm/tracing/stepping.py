@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_s
 from edgessm.errors import ExportError
 from edgessm.graph.semantics import Shape
 from edgessm.nn import Slot
-from edgessm.tracing.arguments import Arguments, Interface, call_by_name, open_features
+from edgessm.tracing.arguments import Arguments, call_by_name
+from edgessm.tracing.interface import Interface, open_features
 from edgessm.tracing.layout import tensors_of
 from edgessm.tracing.modules import ModuleStack, unchanged
 

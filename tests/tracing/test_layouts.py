@@ -59,11 +59,11 @@ def test_a_lag_longer_than_the_trace():
 
 
 def test_samples_in_frames():
-    layers = {"down": nn.Conv1d(1, 3, 8, 8), "up": nn.ConvTranspose1d(3, 1, 8, 8)}
+    layers = {"down": nn.Conv1d(1, 3, 7, 7), "up": nn.ConvTranspose1d(3, 1, 7, 7)}
     module = Net(lambda net, x: x + net.up(net.down(x[:, None]))[:, 0], **layers)
     graph = graph_of(module)
-    assert graph.signature.features.shape == graph.entries["step"].output_shapes["y"] == (8, 1)
-    assert_same_steps(streamed(graph, X.ravel())["y"], module(X.reshape(1, -1)))
+    assert graph.signature.features.shape == graph.entries["step"].output_shapes["y"] == (7, 1)
+    assert_same_steps(streamed(graph, noise(70))["y"], module(noise(70)[None]))
 
 
 def test_frames_of_several_axes():
