@@ -4,7 +4,10 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
+import edgessm
 from edgessm.export import c as c_project
 from edgessm.export.layout import describe
 from edgessm.graph import node as ops
@@ -75,3 +78,23 @@ def test_large_temporaries_stay_off_the_stack(rows, stack_kib, tmp_path):
     default, owned = np.frombuffer(printed, np.float32).reshape(2, EVENTS)
     np.testing.assert_array_equal(owned, default)
     np.testing.assert_allclose(default, interpret(graph, x=x)["y"], rtol=1e-5)
+
+
+class ConvolutionInFrame(nn.Module):
+    """Takes frames of 640 samples. Tap by tap, its temporaries would take megabytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.filters = nn.Conv1d(1, 258, 256, stride=128, bias=False)
+
+    def forward(self, x):
+        batch, length, samples = x.shape
+        return self.filters(x.reshape(batch * length, 1, samples)).reshape(batch, length, -1)
+
+
+def test_a_long_filter_bank_exports_and_needs_no_workspace(tmp_path):
+    module, x = ConvolutionInFrame(), torch.randn(1, 9, 640)
+    bundle = edgessm.convert(module, tmp_path / "bank", example=x, check_events=0)
+    assert "#define BANK_WORKSPACE_BYTES 0\n" in (bundle.path / "c/bank.h").read_text()
+    actual = edgessm.load(bundle).session().run(x=x[0].numpy())["y"]
+    np.testing.assert_allclose(actual, module(x)[0].detach(), atol=1e-5)
