@@ -1,4 +1,4 @@
-"""`edgessm demo`: the whole road, with no input."""
+"""`edgessm demo`: training, export and measurement, with no input."""
 
 import tempfile
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def demo(
     folder: str | PathLike[str] | None = None,
     on_progress: Callable[[str], None] = lambda stage: None,
 ) -> Demo:
-    """Simulate a service's log, train an MHP on it, export it at int8, time it, and see it hold.
+    """Simulate a service's log, train an MHP on it, export it at int8, time it, and test its drift.
 
     The files go into a new folder inside `folder`, or among the system's temporary files.
     """

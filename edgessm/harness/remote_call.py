@@ -48,7 +48,7 @@ def call_on(
 
 
 def _save_events(events: Events, path: Path) -> dict[str, Any]:
-    """Write the arrays, and give the other fields. The file's own table stays at home."""
+    """Write the arrays, and give the other fields. The file's own table is not sent."""
     arrays: dict[str, Any] = {"bounds": events.bounds, **events.columns}
     np.savez(path, **arrays)
     return {k: v for k, v in vars(events).items() if k not in ("columns", "bounds", "table")}
@@ -60,7 +60,7 @@ def _load_events(fields: dict[str, Any]) -> Events:
     return Events(bounds=columns.pop("bounds"), columns=columns, **fields)
 
 
-def _now_and_then() -> Progress:
+def _throttled_progress() -> Progress:
     last_s = monotonic()
 
     def on_progress(stage: str) -> None:
@@ -77,7 +77,7 @@ def _serve(name: str) -> Any:
     if "data" in arguments:
         arguments["data"] = _load_events(arguments["data"])
     if "on_progress" in inspect.signature(function).parameters:
-        arguments["on_progress"] = _now_and_then()
+        arguments["on_progress"] = _throttled_progress()
     return to_jsonable_python(function(**arguments), inf_nan_mode="constants")
 
 

@@ -21,28 +21,21 @@ from edgessm.runtime.rows import run_through, width
 
 MAX_UNPOOLED_COLUMNS = 16  # of an output that is not known to hold targets
 MIN_SPREAD = 1e-3  # what hardly varies is judged against this share of its size instead
-NEGLIGIBLE_SPREAD = 1e-12  # of its output's. Such a column has no scale of its own.
+NEGLIGIBLE_SPREAD = 1e-12  # a column with less of its output's spread is judged on the output's
 STRETCHES, MIN_STRETCH_EVENTS = 100, 32
 CHOICES: tuple[Role, ...] = ("logits", "type_logits", "intensity")
 
+CHUNK_VALUES = 1 << 18  # of output
+MIN_CHUNK_EVENTS, MAX_CHUNK_EVENTS = 16, 8192
+CHUNKS_AHEAD = 8
 
-def judges_each_column(role: Role, columns: int) -> bool:
-    return role == "targets" or (role not in CHOICES and columns <= MAX_UNPOOLED_COLUMNS)
-
-
-def as_columns(rows: np.ndarray) -> np.ndarray:
-    return rows.reshape(len(rows), math.prod(rows.shape[1:])).astype(np.float64)
+Result = TypeVar("Result")
 
 
-def squared_differences(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):  # a broken engine's infinities are results
-        return np.square(as_columns(actual) - as_columns(expected))
+class StreamRunner(Protocol):
+    def run(self, **columns: Any) -> dict[str, np.ndarray]: ...
 
-
-def root(squared: np.ndarray) -> float:
-    """The largest of these squared errors, as an error. It is infinite if any is not a number."""
-    worst = float(np.max(squared))
-    return math.sqrt(worst) if math.isfinite(worst) else math.inf
+    def reset(self) -> None: ...
 
 
 class Spread:
@@ -62,13 +55,14 @@ class Spread:
             self._squares = self._squares + np.square(columns).sum(axis=0)
 
     def grouped(self, values: np.ndarray) -> np.ndarray:
-        """[..., columns] to [..., groups]: as they are, or the mean of those that are pooled."""
-        by_column = judges_each_column(self.role, values.shape[-1])
+        """[..., columns] to [..., groups]. Pooled columns are one group, and others one each."""
+        few = values.shape[-1] <= MAX_UNPOOLED_COLUMNS
+        by_column = self.role == "targets" or (few and self.role not in CHOICES)
         return values if by_column else values.mean(axis=-1, keepdims=True)
 
     @np.errstate(all="ignore")
     def variances(self, by_column: bool = False) -> np.ndarray:
-        """Of each group, or else of each column."""
+        """The variance of each group, or with `by_column` of each column."""
         squares = self._squares / max(self.events, 1)
         variances = squares - np.square(self._sums / max(self.events, 1))
         if not by_column:
@@ -80,12 +74,6 @@ class Spread:
     def relative(self, squares: np.ndarray) -> np.ndarray:
         """Squared errors [..., columns] as shares of the variance, [..., groups]."""
         return share(self.grouped(squares), self.variances())
-
-
-@np.errstate(all="ignore")
-def share(squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Where there is no variance at all, any error is infinite."""
-    return np.where(squares == 0, 0.0, squares / variances)
 
 
 class ErrorMeter:
@@ -103,7 +91,7 @@ class ErrorMeter:
         return squares
 
     def squared(self, by_column: bool = False) -> np.ndarray:
-        """The squared error of each group, or else of each column."""
+        """The squared error of each group, or with `by_column` of each column."""
         means = self._squared_errors / max(self.spread.events, 1)
         return (
             share(means, self.spread.variances(True)) if by_column else self.spread.relative(means)
@@ -157,17 +145,8 @@ class OutputErrors:
         )
 
 
-def changed_decisions(role: Role, actual: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
-    """For each event, the share of its top choices that differ. None if it chooses nothing."""
-    if role not in CHOICES:
-        return None
-    if expected.ndim > 1 and expected.shape[-1] > 1:
-        return as_columns(actual.argmax(axis=-1) != expected.argmax(axis=-1)).mean(axis=1)
-    return as_columns((actual > 0) != (expected > 0)).mean(axis=1) if role == "logits" else None
-
-
 class Errors:
-    """Those of all the outputs that a budget applies to, through a stream of `length` events."""
+    """The errors of every output that a budget applies to, over a stream of `length` events."""
 
     def __init__(self, manifest: Manifest, length: int) -> None:
         meaning = manifest.meaning
@@ -195,43 +174,58 @@ class Errors:
         return np.maximum(whole, late) if with_last_tenth else whole
 
 
-# How closely sessions follow a reference, each carrying its own state.
-
-
-CHUNK_VALUES = 1 << 18  # of output
-MIN_CHUNK_EVENTS = 16
-CHUNKS_AHEAD = 8
-
-Result = TypeVar("Result")
-
-
-class StreamRunner(Protocol):
-    def run(self, **columns: Any) -> dict[str, np.ndarray]: ...
-
-    def reset(self) -> None: ...
-
-
 def track(
     reference: StreamRunner, runners: Sequence[StreamRunner], stream: Stream, manifest: Manifest
 ) -> list[Errors]:
-    """Run all through the stream. They give the outputs of `manifest`."""
+    """Each runner's errors against `reference`. Every one carries its own state."""
     results = [Errors(manifest, stream.length) for _ in runners]
-    takers = [partial(run_chunk, runner) for runner in (reference, *runners)]
-    chunks = stream.chunks(chunk_events(width(manifest.outputs["step"]), most=8192))
-    for _, (expected, *actual) in side_by_side(takers, chunks):
+    consumers = [partial(run_chunk, runner) for runner in (reference, *runners)]
+    chunks = stream.chunks(chunk_events(width(manifest.outputs["step"])))
+    for _, (expected, *actual) in side_by_side(consumers, chunks):
         for errors, outputs in zip(results, actual, strict=True):
             errors.add(outputs, expected)
     return results
 
 
-def chunk_events(width: int, most: int) -> int:
-    return min(max(CHUNK_VALUES // width, MIN_CHUNK_EVENTS), most)
+def as_columns(rows: np.ndarray) -> np.ndarray:
+    return rows.reshape(len(rows), math.prod(rows.shape[1:])).astype(np.float64)
+
+
+def squared_differences(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):  # a broken engine's infinities are results
+        return np.square(as_columns(actual) - as_columns(expected))
+
+
+def root(squared: np.ndarray) -> float:
+    """The largest of these squared errors, as an error. It is infinite if any is not a number."""
+    worst = float(np.max(squared))
+    return math.sqrt(worst) if math.isfinite(worst) else math.inf
+
+
+@np.errstate(all="ignore")
+def share(squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Squared errors over variances. With no variance, any error is infinite."""
+    return np.where(squares == 0, 0.0, squares / variances)
+
+
+def changed_decisions(role: Role, actual: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
+    """For each event, the share of its top choices that differ. None if it chooses nothing."""
+    if role not in CHOICES:
+        return None
+    if expected.ndim > 1 and expected.shape[-1] > 1:
+        return as_columns(actual.argmax(axis=-1) != expected.argmax(axis=-1)).mean(axis=1)
+    return as_columns((actual > 0) != (expected > 0)).mean(axis=1) if role == "logits" else None
+
+
+def chunk_events(width: int, max_events: int = MAX_CHUNK_EVENTS) -> int:
+    """The length of a chunk, for outputs of `width` values an event."""
+    return min(max(CHUNK_VALUES // width, MIN_CHUNK_EVENTS), max_events)
 
 
 def side_by_side(
-    takers: Sequence[Callable[[Chunk], Result]], chunks: Iterable[Chunk]
+    consumers: Sequence[Callable[[Chunk], Result]], chunks: Iterable[Chunk]
 ) -> Iterator[tuple[Chunk, list[Result]]]:
-    """Each taker has its own thread. Only a few chunks are in memory at once."""
+    """Each consumer has its own thread. Only a few chunks are in memory at once."""
     pending: deque[tuple[Chunk, list[Future[Result]]]] = deque()
 
     def until(left: int) -> Iterator[tuple[Chunk, list[Result]]]:
@@ -240,7 +234,7 @@ def side_by_side(
             yield chunk, [job.result() for job in jobs]
 
     with ExitStack() as stack:
-        threads = [(stack.enter_context(ThreadPoolExecutor(1)), take) for take in takers]
+        threads = [(stack.enter_context(ThreadPoolExecutor(1)), take) for take in consumers]
         for chunk in chunks:
             pending.append((chunk, [thread.submit(take, chunk) for thread, take in threads]))
             yield from until(CHUNKS_AHEAD)

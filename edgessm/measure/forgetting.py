@@ -23,13 +23,37 @@ AGES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 PROBE_EVENTS = AGES[-1] + 1
 USUAL_QUANTILES = (0.05, 0.95)
 
+MAX_PROBES = 8
+MARKED_RATIO = 2.0
+
+
+class Memory(Record):
+    """How one layer's recurrent tensor forgets now, against its calibration."""
+
+    forgets: Literal["faster", "as calibrated", "slower"]
+    ratio: float  # the length of its memory, over the calibrated one
+    left: dict[int, float]  # the share of an event that is left, by its age in events
+
+
+def check_forgetting(session: Session, **events: Any) -> dict[str, Memory]:
+    """Whether a session forgets as it did at calibration. Only copies of it take the `events`."""
+    engine = session.engine
+    calibrated = _calibrated(engine.manifest)
+    assert isinstance(engine, NativeEngine)  # no other runs a policy
+    state = session.state.copy()
+    if not engine.is_finite.after(state):
+        raise StateError
+    columns, spare = _checked(session, events)
+    found = probe_forgetting(engine, state, columns, range(min(spare + 1, MAX_PROBES)))
+    return {name: _memory(name, found, calibrated) for name in found.left}
+
 
 def probe_forgetting(
     engine: NativeEngine, state: np.ndarray, events: Outputs, onsets: Iterable[int]
 ) -> Forgetting:
-    """Copies of `state` take the `events`, and at each of the rising `onsets` two differ in one.
+    """At each of the sorted `onsets`, run two copies of the stream that differ in that one event.
 
-    What is left of that event is the distance between their states.
+    What is left of the event at each age is the distance between the two states.
     """
     names = [watch.name for watch in PolicyLayout(engine.manifest).watches]
     traces = np.array([_trace(engine, *x, names) for x in _branches(engine, state, events, onsets)])
@@ -59,7 +83,7 @@ def _branches(
 def _trace(
     engine: NativeEngine, state: np.ndarray, events: Outputs, names: list[str]
 ) -> list[list[float]]:
-    """[ages, tensors]"""
+    """The distance between the two copies' states, [ages, tensors]."""
     sides, distances = [(state, events), (state, _other_first(events))], []
     for start, stop in pairwise([0, *(age + 1 for age in AGES)]):
         sides = [(_after(engine, state, part_of(x, np.s_[start:stop])), x) for state, x in sides]
@@ -83,7 +107,7 @@ def _after(engine: NativeEngine, state: np.ndarray, events: Outputs) -> np.ndarr
 
 
 def _other_first(events: Outputs) -> Outputs:
-    """The first event takes the contents of one that differs; or, if it has none, comes later."""
+    """Swap the first event's contents for another's. An event that is only a time is delayed."""
     changed = {name: values.copy() for name, values in events.items()}
     for name, values in changed.items():
         if name not in ("time", "gap"):
@@ -93,34 +117,6 @@ def _other_first(events: Outputs) -> Outputs:
         elif len(changed) == 1:
             values[:2] += values[1] / 2 * np.array([1, -1])
     return changed
-
-
-# Whether a live session forgets as its engine did at calibration.
-
-
-MAX_PROBES = 8
-MARKED_RATIO = 2.0
-
-
-class Memory(Record):
-    """Of one layer's recurrent tensor."""
-
-    forgets: Literal["faster", "as calibrated", "slower"]
-    ratio: float  # the length of its memory, over the calibrated one
-    left: dict[int, float]  # the share of an event that is left, by its age in events
-
-
-def check_forgetting(session: Session, **events: Any) -> dict[str, Memory]:
-    """Probe copies of `session` on `events`, as for its next `run`. It is not touched itself."""
-    engine = session.engine
-    calibrated = _calibrated(engine.manifest)
-    assert isinstance(engine, NativeEngine)  # no other runs a policy
-    state = session.state.copy()
-    if not engine.is_finite.after(state):
-        raise StateError
-    columns, spare = _checked(session, events)
-    found = probe_forgetting(engine, state, columns, range(min(spare + 1, MAX_PROBES)))
-    return {name: _memory(name, found, calibrated) for name in found.left}
 
 
 def _calibrated(manifest: Manifest) -> Forgetting:

@@ -1,9 +1,7 @@
 """Estimates over seeds, with 95% intervals."""
 
 import math
-from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,16 +38,8 @@ class Mean(Record):
         return Mean(value=values.mean(), margin=_t_95(len(values) - 1) * error)
 
 
-@cache
-def _t_95(freedom: int) -> float:
-    """As t = √n·tan θ, the density of θ is proportional to cos θ to the power n − 1."""
-    edges = np.linspace(0, math.pi / 2, 10_001)
-    mass = np.append(0, np.cumsum(np.cos(edges[:-1] + edges[1] / 2) ** (freedom - 1)))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges))
-
-
 def mean_of(samples: ArrayLike) -> Estimate:
-    """By the bootstrap, since a fault's cost is far from normal."""
+    """The mean, with a bootstrap interval, since a fault's cost is far from normal."""
     values = np.asarray(samples, np.float64)
     means = np.random.default_rng(0).choice(values, (RESAMPLES, len(values))).mean(axis=1)
     low, high = np.quantile(means, [0.025, 0.975])
@@ -57,12 +47,15 @@ def mean_of(samples: ArrayLike) -> Estimate:
 
 
 def share_of(hits: int, count: int) -> Estimate:
-    """Wilson's interval, which stays honest at a share of 0 or 1."""
+    """A share with Wilson's interval, which does not collapse at 0 or 1."""
     centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
     half = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
     return Estimate(value=hits / count, low=max(centre - half, 0), high=min(centre + half, 1))
 
 
-def measured(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """Figures that are read back from JSON, where those that were not measured are null."""
-    return {name: value for name, value in figures.items() if value is not None}
+@cache
+def _t_95(freedom: int) -> float:
+    """Student's critical value. With t = √n·tan θ, the density of θ goes as cos θ ** (n − 1)."""
+    edges = np.linspace(0, math.pi / 2, 10_001)
+    mass = np.append(0, np.cumsum(np.cos(edges[:-1] + edges[1] / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges))

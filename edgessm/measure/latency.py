@@ -1,7 +1,7 @@
-"""The time that an event takes, back to back."""
+"""The latency of single steps, timed around the call in Python or around the step in C."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from time import perf_counter, perf_counter_ns
 from typing import Any
 
@@ -14,7 +14,29 @@ from edgessm.runtime.native import NativeEngine, event_records
 from edgessm.runtime.rows import width
 from edgessm.signature import Record
 
-# The two clocks of an event: around the call in Python, and around the step in C.
+BLOCK_EVENTS = 64
+MAX_EVENTS = 20_000_000  # since every event's time is kept
+
+
+class Latency(Record):
+    events: int
+    p50_us: float
+    p95_us: float
+    p99_us: float
+    p99_9_us: float | None  # None: under 1,000 events
+    max_us: float
+
+    @staticmethod
+    def of(latencies_us: np.ndarray) -> "Latency":
+        p50, p95, p99, p99_9, highest = np.percentile(latencies_us, [50, 95, 99, 99.9, 100])
+        return Latency(
+            events=len(latencies_us),
+            p50_us=p50,
+            p95_us=p95,
+            p99_us=p99,
+            p99_9_us=p99_9 if len(latencies_us) >= 1000 else None,
+            max_us=highest,
+        )
 
 
 class Stopwatch(ABC):
@@ -24,7 +46,7 @@ class Stopwatch(ABC):
         self._session, self._empty = engine.session(), empty
 
     def load(self, chunk: Chunk) -> None:
-        """Get events ready, off the clock."""
+        """Get events ready, outside the timing."""
         if chunk.afresh:
             self._session.reset()
         self._prepare(chunk)
@@ -87,39 +109,6 @@ class NativeStopwatch(Stopwatch):
         return latencies_ns
 
 
-BLOCK_EVENTS = 64
-MAX_BLOCK_EVENTS = 4096
-PILOT_EVENTS = 4
-MAX_EVENTS = 20_000_000  # whose times are all kept
-
-
-class Latency(Record):
-    events: int
-    p50_us: float
-    p95_us: float
-    p99_us: float
-    p99_9_us: float | None  # None: under 1,000 events
-    max_us: float
-
-    @staticmethod
-    def of(latencies_us: np.ndarray) -> "Latency":
-        p50, p95, p99, p99_9, highest = np.percentile(latencies_us, [50, 95, 99, 99.9, 100])
-        return Latency(
-            events=len(latencies_us),
-            p50_us=p50,
-            p95_us=p95,
-            p99_us=p99,
-            p99_9_us=p99_9 if len(latencies_us) >= 1000 else None,
-            max_us=highest,
-        )
-
-
-class Throughput(Record):
-    streams: int
-    events_per_s: float  # of all streams together
-    round_us: float  # the median of `Streams.step`
-
-
 def step_latencies_us(engine: Engine, stream: Stream, seconds: float) -> np.ndarray:
     """The time of each `session.step`, until the stream or the time is up."""
     stopwatch = PythonStopwatch(engine)
@@ -140,48 +129,10 @@ def back_to_back_us(
     return np.concatenate(blocks_ns)[count // 10 :] / 1e3
 
 
-def pilot_latency_us(engine: Engine, stream: Stream) -> float:
-    """A rough figure from a few events, to size the measurements by."""
-    return float(back_to_back_us(PythonStopwatch(engine), stream, 0, PILOT_EVENTS).min())
-
-
-def block_events_for(latency_us: float, seconds: float) -> int:
-    """A tenth of the time. They are long, since the first step of each finds stirred caches."""
-    return int(np.clip(seconds * 1e5 / latency_us, PILOT_EVENTS, MAX_BLOCK_EVENTS))
-
-
-def run_latency_us(engine: Engine, stream: Stream, seconds: float, block_events: int) -> float:
-    """The median time per event of `session.run` on blocks of events."""
-    session, per_event_us = engine.session(), []
-    for chunk in timed_chunks(stream, seconds, block_events):
-        if chunk.afresh:
-            session.reset()
-        per_event_us.append(_time_us(session.run, chunk.columns) / (chunk.stop - chunk.start))
-    return float(np.median(per_event_us))
-
-
-def throughput(engine: Engine, stream: Stream, seconds: float, count: int) -> Throughput:
-    """Of `count` streams that each take the next event in one call."""
-    streams, rounds_us = engine.streams(count), []
-    for chunk in timed_chunks(stream, seconds, 1):
-        if chunk.afresh:
-            streams.reset()
-        columns = {name: x.repeat(count, axis=0) for name, x in chunk.columns.items()}
-        rounds_us.append(_time_us(streams.step, columns))
-    round_us = float(np.median(rounds_us))
-    return Throughput(streams=count, events_per_s=count / round_us * 1e6, round_us=round_us)
-
-
-def timed_chunks(stream: Stream, seconds: float, most_events: int) -> Iterator[Chunk]:
+def timed_chunks(stream: Stream, seconds: float, max_events: int) -> Iterator[Chunk]:
     """At least one chunk, and more until the time is up."""
     deadline_s = perf_counter() + seconds
-    for chunk in stream.chunks(most_events):
+    for chunk in stream.chunks(max_events):
         yield chunk
         if perf_counter() > deadline_s:
             return
-
-
-def _time_us(function: Callable[..., object], arguments: dict[str, Any]) -> float:
-    started_ns = perf_counter_ns()
-    function(**arguments)
-    return (perf_counter_ns() - started_ns) / 1e3

@@ -1,4 +1,4 @@
-"""Running reset policies on any bundle, and calibrating them on clean events."""
+"""Runs reset policies on any bundle with the C that an export would ship, and calibrates them."""
 
 import math
 import shutil
@@ -23,9 +23,6 @@ from edgessm.runtime.native import NativeEngine, event_records
 from edgessm.runtime.rows import aligned_bytes, length_of, part_of, run_through, split, width
 from edgessm.targets.compiler import build_library
 
-# Reset policies on any bundle, run by the same C that an export would put inside it.
-
-
 _DECLARATIONS = """
 typedef struct { const void *model, *step, *decode, *initial; int lanes; } guarded;
 void runner_reset(const guarded *, int, void *);
@@ -33,6 +30,22 @@ void runner_seal(const guarded *, int, void *);
 void runner_run(const guarded *, int, void *, const void *, size_t, void *, void *, void *, size_t);
 """
 _LANES = {"avx512": 16, "avx2": 8}
+
+BLOCK_EVENTS = 512  # readings this far apart count as independent
+MIN_BLOCKS = 8
+TAIL_SHARE = 0.25
+
+MIN_EVENTS, MAX_EVENTS = BLOCK_EVENTS * MIN_BLOCKS, 200_000
+CEILING_QUANTILE = 0.99
+SILENCE_QUANTILE = 0.9999
+CONSTANT_INPUTS, SETTLING_EVENTS = 8, 512
+STEADY_GAP_QUANTILES = (0.01, 0.1, 0.5, 0.99)
+# In standard deviations of the surprise: the rise that the change detector ignores, and the most
+# that one event counts for, so that a lone anomaly is no change.
+SLACK, MAX_EXCESS = 1.0, 3.0
+FORGETTING_PROBES = 32
+MIN_NORM = 1e-20
+MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tail to fit
 
 
 class PolicyOutputs(NamedTuple):
@@ -83,13 +96,13 @@ class PolicyRunner:
         return state
 
     def seal(self, policy: Policy, state: np.ndarray) -> None:
-        """Pass off a change to `state` as the model's own work, which no checksum can question."""
+        """Take the checksums of `state` anew, as if the model itself had changed it."""
         self._call("seal", policy, state)
 
     def run(
         self, policy: Policy, state: np.ndarray, columns: Outputs, readings: bool = False
     ) -> PolicyOutputs:
-        """Advance `state`. An event that the engine refuses is passed over."""
+        """Advance `state`. An event that the engine refuses is skipped."""
         count, shapes = length_of(columns), self.layout.outputs
         records = event_records(self.engine.signature, columns, count)
         rows = np.zeros((count, width(shapes) + len(REPORT)), np.float32)
@@ -109,47 +122,8 @@ class PolicyRunner:
         function(self._guarded, at, self.engine.pointer(state), *arguments)
 
 
-# Limits for readings that a calibration run is too short to see crossed.
-
-
-BLOCK_EVENTS = 512  # readings this far apart count as independent
-MIN_BLOCKS = 8
-TAIL_SHARE = 0.25
-
-
-def rare_level(readings: np.ndarray, rate: float) -> float:
-    """The level that readings, one per event, start to exceed at this `rate` per event.
-
-    High readings come in bursts, so each block counts by its highest. Those of the top quarter are
-    taken to have an exponential tail. The level is never below one that was seen.
-    """
-    whole = len(readings) // BLOCK_EVENTS * BLOCK_EVENTS
-    peaks = np.sort(readings[:whole].reshape(-1, BLOCK_EVENTS).max(axis=1)).astype(np.float64)
-    tail = max(int(len(peaks) * TAIL_SHARE), 2)
-    threshold = peaks[-tail - 1]
-    rarity = tail / len(peaks) / (rate * BLOCK_EVENTS)
-    level = threshold + (peaks[-tail:] - threshold).mean() * math.log(max(rarity, 1))
-    return float(max(level, peaks[-1]))
-
-
-# Calibrates a policy on clean events, with the engine's own monitors.
-
-
-MIN_EVENTS, MAX_EVENTS = BLOCK_EVENTS * MIN_BLOCKS, 200_000
-CEILING_QUANTILE = 0.99
-SILENCE_QUANTILE = 0.9999
-CONSTANT_INPUTS, SETTLING_EVENTS = 8, 512
-STEADY_GAP_QUANTILES = (0.01, 0.1, 0.5, 0.99)
-# In deviations of the surprise: the rise that the change detector lets pass, and the most that one
-# event counts for, so that a lone anomaly is no change.
-SLACK, MAX_EXCESS = 1.0, 3.0
-PROBES = 32  # of forgetting
-MIN_NORM = 1e-20
-MARGIN = 1.05  # for a reading that is the same at every peak, and so has no tail to fit
-
-
 def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Policy:
-    """Settle what `policy` leaves open, on a stream. With none, monitors get no limits."""
+    """Fill in the thresholds that `policy` leaves open. With no stream, monitors get no limits."""
     layout = PolicyLayout(engine.manifest)
     settled: dict[str, object] = {"layers": layout.layers}
     events = part_of(clean.columns, np.s_[: min(clean.length, MAX_EVENTS)]) if clean else None
@@ -158,6 +132,22 @@ def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Po
     if policy.limits and events:
         settled["limits"] = _limits(engine, layout, events, policy.limits.false_rate)
     return policy.model_copy(update=settled)
+
+
+def rare_level(readings: np.ndarray, rate: float) -> float:
+    """The level that readings, one per event, start to exceed at this `rate` per event.
+
+    A calibration is too short to see that level, so it is extrapolated. High readings come in
+    bursts, so each block counts by its peak, and the top quarter of the peaks are fitted with an
+    exponential tail. The level is never below a reading that was seen.
+    """
+    whole = len(readings) // BLOCK_EVENTS * BLOCK_EVENTS
+    peaks = np.sort(readings[:whole].reshape(-1, BLOCK_EVENTS).max(axis=1)).astype(np.float64)
+    tail = max(int(len(peaks) * TAIL_SHARE), 2)
+    threshold = peaks[-tail - 1]
+    rarity = tail / len(peaks) / (rate * BLOCK_EVENTS)
+    level = threshold + (peaks[-tail:] - threshold).mean() * math.log(max(rarity, 1))
+    return float(max(level, peaks[-1]))
 
 
 def _silence(policy: Policy, engine: NativeEngine, events: Outputs | None) -> float:
@@ -183,8 +173,8 @@ def _limits(
     ceilings, change = _first_pass(engine, layout, events, count)
     unlimited = {name: TensorLimits(ceiling=ceiling) for name, ceiling in ceilings.items()}
     policy = Policy(kind="adaptive", limits=Limits(tensors=unlimited, change=change))
-    trial = PolicyRunner(engine, [policy])
-    readings, steady = _readings(trial, events, count), _steady_readings(trial, events, count)
+    runner = PolicyRunner(engine, [policy])
+    readings, steady = _readings(runner, events, count), _steady_readings(runner, events, count)
 
     rate, tensors = false_rate / readings.shape[1], {}
     for at, (name, ceiling) in enumerate(ceilings.items()):
@@ -193,8 +183,8 @@ def _limits(
     if change.most:
         limit = max(rare_level(readings[:, 0], rate) * MARGIN, 2 * change.most)
         change = change.model_copy(update={"limit": limit})
-    onsets = np.linspace(SETTLING_EVENTS, count - PROBE_EVENTS, PROBES).astype(int).tolist()
-    forgetting = probe_forgetting(engine, engine.initial_state, events, onsets)
+    onsets = np.linspace(SETTLING_EVENTS, count - PROBE_EVENTS, FORGETTING_PROBES).astype(int)
+    forgetting = probe_forgetting(engine, engine.initial_state, events, onsets.tolist())
     return Limits(
         events=count, false_rate=false_rate, tensors=tensors, change=change, forgetting=forgetting
     )
@@ -236,20 +226,20 @@ def _first_pass(
     return ceilings, ChangeLimits(slack=slack, most=MAX_EXCESS * deviation)
 
 
-def _readings(trial: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
-    """At each event, the higher of a long session's and a young one's: a reset must not alarm."""
-    (policy,), size = trial.policies, 4 * BLOCK_EVENTS
-    state, readings = trial.start(policy), []
+def _readings(runner: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
+    """The higher of a long session's readings and a fresh one's, so a reset raises no alarm."""
+    (policy,), size = runner.policies, 4 * BLOCK_EVENTS
+    state, readings = runner.start(policy), []
     for start in range(0, count, size):
         block = part_of(events, np.s_[start : start + size])
-        old, young = (trial.run(policy, s, block, True) for s in (state, trial.start(policy)))
+        old, young = (runner.run(policy, s, block, True) for s in (state, runner.start(policy)))
         readings.append(np.maximum(old.readings, young.readings))
     return np.concatenate(readings)
 
 
-def _steady_readings(trial: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
+def _steady_readings(runner: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
     """The highest readings while one event is repeated until the state has settled."""
-    (policy,), highest = trial.policies, []
+    (policy,), highest = runner.policies, []
     picks = np.linspace(0, count - 1, CONSTANT_INPUTS).astype(int)
     for name in {"type", "token"} & set(events):  # rare ones too
         picks = np.union1d(picks, np.unique(events[name], return_index=True)[1][:CONSTANT_INPUTS])
@@ -258,5 +248,7 @@ def _steady_readings(trial: PolicyRunner, events: Outputs, count: int) -> np.nda
         constant = part_of(events, np.full(SETTLING_EVENTS, pick))
         if gap is not None:
             constant["gap"][:] = gap
-        highest.append(trial.run(policy, trial.start(policy), constant, True).readings.max(axis=0))
+        highest.append(
+            runner.run(policy, runner.start(policy), constant, True).readings.max(axis=0)
+        )
     return np.max(highest, axis=0)

@@ -14,11 +14,14 @@ from edgessm.measure.error import Spread, share
 from edgessm.runtime.rows import Rows, length_of, part_of
 from edgessm.signature import Record, Signature
 
+RMS_FIGURES = ("gap_rmse", "rmse", "standardized_rmse")  # each the root of a mean
 _WINDOW_VALUES = 2**22  # outputs held at once
 _TINY = float(np.finfo(np.float32).tiny)
 
 
 class Predictor(Protocol):
+    """A session of an engine or of a torch model."""
+
     def run(self, *args: Any, **columns: Any) -> Rows: ...
     def peek(self, gap: float) -> Rows: ...
 
@@ -83,13 +86,12 @@ class Quadrature(NamedTuple):
 
 
 class ScoringWindow(NamedTuple):
-    """Neighbouring events of one sequence, after `session` has passed them."""
+    """Neighbouring events of one sequence, with the model's outputs."""
 
-    session: Predictor
     outputs: Rows  # by role
     now: Rows
     following: Rows  # the event after each, so one row short at the end of a sequence
-    opens: bool
+    opens: bool  # whether it starts its sequence
     closes: bool
 
     def predictions(self, role: str) -> np.ndarray:
@@ -130,83 +132,18 @@ def measure(
     return Quality(sequences=len(events.bounds) - 1, events=len(events), **figures)
 
 
-def _means(
-    new_session: Callable[[], Predictor],
-    scoring: Scoring,
-    events: Events,
-    sample: Rows,
-    quadrature: Quadrature,
-) -> Rows:
-    """Of each figure's values over the events, with any columns kept apart."""
-    roles = scoring.meaning.by_role(sample)
-    integrates = "intensity" in roles and "surprise" not in roles
-    totals: Rows = defaultdict(lambda: np.zeros(()))
-    counts: Counter[str] = Counter()
-    for window in windows(new_session, scoring, events, 1 if integrates else window_length(sample)):
-        scores, after = window_scores(window, scoring), window.following
-        if integrates and not window.closes:
-            gap, kind = after["gap"].item(), after["type"][0]
-            ahead = likelihood_terms(window.session, scoring.meaning, gap, kind, quadrature)
-            scores["log_likelihood"] = np.array([ahead.log_intensity - ahead.expected_events])
-        for name, values in scores.items():
-            totals[name] = totals[name] + values.sum(axis=0, dtype=np.float64)
-            counts[name] += len(values)
-    return {name: totals[name] / count for name, count in counts.items() if count}
-
-
-def _target_column(events: Events) -> str:
-    return "y" if "y" in events.columns else "x"
-
-
-def _target_names(events: Events) -> Sequence[str]:
-    """As the file has them, where it has one for each column."""
-    column = _target_column(events)
-    count = events.columns[column].shape[-1]
-    roles = events.table.roles if events.table else {}
-    names = roles.get("y") if column == "y" else events.feature_labels
-    return names if names and len(names) == count else [f"{column}{at}" for at in range(count)]
-
-
-def figure(name: str, mean: float) -> float:
-    """From the mean of the values that `window_scores` gives under that name."""
-    return math.sqrt(mean) if name.endswith("rmse") else mean
-
-
 def first_outputs(session: Predictor, scoring: Scoring, events: Events) -> Rows:
-    """Those of one event, which show what a model predicts."""
+    """The outputs of one event, which show what a model predicts."""
     sample = session.run(**part_of(events.inputs(scoring.signature), slice(1)))
     if (logits := scoring.meaning.by_role(sample).get("logits")) is not None:
         _check_classes(logits.shape[-1], scoring.signature, events)
     return sample
 
 
-def window_length(sample: Rows) -> int:
-    return max(1, _WINDOW_VALUES // sum(x.size for x in sample.values()))
-
-
-def nothing_to_score(events: Events, sample: Rows) -> DataError:
-    return DataError(
-        f"{events.source} has nothing to score the outputs {', '.join(sample)} against. "
-        "Give sequences of two or more events, with a label or y column if the model has one."
-    )
-
-
-def _check_classes(logits: int, signature: Signature, events: Events) -> None:
-    if "label" in events.columns:
-        highest = events.columns["label"].max()
-        fits = len(events.class_labels) == logits if events.class_labels else highest < logits
-    else:
-        fits = signature.ids is not None and signature.ids.count == logits
-    if not fits:
-        raise DataError(
-            f"the model tells {logits} classes apart, and {events.source} does not have those. "
-            "Give it a column named label, with the classes that the model was trained on."
-        )
-
-
 def windows(
     new_session: Callable[[], Predictor], scoring: Scoring, events: Events, length: int
-) -> Iterator[ScoringWindow]:
+) -> Iterator[tuple[Predictor, ScoringWindow]]:
+    """Each window, with the session that has just passed it."""
     inputs = list(events.inputs(scoring.signature))
     for sequence in events.sequences():
         session, count = new_session(), len(sequence[inputs[0]])
@@ -217,7 +154,11 @@ def windows(
             now = {name: column[start:stop] for name, column in sequence.items()}
             following = {name: column[start + 1 : stop + 1] for name, column in sequence.items()}
             outputs = scoring.meaning.by_role(session.run(**{name: now[name] for name in inputs}))
-            yield ScoringWindow(session, outputs, now, following, start == 0, stop >= count)
+            yield session, ScoringWindow(outputs, now, following, start == 0, stop >= count)
+
+
+def window_length(sample: Rows) -> int:
+    return max(1, _WINDOW_VALUES // sum(x.size for x in sample.values()))
 
 
 def window_scores(window: ScoringWindow, scoring: Scoring) -> Rows:
@@ -240,8 +181,91 @@ def window_scores(window: ScoringWindow, scoring: Scoring) -> Rows:
 
 
 def labelled_rows(scoring: Scoring) -> slice:
-    """Of a window that closes its sequence."""
+    """The rows that a label scores. A classifier's is the last of its sequence."""
     return slice(None) if scoring.labels_each_event else slice(-1, None)
+
+
+def figure(name: str, mean: float) -> float:
+    """A figure, from the mean of the values that `window_scores` gives under its name."""
+    return math.sqrt(mean) if name in RMS_FIGURES else mean
+
+
+def likelihood_terms(
+    session: Predictor, meaning: Meaning, gap: float, kind: int, quadrature: Quadrature
+) -> LikelihoodTerms:
+    """The terms of the next event, by peeking over its gap."""
+    gaps, (name,) = np.append(quadrature.nodes, 1) * gap, meaning.having("intensity")
+    if hasattr(session, "peek_many"):
+        intensities = session.peek_many(gaps)[name]
+    else:
+        intensities = np.array([session.peek(gap=at)[name] for at in gaps.tolist()])
+    totals = intensities[:-1].sum(axis=-1, dtype=np.float64)
+    return LikelihoodTerms(
+        log_intensity(intensities[-1], kind), gap * float(quadrature.weights @ totals)
+    )
+
+
+def log_intensity(intensities: np.ndarray, kind: int) -> float:
+    """A float32 intensity that underflowed is a very unlikely event, not an impossible one."""
+    return math.log(max(intensities[kind], _TINY))
+
+
+def nothing_to_score(events: Events, sample: Rows) -> DataError:
+    return DataError(
+        f"{events.source} has nothing to score the outputs {', '.join(sample)} against. "
+        "Give sequences of two or more events, with a label or y column if the model has one."
+    )
+
+
+def _means(
+    new_session: Callable[[], Predictor],
+    scoring: Scoring,
+    events: Events,
+    sample: Rows,
+    quadrature: Quadrature,
+) -> Rows:
+    """The mean of each figure's values over the events, with any columns kept apart."""
+    roles = scoring.meaning.by_role(sample)
+    integrates = "intensity" in roles and "surprise" not in roles
+    totals: Rows = defaultdict(lambda: np.zeros(()))
+    counts: Counter[str] = Counter()
+    length = 1 if integrates else window_length(sample)
+    for session, window in windows(new_session, scoring, events, length):
+        scores, after = window_scores(window, scoring), window.following
+        if integrates and not window.closes:
+            gap, kind = after["gap"].item(), after["type"][0]
+            terms = likelihood_terms(session, scoring.meaning, gap, kind, quadrature)
+            scores["log_likelihood"] = np.array([terms.log_intensity - terms.expected_events])
+        for name, values in scores.items():
+            totals[name] = totals[name] + values.sum(axis=0, dtype=np.float64)
+            counts[name] += len(values)
+    return {name: totals[name] / count for name, count in counts.items() if count}
+
+
+def _target_column(events: Events) -> str:
+    return "y" if "y" in events.columns else "x"
+
+
+def _target_names(events: Events) -> Sequence[str]:
+    """The file's own names, if it has one for each column."""
+    column = _target_column(events)
+    count = events.columns[column].shape[-1]
+    roles = events.table.roles if events.table else {}
+    names = roles.get("y") if column == "y" else events.feature_labels
+    return names if names and len(names) == count else [f"{column}{at}" for at in range(count)]
+
+
+def _check_classes(logits: int, signature: Signature, events: Events) -> None:
+    if "label" in events.columns:
+        highest = events.columns["label"].max()
+        fits = len(events.class_labels) == logits if events.class_labels else highest < logits
+    else:
+        fits = signature.ids is not None and signature.ids.count == logits
+    if not fits:
+        raise DataError(
+            f"the model tells {logits} classes apart, and {events.source} does not have those. "
+            "Give it a column named label, with the classes that the model was trained on."
+        )
 
 
 def _forecast_scores(window: ScoringWindow, scoring: Scoring) -> Rows:
@@ -270,23 +294,3 @@ def _squared_errors(forecast: np.ndarray, target: np.ndarray, column: str) -> np
             f"{target.shape[-1]}. Give as many target columns, named y0, y1, …"
         )
     return (forecast.astype(np.float64) - target) ** 2
-
-
-def likelihood_terms(
-    session: Predictor, meaning: Meaning, gap: float, kind: int, quadrature: Quadrature
-) -> LikelihoodTerms:
-    """At the event that comes next, by peeking."""
-    gaps, (name,) = np.append(quadrature.nodes, 1) * gap, meaning.having("intensity")
-    if hasattr(session, "peek_many"):
-        intensities = session.peek_many(gaps)[name]
-    else:
-        intensities = np.array([session.peek(gap=at)[name] for at in gaps.tolist()])
-    totals = intensities[:-1].sum(axis=-1, dtype=np.float64)
-    return LikelihoodTerms(
-        log_intensity(intensities[-1], kind), gap * float(quadrature.weights @ totals)
-    )
-
-
-def log_intensity(intensities: np.ndarray, kind: int) -> float:
-    """A float32 intensity that underflowed is a very unlikely event, not an impossible one."""
-    return math.log(max(intensities[kind], _TINY))

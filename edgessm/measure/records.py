@@ -1,9 +1,10 @@
 """Small records on disk, and the digests that name them."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from edgessm.data import Events
 from edgessm.files import replacing
@@ -21,9 +22,14 @@ def read_record(path: Path, kind: type[RecordType]) -> RecordType | None:
     return None
 
 
-def write_record(path: Path, note: Record) -> None:
+def write_record(path: Path, record: Record) -> None:
     with replacing(path) as draft:
-        draft.write_text(note.model_dump_json(indent=1), encoding="utf-8")
+        draft.write_text(record.model_dump_json(indent=1), encoding="utf-8")
+
+
+def without_nulls(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """For figures read back from JSON, where those that were not measured are null."""
+    return {name: value for name, value in figures.items() if value is not None}
 
 
 def digest_of(facts: object, *parts: Events) -> str:

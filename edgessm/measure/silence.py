@@ -29,7 +29,7 @@ class Silence:
         zeros = {name: np.zeros_like(x[:1]) for name, x in stream.columns.items()}
         self._zeros = Stream(zeros, length, stream.resets[:0])
         self._signal = replace(stream, length=min(stream.length, MAX_SIGNAL_EVENTS))
-        self._chunk_events = chunk_events(width(twin.outputs), most=8192)
+        self._chunk_events = chunk_events(width(twin.outputs))
         meaning = twin.manifest.meaning
         self._usual = {x: Spread(meaning.role(x)) for x in meaning.predictions(twin.outputs)}
         session = twin.session()
@@ -52,7 +52,7 @@ class Silence:
         return silence if np.isfinite(silence._allowed).all() else None
 
     def hums(self, runner: StreamRunner) -> np.ndarray:
-        """Each variance on silence, as a share of that which is allowed."""
+        """Each variance on silence, as a share of the allowed one."""
         shares = share(self._listen(runner)[0], self._allowed).ravel()
         return np.fmin(shares, 1e12)  # which also stands for outputs that are not finite
 

@@ -13,7 +13,7 @@ from edgessm.runtime.rows import aligned_bytes
 
 
 class StateMeter:
-    """Sums over pairs of states that have seen the same events."""
+    """Accumulates the distance between pairs of states that have seen the same events."""
 
     def __init__(
         self,

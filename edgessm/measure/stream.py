@@ -1,4 +1,4 @@
-"""One long stream of any length, made from a file's events in constant memory."""
+"""One stream of any length, made in constant memory from a user's events or simulated ones."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,10 @@ from edgessm.bundle import Manifest
 from edgessm.data import Columns, Events, fit_to, read_events, simulate
 from edgessm.runtime.rows import length_of
 from edgessm.signature import Signature
+
+SIMULATED_CLIP_EVENTS = 128
+SIMULATED_SPAN_EVENTS = 4096  # longer than the sequences of the usual point-process data sets
+FEATURE_OFFSET = 128  # in standard deviations
 
 
 class Chunk(NamedTuple):
@@ -49,11 +53,11 @@ class Stream:
     def lap_events(self) -> int:
         return length_of(self.columns)
 
-    def chunks(self, most_events: int, cuts: Sequence[int] = ()) -> Iterator[Chunk]:
+    def chunks(self, max_events: int, cuts: Sequence[int] = ()) -> Iterator[Chunk]:
         """A chunk also ends at each reset, and at each position in the sorted `cuts`."""
         lap, start = self.lap_events, 0
         while start < self.length:
-            stop, afresh = min(start + most_events, self.length), False
+            stop, afresh = min(start + max_events, self.length), False
             if (next_cut := bisect_right(cuts, start)) < len(cuts):
                 stop = min(stop, cuts[next_cut])
             if len(self.resets):
@@ -75,14 +79,6 @@ class Stream:
         draws = np.random.PCG64(self.seed).advance(first).random_raw(last - first + 1)
         origins = (draws % self.lap_events).astype(np.int64)
         return (origins[blocks - first] + within) % self.lap_events
-
-
-# Events, a user's or simulated, as the one long stream that a bundle is measured on.
-
-
-SIMULATED_CLIP_EVENTS = 128
-SIMULATED_SPAN_EVENTS = 4096  # longer than the sequences of the usual point-process data sets
-FEATURE_OFFSET = 128  # in standard deviations
 
 
 def read_fitted(

@@ -1,4 +1,4 @@
-"""Tables and figures as text, and the terminal that shows them."""
+"""Tables and figures as text. Results go to standard output, and progress to standard error."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from edgessm.errors import CheckError
 from edgessm.harness.sweep import Job, Returned, Sent, Sweep
 
 JOBS = """
-import os, shutil
+import os, shutil, time
 from pathlib import Path
 from edgessm.errors import CheckError
 
@@ -20,6 +21,10 @@ def copy(source, files, bundle, on_progress):
     shutil.copytree(source, bundle)
     weights = Path(files["weights"])
     return source, weights.read_text() + (weights.parents[1] / "config").read_text()
+
+def hang(on_progress):
+    on_progress(os.getpid())
+    time.sleep(600)
 
 def end(how, on_progress):
     on_progress("ending")
@@ -69,6 +74,8 @@ def test_a_worker_gets_copies_and_sends_its_bundle_back(
     assert open_bundle(tmp_path / "out") == open_bundle(int8_bundle)
     with pytest.raises(CheckError, match="does not track"):
         Sweep(scheduler).all([Job("bad", "jobs:end", {"how": "check"})], print)
+    with pytest.raises(EdgessmError, match=r"^It ended with status 3"):
+        Sweep(scheduler).all([Job("bad", "jobs:end", {"how": "crash"})], print)
 
 
 def test_drift_is_the_same_wherever_it_runs(scheduler, int8_bundle, tmp_path):
@@ -97,3 +104,30 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(EdgessmError, match="pip install distributed"):
         Sweep("address").all([Job("any", "jobs:end", {})], print)
+
+
+def test_a_script_with_no_main_guard_runs_once(tmp_path):
+    (tmp_path / "jobs.py").write_text(JOBS)
+    (script := tmp_path / "script.py").write_text(
+        "from edgessm.harness.sweep import Job, Sweep\n"
+        f"print('started', file=open({str(tmp_path / 'log')!r}, 'a'))\n"
+        "jobs = [Job(name, 'jobs:end', {'how': 'well'}) for name in 'ab']\n"
+        "assert len(set(Sweep(workers=2).all(jobs, print))) == 2\n"
+    )
+    subprocess.run([sys.executable, script], check=True, timeout=120)
+    assert (tmp_path / "log").read_text() == "started\n"
+
+
+def test_an_interruption_ends_the_jobs_that_run(jobs_module):
+    pids = []
+
+    def interrupt(stage):
+        pids.append(int(stage.split()[-1]))
+        if len(pids) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Sweep(workers=2).all([Job(name, "jobs:hang", {}) for name in "abc"], interrupt)
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.getpgid(pid)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from edgessm.harness.drift.verdict import Overrun
 from edgessm.harness.stress.injection import EventErrors
 from edgessm.meaning import Meaning
 from edgessm.measure.error import ErrorMeter, Errors, OutputErrors
@@ -76,12 +75,3 @@ def test_a_fault_in_a_small_column_counts():
     clean = {"y": SIGNS * [1e3, 1e-3]}
     faulted = {"y": clean["y"] + [0, 0.5e-3]}
     assert EventErrors(clean, Meaning())(faulted, clean) == pytest.approx(0.5)
-
-
-def test_each_column_has_a_debt_of_its_own():
-    taking_turns = np.resize([[1.8, 0], [0, 1.8]], (20_000, 2))
-    overrun = Overrun(1, len(taking_turns))
-    overrun.add(taking_turns)
-    assert not overrun.broke
-    overrun.add(np.tile([0, 3.0], (2000, 1)))
-    assert (overrun.broke, overrun.onset) == (True, 19_999)

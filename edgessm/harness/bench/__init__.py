@@ -11,13 +11,12 @@ from typing import Any
 from edgessm.bundle import open_bundle
 from edgessm.data import Columns, Events
 from edgessm.errors import CheckError, DataError, EdgessmError, StateError
-from edgessm.harness.bench.benchmark import BenchmarkRunner, Footprint, StepLatency
+from edgessm.harness.bench.benchmark import BenchmarkRunner, Footprint, StepLatency, Throughput
 from edgessm.harness.bench.energy import Energy
 from edgessm.harness.bench.pacing import Pace
 from edgessm.harness.evaluate import evaluate
 from edgessm.harness.remote_call import call_on
-from edgessm.measure import latency
-from edgessm.measure.latency import PythonStopwatch, Throughput
+from edgessm.measure.latency import PythonStopwatch
 from edgessm.measure.stream import read_fitted, replayed, simulated
 from edgessm.runtime import Backend, Engine, load
 from edgessm.targets.board import power_mode, processor_name, temperature_c
@@ -29,7 +28,7 @@ SIMULATED_EVENTS = 20_000
 
 
 class Benchmark(StepLatency):
-    """Its own latencies are of `session.step` from Python."""
+    """The inherited latencies are those of `session.step` from Python."""
 
     native: StepLatency | None  # the same, timed in C
     rate_hz: float | None  # of the paced events, on average
@@ -56,7 +55,7 @@ class Benchmark(StepLatency):
 
 @contextmanager
 def _explaining_overflow() -> Iterator[None]:
-    """Refusals are quick, so timing them would flatter the engine."""
+    """A refused event returns early, so its time would understate the latency."""
     try:
         yield
     except StateError:
@@ -103,26 +102,28 @@ def bench(
     source = simulated(engine.manifest, SIMULATED_EVENTS) if events is None else events
     stream = replayed(source, engine.manifest, sys.maxsize)
     pace = Pace.choose(stream, engine.signature.timing, paced, rate)
-    rig, sensor = BenchmarkRunner(engine, stream, seconds, pace, on_progress), None
+    runner, sensor = BenchmarkRunner(engine, stream, seconds, pace, on_progress), None
     try:
         sensor = find_meter(Backend.parse(backend).processor, meter, meter_log, columns)
     except NoMeterError as error:
-        rig.not_measured["energy"] = str(error)
-    counts, before_c = rig.stream_counts(streams), temperature_c()
+        runner.not_measured["energy"] = str(error)
+    counts, before_c = runner.stream_counts(streams), temperature_c()
     return Benchmark(
-        **dict(rig.timed(PythonStopwatch, "from Python", seconds)),
-        native=rig.timed_in_c(),
+        **dict(runner.timed(PythonStopwatch, "from Python", seconds)),
+        native=runner.timed_in_c(),
         rate_hz=pace.rate_hz if pace else None,
         own_gaps=paced,
-        run_us=latency.run_latency_us(engine, stream, seconds / 4, rig.block_events),
-        throughput=tuple(latency.throughput(engine, stream, seconds / 10, n) for n in counts),
-        energy=rig.energy(sensor, _correct_per_event(engine, backend, events)) if sensor else None,
+        run_us=runner.run_us(),
+        throughput=tuple(map(runner.throughput, counts)),
+        energy=runner.energy(sensor, _correct_per_event(engine, backend, events))
+        if sensor
+        else None,
         temperature_before_c=before_c,
         temperature_after_c=temperature_c(),
         load_ms=load_ms,
-        memory=rig.memory(backend),
+        memory=runner.memory(backend),
         state_bytes=engine.state_bytes,
-        not_measured=rig.not_measured,
+        not_measured=runner.not_measured,
         bundle=str(Path(bundle)),
         precision=engine.manifest.precision,
         backend=backend,
@@ -140,7 +141,7 @@ def check_seconds(seconds: float) -> None:
 
 
 def _correct_per_event(engine: Engine, backend: str, events: Events | None) -> float | None:
-    """A classifier predicts once a sequence, a tagger always, others at all but its start."""
+    """A classifier predicts once a sequence, a tagger at each event, others after the first."""
     if events is None:
         return None
     try:

@@ -1,10 +1,12 @@
 """The parts of a benchmark, each given its share of the time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +15,14 @@ from edgessm.data import simulate
 from edgessm.errors import BundleError, DataError, EdgessmError
 from edgessm.harness.bench.energy import Energy, measure_energy
 from edgessm.harness.bench.pacing import IdleEmulator, Pace, PacedLatency, paced_latency
-from edgessm.measure import latency
-from edgessm.measure.latency import Latency, NativeStopwatch, PythonStopwatch, Stopwatch
+from edgessm.measure.latency import (
+    Latency,
+    NativeStopwatch,
+    PythonStopwatch,
+    Stopwatch,
+    back_to_back_us,
+    timed_chunks,
+)
 from edgessm.measure.stream import Stream
 from edgessm.runtime import Backend, Engine, load
 from edgessm.signature import Record
@@ -25,6 +33,7 @@ FOOTPRINT_EVENTS = 16
 _STATUS = Path("/proc/self/status")
 
 STREAM_COUNTS = (1, 16, 256)
+PILOT_EVENTS, MAX_BLOCK_EVENTS = 4, 4096
 
 
 class StepLatency(Latency):
@@ -32,6 +41,12 @@ class StepLatency(Latency):
 
     floor_us: float  # the median of an empty step, which every figure includes
     paced: PacedLatency | None
+
+
+class Throughput(Record):
+    streams: int
+    events_per_s: float  # of all streams together
+    round_us: float  # the median of `Streams.step`
 
 
 class Footprint(Record):
@@ -54,17 +69,20 @@ class BenchmarkRunner:
 
     @cached_property
     def pilot_us(self) -> float:
-        return latency.pilot_latency_us(self.engine, self.stream)
+        """A rough latency from a few events, to size the measurements by."""
+        stopwatch = PythonStopwatch(self.engine)
+        return float(back_to_back_us(stopwatch, self.stream, 0, PILOT_EVENTS).min())
 
     @property
     def block_events(self) -> int:
-        return latency.block_events_for(self.pilot_us, self.seconds)
+        """A tenth of the time. Blocks are long, because each starts with cold caches."""
+        return int(np.clip(self.seconds * 1e5 / self.pilot_us, PILOT_EVENTS, MAX_BLOCK_EVENTS))
 
     def timed(self, kind: type[Stopwatch], where: str, seconds: float) -> StepLatency:
         stopwatch, paced = kind(self.engine), None
         self.on_progress(f"timing steps {where}")
-        steps_us = latency.back_to_back_us(stopwatch, self.stream, seconds, self.block_events)
-        empty_us = latency.back_to_back_us(kind(self.engine, empty=True), self.stream, 0, 1024)
+        steps_us = back_to_back_us(stopwatch, self.stream, seconds, self.block_events)
+        empty_us = back_to_back_us(kind(self.engine, empty=True), self.stream, 0, 1024)
         if self.pace:
             self.on_progress(f"timing paced events {where}")
             paced = paced_latency(
@@ -78,6 +96,26 @@ class BenchmarkRunner:
         except BundleError as error:
             self.not_measured["native"] = str(error)
             return None
+
+    def run_us(self) -> float:
+        """The median time per event of `session.run` on blocks of events."""
+        session, per_event_us = self.engine.session(), []
+        for chunk in timed_chunks(self.stream, self.seconds / 4, self.block_events):
+            if chunk.afresh:
+                session.reset()
+            per_event_us.append(_time_us(session.run, chunk.columns) / (chunk.stop - chunk.start))
+        return float(np.median(per_event_us))
+
+    def throughput(self, count: int) -> Throughput:
+        """`count` streams each take the next event in one call."""
+        streams, rounds_us = self.engine.streams(count), []
+        for chunk in timed_chunks(self.stream, self.seconds / 10, 1):
+            if chunk.afresh:
+                streams.reset()
+            columns = {name: x.repeat(count, axis=0) for name, x in chunk.columns.items()}
+            rounds_us.append(_time_us(streams.step, columns))
+        round_us = float(np.median(rounds_us))
+        return Throughput(streams=count, events_per_s=count / round_us * 1e6, round_us=round_us)
 
     def stream_counts(self, asked: Sequence[int] | None) -> Sequence[int]:
         """Unless asked for, a count is left out if one round of it would outlast a whole timing."""
@@ -96,7 +134,7 @@ class BenchmarkRunner:
         return memory
 
     def energy(self, meter: Meter, correct: float | None) -> Energy | None:
-        """With `correct` predictions per event. A meter that fails costs only its own figures."""
+        """`correct` is the correct predictions per event. A failing meter loses only the energy."""
         self.on_progress(f"measuring energy with {meter.name}")
         kind = PythonStopwatch if "native" in self.not_measured else NativeStopwatch
         chunks = self.stream.chunks(self.block_events)
@@ -108,7 +146,7 @@ class BenchmarkRunner:
 
 
 def footprint(bundle: Path, backend: str) -> Footprint | None:
-    """None on a system other than Linux. The caller's own peak would hold all that it ever did."""
+    """From a new process, since this one's peak includes its earlier work. None outside Linux."""
     if not _STATUS.exists():
         return None
     return Footprint(**in_own_process(_measure_footprint, str(bundle), backend))
@@ -124,6 +162,12 @@ def _measure_footprint(bundle: str, backend: str) -> dict[str, int]:
         session.step(**{name: x[at] for name, x in columns.items()})
     peak_bytes = _status_bytes("VmHWM")
     return {"peak_bytes": peak_bytes, "engine_bytes": peak_bytes - before_bytes}
+
+
+def _time_us(function: Callable[..., object], arguments: dict[str, Any]) -> float:
+    started_ns = perf_counter_ns()
+    function(**arguments)
+    return (perf_counter_ns() - started_ns) / 1e3
 
 
 def _status_bytes(field: str) -> int:

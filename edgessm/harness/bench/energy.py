@@ -17,7 +17,7 @@ SETTLING_UPDATES = 2  # left out before each window, while the sensor still show
 
 
 class MedianRange(Record):
-    """Over the windows."""
+    """A figure's median and range over the windows."""
 
     median: float
     lowest: float
@@ -29,7 +29,7 @@ class MedianRange(Record):
 
 
 class Energy(Record):
-    """Of single steps, back to back.
+    """The energy of single steps, back to back.
 
     A figure above idle is None if some window drew no more than the rest before it. A figure per
     correct prediction is None unless real events show some predictions to be correct.

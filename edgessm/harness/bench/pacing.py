@@ -39,7 +39,7 @@ class Pace:
     def choose(
         stream: Stream, timing: Timing | None, own_gaps: bool, rate_hz: float | None
     ) -> "Pace | None":
-        """With both, the stream's own gaps are stretched to that mean rate."""
+        """With `own_gaps` and a rate, the stream's gaps are stretched to that mean rate."""
         if rate_hz is not None and not 0 < rate_hz < math.inf:
             raise EdgessmError(f"--rate {rate_hz}: pass the events per second, such as 1000.")
         if not own_gaps:

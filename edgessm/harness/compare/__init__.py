@@ -1,9 +1,10 @@
 """`edgessm compare`: several models on the same events, precisions and device."""
 
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import combinations
 from os import PathLike, fspath
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Literal
 
 from edgessm.bundle import resembles_bundle
 from edgessm.data import Columns
-from edgessm.errors import CheckError, EdgessmError
+from edgessm.errors import CheckError, DataWarning, EdgessmError
 from edgessm.harness.bench import check_seconds
 from edgessm.harness.compare.entrants import Data, Entrant, check_fair, enter, group, reader
 from edgessm.harness.compare.trials import ComparisonRow, Costs, Run, Scores, Trial, costs
@@ -48,7 +49,24 @@ class Comparison(Record):
     left_out: dict[str, str]  # the engines that failed a check, and how
 
 
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """Every model and every stage reads the same events, and would repeat any doubt about them."""
+    show, warned = warnings.showwarning, False
+
+    def show_first(message: Any, category: type[Warning], *where: Any) -> None:
+        nonlocal warned
+        if not (warned and category is DataWarning):
+            show(message, category, *where)
+        warned |= category is DataWarning
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_first  # type: ignore[assignment]
+        yield
+
+
 @naming_missing_packages()
+@_warning_once()
 def compare(
     models: Paths | Mapping[str, Paths],
     data: Data,
@@ -196,7 +214,7 @@ def _timed(
     measure: Callable[[Trial], Costs],
     on_progress: Progress,
 ) -> tuple[ComparisonRow, ...]:
-    """One engine at a time, and only once the exports have left the processors."""
+    """One engine at a time, and after the exports, which would disturb the timing."""
     runs = defaultdict(list)
     for trial in trials:
         if found := scores.get(trial.title):

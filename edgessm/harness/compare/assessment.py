@@ -1,25 +1,32 @@
-"""An engine's quality in detail: calibrated or not, and by history length and by gap."""
+"""An engine's quality in detail: its calibration, and its scores by history length and by gap."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from pydantic import field_serializer, field_validator
 
 from edgessm.data import Events
 from edgessm.measure import quality
 from edgessm.measure.quality import Quadrature, Scoring
+from edgessm.measure.records import without_nulls
 from edgessm.runtime import Engine, Session
 from edgessm.runtime.rows import Rows, length_of
 from edgessm.signature import Record
 
-# Whether a model's probabilities mean what they say.
-
-
 LEVELS = np.linspace(0, 1, 51)  # where the distribution of rescaled gaps is kept
 CONFIDENCE_BINS = 10
 _KOLMOGOROV_95 = 1.358
+
+HISTORY_EDGES = 4 ** np.arange(1, 20)
+GAP_BINS = 5
+_LOGITS = {"type_accuracy": "type_logits", "accuracy": "logits"}
+_NOT_CAUSAL = (
+    "Its code trains for a score that sees the event that it scores, which is no likelihood."
+)
+_NO_PEEK = "It has no `peek` that gives the intensity between events."
 
 
 class Rescaling(Record):
@@ -66,20 +73,6 @@ class Reliability(Record):
         return float(np.abs(np.subtract(self.hits, self.expected_hits)).sum() / sum(self.counts))
 
 
-def confidence(logits: np.ndarray) -> np.ndarray:
-    """The probability of the first choice."""
-    return 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1, dtype=np.float64)
-
-
-HISTORY_EDGES = 4 ** np.arange(1, 20)
-GAP_BINS = 5
-_LOGITS = {"type_accuracy": "type_logits", "accuracy": "logits"}
-_UNTRAINED = (
-    "Its code trains for a score that sees the event that it scores, which is no likelihood."
-)
-_NO_PEEK = "It has no `peek` that gives the intensity between events."
-
-
 class Slice(Record):
     """The predictions whose history length, or gap, is from `lowest` to `highest`."""
 
@@ -89,17 +82,29 @@ class Slice(Record):
     figures: dict[str, float]
 
 
-class Assessment(Record):
+class Measured(Record):
+    """A record with `figures`. In JSON, a figure that was not measured is null, never absent."""
+
+    always_listed: ClassVar[tuple[str, ...]] = ()
+    not_measured: dict[str, str]  # why, by the name of a figure
+
+    _read_figures = field_validator("figures", mode="before", check_fields=False)(without_nulls)
+
+    @field_serializer("figures", when_used="json", check_fields=False)
+    def _with_nulls(self, figures: dict[str, Any]) -> dict[str, Any]:
+        return {x: figures.get(x) for x in (*figures, *self.not_measured, *self.always_listed)}
+
+
+class Assessment(Measured):
     predictions: int
     figures: dict[str, float]  # those of `Quality`, with `ks` and `ece`
-    not_measured: dict[str, str]  # why, by the name of a figure
     rescaling: Rescaling | None
     reliability: Reliability | None
     by_history: tuple[Slice, ...]
     by_gap: tuple[Slice, ...]
 
 
-class _Timing(NamedTuple):
+class _GapTerms(NamedTuple):
     """What a point process says of each gap."""
 
     log_likelihood: np.ndarray | None = None
@@ -112,7 +117,7 @@ def assess(engine: Engine, events: Events) -> Assessment:
     scoring = Scoring.of(engine.signature, engine.manifest.meaning, events)
     sample = quality.first_outputs(engine.session(), scoring, events)
     scores, confidences = _scores(engine, scoring, events, quality.window_length(sample))
-    timing, not_measured = _timing(engine, events, scores.get("log_likelihood")), {}
+    timing, not_measured = _gap_terms(engine, events, scores.get("log_likelihood")), {}
     if timing.log_likelihood is not None:
         scores = {"log_likelihood": timing.log_likelihood} | scores
     if timing.why_not:
@@ -127,7 +132,7 @@ def assess(engine: Engine, events: Events) -> Assessment:
         reliability = Reliability.of(values, scores[name])
         figures["ece"] = reliability.ece
     count = length_of(scores)
-    history, gaps = _circumstances(events, count)
+    history, gaps = _history_and_gaps(events, count)
     scores = {name: x for name, x in scores.items() if len(x) == count}  # of the same predictions
     return Assessment(
         predictions=count,
@@ -140,10 +145,15 @@ def assess(engine: Engine, events: Events) -> Assessment:
     )
 
 
+def confidence(logits: np.ndarray) -> np.ndarray:
+    """The probability of the first choice."""
+    return 1 / np.exp(logits - logits.max(axis=-1, keepdims=True)).sum(axis=-1, dtype=np.float64)
+
+
 def _scores(engine: Engine, scoring: Scoring, events: Events, length: int) -> tuple[Rows, Rows]:
     """A value for each prediction by the name of its figure, and the confidence of accuracies."""
     scores, confidences = defaultdict(list), defaultdict(list)
-    for window in quality.windows(engine.session, scoring, events, length):
+    for _, window in quality.windows(engine.session, scoring, events, length):
         for name, values in quality.window_scores(window, scoring).items():
             if not len(values):
                 continue
@@ -160,21 +170,21 @@ def _joined(parts: dict[str, list[np.ndarray]]) -> Rows:
     return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 
-def _timing(engine: Engine, events: Events, log_likelihood: np.ndarray | None) -> _Timing:
+def _gap_terms(engine: Engine, events: Events, log_likelihood: np.ndarray | None) -> _GapTerms:
     """With the engine's own `log_likelihood`, one peek at each event gives the exact integral."""
     meaning = engine.manifest.meaning
     if not (meaning.task == "point-process" and engine.signature.timing and len(events.gaps())):
-        return _Timing()
+        return _GapTerms()
     if "intensity" not in meaning.by_role(engine.manifest.outputs.get("peek", {})):
-        return _Timing(why_not=_NO_PEEK)
+        return _GapTerms(why_not=_NO_PEEK)
     if log_likelihood is not None:
         at_events = [
             quality.log_intensity(meaning.by_role(session.peek(gap))["intensity"], kind)
             for session, gap, kind in _before_each(engine, events)
         ]
-        return _Timing(log_likelihood, at_events - log_likelihood)
+        return _GapTerms(log_likelihood, at_events - log_likelihood)
     if not meaning.causal_intensity:
-        return _Timing(why_not=_UNTRAINED)
+        return _GapTerms(why_not=_NOT_CAUSAL)
     rule = Quadrature.named()
     terms = np.array(
         [
@@ -182,7 +192,7 @@ def _timing(engine: Engine, events: Events, log_likelihood: np.ndarray | None) -
             for session, gap, kind in _before_each(engine, events)
         ]
     )
-    return _Timing(terms[:, 0] - terms[:, 1], terms[:, 1])
+    return _GapTerms(terms[:, 0] - terms[:, 1], terms[:, 1])
 
 
 def _before_each(engine: Engine, events: Events) -> Iterator[tuple[Session, float, int]]:
@@ -196,7 +206,7 @@ def _before_each(engine: Engine, events: Events) -> Iterator[tuple[Session, floa
             yield session, next(gaps), kinds[at + 1]
 
 
-def _circumstances(events: Events, predictions: int) -> tuple[np.ndarray, np.ndarray | None]:
+def _history_and_gaps(events: Events, predictions: int) -> tuple[np.ndarray, np.ndarray | None]:
     """How many events each prediction has seen, and the gap that ends at its event."""
     lengths = np.diff(events.bounds)
     if "label" in events.columns and predictions == len(lengths):

@@ -29,6 +29,10 @@ from edgessm.signature import FileOptions, Origin, Signature, Timing
 Data = str | PathLike[str] | Events | Splits
 SPLITS = (*Splits._fields, "all")
 
+_MAX_GAP_RATIO = 20  # between the training data of two models; days against hours is 24
+_SAME_UNIT = "Train both with the same --time-scale."
+_SAME_EVENTS = "Train both on the same columns, with the same types."
+
 
 class Parts(NamedTuple):
     calibration: Events  # what an export takes its ranges from
@@ -76,10 +80,6 @@ def reader(data: Data, split: str, columns: Columns) -> Callable[[FileOptions], 
     return read
 
 
-def _is_folder(data: Data) -> bool:
-    return isinstance(data, str | PathLike) and Path(data).is_dir()
-
-
 def enter(path: str, name: str | None, read: Callable[[FileOptions], Parts]) -> Entrant:
     source, session = _bundle(path) if resembles_bundle(Path(path)) else _model(path)
     signature = source.signature
@@ -92,6 +92,37 @@ def enter(path: str, name: str | None, read: Callable[[FileOptions], Parts]) -> 
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     return Entrant(**vars(source), given_name=name, task=task, parts=Parts(calibration, scored))
+
+
+def check_fair(entrants: Sequence[Entrant]) -> None:
+    """Refuse entrants whose figures would not measure the same thing."""
+    first, *others = entrants
+    for other in others:
+        if why := _unfairness(first, other):
+            raise _refusal(first, other, why)
+    for one, other in combinations(entrants, 2):
+        if why := _trained_in_other_units(one, other):
+            raise _refusal(one, other, why)
+
+
+def group(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
+    """The seeds of each model, by its row's name. With no name or origin, a model is alone."""
+    groups: dict[Hashable, list[Entrant]] = defaultdict(list)
+    for entrant in entrants:
+        recipe = entrant.origin.recipe if entrant.origin else entrant.digest
+        groups[entrant.given_name or (recipe, _export_options(entrant))].append(entrant)
+    root = os.path.commonpath([Path(entrant.path).absolute().parent for entrant in entrants])
+    taken = {key for key in groups if isinstance(key, str)}
+    named = {}
+    for key, members in groups.items():
+        name = key if isinstance(key, str) else _unused(_common_name(members, root), taken)
+        named[name] = members
+        taken.add(name)
+    return named
+
+
+def _is_folder(data: Data) -> bool:
+    return isinstance(data, str | PathLike) and Path(data).is_dir()
 
 
 def _portable(events: Events) -> Events:
@@ -131,24 +162,6 @@ def _task(outputs: Rows, scoring: Scoring, events: Events) -> str:
     return "tagger" if scoring.labels_each_event else "classifier"
 
 
-# Refuses to set figures side by side that do not measure the same thing.
-
-
-_MAX_GAP_RATIO = 20  # between the training data of two models; a slip of the unit starts at 24
-_SAME_UNIT = "Train both with the same --time-scale."
-_SAME_EVENTS = "Train both on the same columns, with the same types."
-
-
-def check_fair(entrants: Sequence[Entrant]) -> None:
-    first, *others = entrants
-    for other in others:
-        if why := _unfairness(first, other):
-            raise _refusal(first, other, why)
-    for one, other in combinations(entrants, 2):
-        if why := _trained_in_other_units(one, other):
-            raise _refusal(one, other, why)
-
-
 def _refusal(one: Entrant, other: Entrant, why: str) -> EdgessmError:
     return EdgessmError(f"{one.path} and {other.path} cannot be compared: {why}")
 
@@ -177,7 +190,7 @@ def _gaps(events: Events) -> np.ndarray:
 
 
 def _targets(entrant: Entrant) -> np.ndarray:
-    """Classes are told by where they first occur, since each model has its own ids for them."""
+    """A class is known by its first position, since each model has its own ids."""
     events, ids = entrant.parts.scored, entrant.signature.ids
     if entrant.task == "forecaster":
         return events.columns.get("y", events.columns.get("x", np.empty(0)))
@@ -188,7 +201,7 @@ def _targets(entrant: Entrant) -> np.ndarray:
 
 
 def _trained_in_other_units(one: Entrant, other: Entrant) -> str | None:
-    """An explicit --time-scale gives both the same times, of which one would have seen none."""
+    """An explicit --time-scale gives both the same times, though only one was trained on such."""
     ours, theirs = _typical_gap(one), _typical_gap(other)
     if not (ours and theirs) or max(ours / theirs, theirs / ours) < _MAX_GAP_RATIO:
         return None
@@ -206,25 +219,6 @@ def _typical_gap(entrant: Entrant) -> float | None:
     return timing.typical_gap
 
 
-# Which entrants are seeds of one model, and what to call them.
-
-
-def group(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
-    """Equal shapes prove nothing, so without a name or an origin a model stands alone."""
-    groups: dict[Hashable, list[Entrant]] = defaultdict(list)
-    for entrant in entrants:
-        recipe = entrant.origin.recipe if entrant.origin else entrant.digest
-        groups[entrant.given_name or (recipe, _export_options(entrant))].append(entrant)
-    root = os.path.commonpath([Path(entrant.path).absolute().parent for entrant in entrants])
-    taken = {key for key in groups if isinstance(key, str)}
-    named = {}
-    for key, members in groups.items():
-        name = key if isinstance(key, str) else _unused(_common_name(members, root), taken)
-        named[name] = members
-        taken.add(name)
-    return named
-
-
 def _export_options(entrant: Entrant) -> Hashable:
     """What sets a bundle apart from a plain export of its model, besides the precision."""
     manifest = entrant.manifest
@@ -240,7 +234,7 @@ def _export_options(entrant: Entrant) -> Hashable:
 
 
 def _common_name(members: Sequence[Entrant], root: str) -> str:
-    """The words that their paths start with: runs/mhp-seed0.pt and runs/mhp-seed1.pt are mhp."""
+    """The words that their paths start with: small-seed0.pt and small-seed1.pt are small."""
     paths = [Path(member.path).absolute().relative_to(root).with_suffix("") for member in members]
     if len(paths) == 1:
         return str(paths[0])

@@ -1,4 +1,4 @@
-"""A comparison as tables. The terminal, the page and the LaTeX file show the same cells."""
+"""A comparison as tables, for the terminal, the page, CSV and LaTeX. Users' names stay text."""
 
 import math
 import re
@@ -15,6 +15,21 @@ from edgessm.harness.compare import Comparison
 from edgessm.harness.compare.trials import ComparisonRow
 from edgessm.measure.intervals import Mean
 from edgessm.report.tables import NOT_MEASURED, Section, print_table, say, short_count
+
+_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After the end of a line, these two would be read as its arguments.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "µ": r"$\mu$",
+}
 
 
 class Column(NamedTuple):
@@ -56,6 +71,22 @@ def print_comparison(result: Comparison) -> None:
         say(line)
 
 
+def write_csv(result: Comparison, path: Path) -> None:
+    """In plain units and full precision. What was not measured is empty."""
+    figures = [*quality_figures(result.rows), *COSTS]
+    records = [_record(row, figures) for row in result.rows]
+    write_table([pl.DataFrame(records, infer_schema_length=None)], path)
+
+
+def write_latex(result: Comparison, path: Path) -> None:
+    """Two tabulars that need no package, after the notes as comments."""
+    lines = [f"% {_escaped(line)}" for line in (headline(result), *notes(result))]
+    for section in (quality(result.rows), costs(result.rows)):
+        lines += ["", *_tabular(section, [row.precision for row in result.rows])]
+    with replacing(path) as draft:
+        draft.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
+
+
 def headline(result: Comparison) -> str:
     part = "" if result.split == "all" else f"the {result.split} split of "
     sequences = f" in {result.sequences:,} sequences" * (result.sequences > 1)
@@ -73,7 +104,7 @@ def by_precision(result: Comparison) -> dict[str, list[ComparisonRow]]:
 
 
 def quality_figures(rows: Sequence[ComparisonRow]) -> list[str]:
-    """Those that apply to the task."""
+    """The figures that apply to the task."""
     return [x for x in QUALITY if any(x in row.figures or x in row.not_measured for row in rows)]
 
 
@@ -175,32 +206,6 @@ def _not_measured(result: Comparison) -> Iterator[str]:
             yield f"No engine at {precision} for {', '.join(absent)}. Compare within one precision."
 
 
-# The table of a comparison, as CSV or LaTeX. Names stay text in both.
-
-
-_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # After the end of a line, these two would be read as its arguments.
-    "[": "{[}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "×": r"$\times$",
-    "µ": r"$\mu$",
-}
-
-
-def write_csv(result: Comparison, path: Path) -> None:
-    """In plain units and full precision. What was not measured is empty."""
-    figures = [*quality_figures(result.rows), *COSTS]
-    records = [_record(row, figures) for row in result.rows]
-    write_table([pl.DataFrame(records, infer_schema_length=None)], path)
-
-
 def _record(row: ComparisonRow, figures: list[str]) -> dict[str, object]:
     record: dict[str, object] = {"model": row.name, "precision": row.precision}
     record |= {"seeds": len(row.runs), "bits": bits(row)}
@@ -208,15 +213,6 @@ def _record(row: ComparisonRow, figures: list[str]) -> dict[str, object]:
         mean = row.figures.get(name)
         record |= {name: mean and mean.value, f"{name}_margin": mean and mean.margin}
     return record
-
-
-def write_latex(result: Comparison, path: Path) -> None:
-    """Two tabulars that need no package, after the notes as comments."""
-    lines = [f"% {_escaped(line)}" for line in (headline(result), *notes(result))]
-    for section in (quality(result.rows), costs(result.rows)):
-        lines += ["", *_tabular(section, [row.precision for row in result.rows])]
-    with replacing(path) as draft:
-        draft.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
 
 
 def _tabular(section: Section, precisions: list[str]) -> list[str]:

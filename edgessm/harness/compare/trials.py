@@ -1,22 +1,20 @@
-"""One engine of a comparison: how it is exported and scored, and what its events cost."""
+"""A trial is one model at one precision: exported, scored and timed. A row averages its seeds."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator, field_serializer
+from typing import Any
 
 from edgessm.bundle.manifest import StoredFormat
 from edgessm.data import Events
 from edgessm.errors import CheckError, EventError, StateError
 from edgessm.harness.bench.benchmark import BenchmarkRunner
-from edgessm.harness.compare.assessment import Assessment, Slice, assess
+from edgessm.harness.compare.assessment import Assessment, Measured, Slice, assess
 from edgessm.harness.compare.entrants import Entrant
 from edgessm.harness.drift import drift
 from edgessm.harness.sweep import Job, Returned
-from edgessm.measure.intervals import Mean, measured
+from edgessm.measure.intervals import Mean
 from edgessm.measure.latency import PythonStopwatch
 from edgessm.measure.records import digest_of
 from edgessm.measure.stream import replayed
@@ -38,9 +36,51 @@ class Scores(Record):
     widened: int  # parts that got more bits to meet the budget
 
 
-class Costs(Record):
+class Costs(Measured):
+    always_listed = ("energy_j",)
     figures: dict[str, float]
-    not_measured: dict[str, str]
+
+
+class Run(Scores):
+    """All that was measured of one trial."""
+
+    source: str
+    costs: Costs
+
+    @property
+    def figures(self) -> dict[str, float]:
+        drift = {} if self.drift is None else {"drift": self.drift}
+        return self.assessment.figures | drift | self.costs.figures
+
+
+class MeanSlice(Record):
+    lowest: float
+    highest: float
+    predictions: int  # of each seed
+    figures: dict[str, Mean]
+
+
+class ComparisonRow(Measured):
+    always_listed = ("drift", "energy_j")
+    name: str
+    precision: str
+    figures: dict[str, Mean]  # those that every seed has
+    by_history: tuple[MeanSlice, ...]
+    by_gap: tuple[MeanSlice, ...]
+    runs: tuple[Run, ...]  # one for each seed
+
+    @staticmethod
+    def of(name: str, precision: str, runs: Sequence[Run]) -> "ComparisonRow":
+        reasons = [part.not_measured for run in runs for part in (run.assessment, run.costs)]
+        return ComparisonRow(
+            name=name,
+            precision=precision,
+            figures=_means([run.figures for run in runs]),
+            not_measured={figure: why for found in reasons for figure, why in found.items()},
+            by_history=_mean_slices([run.assessment.by_history for run in runs]),
+            by_gap=_mean_slices([run.assessment.by_gap for run in runs]),
+            runs=tuple(runs),
+        )
 
 
 @dataclass(frozen=True)
@@ -98,7 +138,7 @@ def score(bundle: str, scored: Events, backend: str, events: int, on_progress: P
     try:
         assessment = assess(engine, scored)
     except EventError as refusal:
-        raise CheckError(f"It did not get through the events. {refusal}") from None
+        raise CheckError(f"The engine refused an event. {refusal}") from None
     if manifest.precision != "float32" or backend != "native":
         on_progress(f"measuring drift over {events:,} events")
         error = drift(bundle, scored, events=events, backend=backend).error_last_tenth
@@ -109,15 +149,15 @@ def score(bundle: str, scored: Events, backend: str, events: int, on_progress: P
 
 
 def costs(trial: Trial, backend: str, seconds: float, meter: Meter | None) -> Costs:
-    """As `edgessm bench` measures them."""
+    """Latency, energy and state bytes, as `edgessm bench` measures them."""
     engine = load(trial.bundle, backend)
     stream = replayed(trial.entrant.parts.scored, engine.manifest, sys.maxsize)
-    rig = BenchmarkRunner(engine, stream, seconds, None, lambda stage: None)
+    runner = BenchmarkRunner(engine, stream, seconds, None, lambda stage: None)
     figures: dict[str, float] = {"state_bytes": engine.state_bytes}
     try:
-        timed = rig.timed(PythonStopwatch, "from Python", seconds)
-        energy = rig.energy(meter, None) if meter else None
-    except StateError:  # refusals are quick, so timing them would flatter the engine
+        timed = runner.timed(PythonStopwatch, "from Python", seconds)
+        energy = runner.energy(meter, None) if meter else None
+    except StateError:  # a refused event returns early, so its time would understate the latency
         why = "Its state stopped being finite when the sequences were joined."
         return Costs(
             figures=figures, not_measured=dict.fromkeys(("p50_us", "p95_us", "energy_j"), why)
@@ -125,57 +165,8 @@ def costs(trial: Trial, backend: str, seconds: float, meter: Meter | None) -> Co
     figures |= {"p50_us": timed.p50_us, "p95_us": timed.p95_us}
     if energy:
         figures["energy_j"] = energy.per_event_j.median
-    failure = rig.not_measured.get("energy")
+    failure = runner.not_measured.get("energy")
     return Costs(figures=figures, not_measured={"energy_j": failure} if failure else {})
-
-
-# The seeds of one model at one precision, and their means.
-
-
-class Run(Scores):
-    """One engine."""
-
-    source: str
-    costs: Costs
-
-    @property
-    def figures(self) -> dict[str, float]:
-        drift = {} if self.drift is None else {"drift": self.drift}
-        return self.assessment.figures | drift | self.costs.figures
-
-
-class MeanSlice(Record):
-    lowest: float
-    highest: float
-    predictions: int  # of each seed
-    figures: dict[str, Mean]
-
-
-class ComparisonRow(Record):
-    name: str
-    precision: str
-    figures: Annotated[dict[str, Mean], BeforeValidator(measured)]  # those that every seed has
-    not_measured: dict[str, str]  # why, by the name of a figure
-    by_history: tuple[MeanSlice, ...]
-    by_gap: tuple[MeanSlice, ...]
-    runs: tuple[Run, ...]  # one for each seed
-
-    @field_serializer("figures", when_used="json")
-    def _with_nulls(self, figures: dict[str, Mean]) -> dict[str, Mean | None]:
-        return {name: figures.get(name) for name in (*figures, *self.not_measured, "drift")}
-
-    @staticmethod
-    def of(name: str, precision: str, runs: Sequence[Run]) -> "ComparisonRow":
-        reasons = [part.not_measured for run in runs for part in (run.assessment, run.costs)]
-        return ComparisonRow(
-            name=name,
-            precision=precision,
-            figures=_means([run.figures for run in runs]),
-            not_measured={figure: why for found in reasons for figure, why in found.items()},
-            by_history=_mean_slices([run.assessment.by_history for run in runs]),
-            by_gap=_mean_slices([run.assessment.by_gap for run in runs]),
-            runs=tuple(runs),
-        )
 
 
 def _means(seeds: Sequence[Mapping[str, float]]) -> dict[str, Mean]:

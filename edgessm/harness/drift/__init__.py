@@ -145,12 +145,38 @@ def drift(
         resample=resample,
         seed=seed,
         resets=bool(len(stream.resets)),
-        details=meter.details() if compared else {},
+        details=meter.errors.details() if compared else {},
         whole=spans[0],
         last_tenth=spans[1],
         bins=tuple(spans[2:]),
         outlook=manifest.outlook,
     )
+
+
+def drift_sweep(
+    bundles: Sequence[str | PathLike[str]],
+    data: str | PathLike[str] | Events | None = None,
+    *,
+    columns: Columns | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    on_progress: Progress = lambda stage: None,
+    **options: Any,
+) -> list[Drift]:
+    """`drift` with these `options` on each bundle, on local processes or a Dask `scheduler`."""
+    sweep = Sweep(scheduler, workers)
+    if options.get("on") is not None:
+        if scheduler is not None:
+            raise EdgessmError("Pass either --on or --scheduler.")
+        sweep = Sweep(workers=workers or 1)  # a login at a time
+    paths, jobs = list(map(Path, bundles)), []
+    for path in paths:
+        manifest = open_bundle(path)
+        events = None if data is None else replace(read_fitted(data, manifest, columns), table=None)
+        arguments = options | {"bundle": Sent(path), "data": events}
+        jobs.append(Job(path.name, f"{__name__}:drift", arguments))
+    results = zip(sweep.all(jobs, on_progress), paths, strict=True)
+    return [result.model_copy(update={"bundle": str(path)}) for result, path in results]
 
 
 def _check_numbers(events: int, budget: float | None, resample: int | None, seed: int) -> None:
@@ -182,32 +208,3 @@ def _stream(
             "Leave out --resample."
         )
     return replace(stream, block_events=resample, seed=seed)
-
-
-# `edgessm drift` on several bundles at once.
-
-
-def drift_sweep(
-    bundles: Sequence[str | PathLike[str]],
-    data: str | PathLike[str] | Events | None = None,
-    *,
-    columns: Columns | None = None,
-    scheduler: str | None = None,
-    workers: int | None = None,
-    on_progress: Progress = lambda stage: None,
-    **options: Any,
-) -> list[Drift]:
-    """`drift` with these `options` on each bundle, on local processes or a Dask `scheduler`."""
-    sweep = Sweep(scheduler, workers)
-    if options.get("on") is not None:
-        if scheduler is not None:
-            raise EdgessmError("Pass either --on or --scheduler.")
-        sweep = Sweep(workers=workers or 1)  # a login at a time
-    paths, jobs = [Path(bundle) for bundle in bundles], []
-    for path in paths:
-        manifest = open_bundle(path)
-        events = None if data is None else replace(read_fitted(data, manifest, columns), table=None)
-        arguments = options | {"bundle": Sent(path), "data": events}
-        jobs.append(Job(path.name, "edgessm.harness.drift:drift", arguments))
-    results = zip(sweep.all(jobs, on_progress), paths, strict=True)
-    return [result.model_copy(update={"bundle": str(path)}) for result, path in results]

@@ -1,4 +1,4 @@
-"""An engine beside its twin, against position in a session of any length."""
+"""Runs an engine beside its twin, and measures outputs, states and quality along the session."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgessm.bundle import Manifest
-from edgessm.bundle.manifest import ModelSlot, OutputDetail
+from edgessm.bundle.manifest import ModelSlot
 from edgessm.harness.drift.verdict import Overrun, is_rising
 from edgessm.measure.error import Errors, chunk_events, root, run_chunk, share, side_by_side
 from edgessm.measure.quality import Scoring, ScoringWindow, figure, window_scores
@@ -21,106 +21,18 @@ from edgessm.runtime.native import NativeEngine
 from edgessm.runtime.rows import Rows, width
 from edgessm.signature import Record
 
-# Two sessions through the same stream, each in its own thread, with their states along the way.
-
-
 MAX_CHUNK_EVENTS = 4096
-
-
-class Side(NamedTuple):
-    outputs: Outputs
-    state: np.ndarray  # after the chunk
-
-
-class Stride(NamedTuple):
-    """One chunk, and what each session made of it."""
-
-    chunk: Chunk
-    following: Chunk | None  # None at the end of the stream, and before a reset
-    engine: Side
-    twin: Side
-
-
-def strides(
-    engine: Session, twin: Session, stream: Stream, cuts: Sequence[int]
-) -> Iterator[Stride]:
-    chunks = stream.chunks(chunk_events(width(engine.engine.outputs), MAX_CHUNK_EVENTS), cuts)
-    taken = side_by_side([partial(_take, engine), partial(_take, twin)], chunks)
-    chunk, sides = next(taken)
-    for following, following_sides in taken:
-        yield Stride(chunk, None if following.afresh else following, *sides)
-        chunk, sides = following, following_sides
-    yield Stride(chunk, None, *sides)
-
-
-def _take(session: Session, chunk: Chunk) -> Side:
-    return Side(run_chunk(session, chunk), session.state.copy())
-
-
-# The task quality of an engine and of its twin, on a stream that is its own target.
-
-
-class Score(Record):
-    engine: float
-    twin: float
-    difference: float  # the engine's less the twin's
-
-
-class PairedQuality:
-    """Means of the figures of `edgessm eval`, over the strides that it is given."""
-
-    def __init__(self) -> None:
-        self._totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        self._counts: Counter[str] = Counter()
-
-    def add(self, engine: Rows, twin: Rows) -> None:
-        for name, values in twin.items():
-            self._totals[name] += [x.sum(dtype=np.float64) for x in (engine[name], values)]
-            self._counts[name] += values.size
-
-    def scores(self) -> dict[str, Score]:
-        means = {name: (self._totals[name] / n).tolist() for name, n in self._counts.items() if n}
-        return {name: _score(*(figure(name, x) for x in pair)) for name, pair in means.items()}
-
-
-def _score(engine: float, twin: float) -> Score:
-    return Score(engine=engine, twin=twin, difference=engine - twin)
-
-
-def event_scores(stride: Stride, side: Side, manifest: Manifest) -> Rows:
-    """One side's values to average, by the name of their figure."""
-    chunk, after = stride.chunk, stride.following
-    following = {
-        name: np.concatenate([x[1:], after.columns[name][:1]]) if after else x[1:]
-        for name, x in chunk.columns.items()
-    }
-    meaning = manifest.meaning
-    outputs = meaning.by_role({n: x for n, x in side.outputs.items() if _foretells(n, manifest)})
-    opens = chunk.afresh or chunk.start == 0
-    window = ScoringWindow(None, outputs, chunk.columns, following, opens, not after)  # type: ignore[arg-type]
-    scores = window_scores(window, Scoring(manifest.signature, meaning))
-    for name in meaning.having("type_logits", "logits"):
-        if name in side.outputs:
-            choices = (x.outputs[name].argmax(-1) for x in (side, stride.twin))
-            scores["agreement"] = np.equal(*choices)
-    return scores
-
-
-def _foretells(output: str, manifest: Manifest) -> bool:
-    """Whether an output is about the stream's own events, rather than a label or a target."""
-    signature, shape = manifest.signature, manifest.outputs["step"].get(output)
-    role = manifest.meaning.role(output)
-    if role == "logits":
-        return not signature.classes and shape == (signature.ids and signature.ids.count,)
-    if role in ("y", "targets"):
-        return shape == (signature.features and signature.features.count,)
-    return True
-
 
 EVEN_BINS = 100
 SLIP_EVENTS = 16  # also the length of the first bin
 # The native `exp` stops at 2e38, so an engine and its twin can explode alike and both stay finite.
 EXPLODED = 1e19  # float32 cannot hold the square of much more
+
+
+class PairedScore(Record):
+    engine: float
+    twin: float
+    difference: float  # the engine's less the twin's
 
 
 class StateDrift(Record):
@@ -142,7 +54,7 @@ class DriftSpan(Record):
     errors: dict[str, float]  # by output
     states: dict[str, StateDrift]  # by layer
     phases: dict[str, PhaseDrift]
-    quality: dict[str, Score]  # by figure
+    quality: dict[str, PairedScore]  # by figure
 
     @property
     def error(self) -> float:
@@ -156,17 +68,36 @@ class DriftSpan(Record):
         )
 
 
-def bin_edges(length: int) -> list[int]:
-    """Hundredths of the session, after bins that double in length up to the first of them."""
-    even = [length * part // EVEN_BINS for part in range(1, EVEN_BINS + 1)]
-    doubling = (SLIP_EVENTS << power for power in range(length.bit_length()))
-    early = [edge for edge in doubling if edge * 1.5 <= even[0]]
-    return sorted({*early, *(edge for edge in even if edge >= SLIP_EVENTS), length})
+class ChunkResult(NamedTuple):
+    outputs: Outputs
+    state: np.ndarray  # after the chunk
 
 
-def _can_drift(slot: ModelSlot) -> bool:
-    """Nothing builds up in a window of recent values, or in a flag or a count."""
-    return math.prod(slot.shape) > 1 if slot.role == "exact" else slot.role != "window"
+class PairedChunk(NamedTuple):
+    """One chunk, and what each session made of it."""
+
+    chunk: Chunk
+    following: Chunk | None  # None at the end of the stream, and before a reset
+    engine: ChunkResult
+    twin: ChunkResult
+
+
+class PairedQuality:
+    """Means of the figures of `edgessm eval`, with the stream as its own target."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        self._counts: Counter[str] = Counter()
+
+    def add(self, engine: Rows, twin: Rows) -> None:
+        for name, values in twin.items():
+            self._totals[name] += [x.sum(dtype=np.float64) for x in (engine[name], values)]
+            self._counts[name] += values.size
+
+    def scores(self) -> dict[str, PairedScore]:
+        means = {name: (self._totals[name] / n).tolist() for name, n in self._counts.items() if n}
+        pairs = {name: [figure(name, x) for x in both] for name, both in means.items()}
+        return {x: PairedScore(engine=a, twin=b, difference=a - b) for x, (a, b) in pairs.items()}
 
 
 class _Tally:
@@ -199,7 +130,7 @@ class _Tally:
 
 
 class DriftMeter:
-    """Runs once. `decoder` is the engine's bundle on the native back end, which reads states."""
+    """Measures one session. `decoder` is the bundle on the native back end, which reads states."""
 
     def __init__(
         self, decoder: NativeEngine, twin: NativeEngine, stream: Stream, budget: float
@@ -207,7 +138,7 @@ class DriftMeter:
         self.decoder, self.twin, self.stream = decoder, twin, stream
         self.bins: list[DriftSpan] = []
         self.overruns: dict[str, Overrun] = defaultdict(lambda: Overrun(budget, stream.length))
-        self._errors = Errors(decoder.manifest, stream.length)
+        self.errors = Errors(decoder.manifest, stream.length)
         self._variances: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
         self._lags: dict[str, np.ndarray] = {}
         self._whole, self._bin = self._tally(0), self._tally(0)
@@ -216,22 +147,19 @@ class DriftMeter:
     def run(self, engine: Engine, on_position: Callable[[int], None]) -> None:
         edges = bin_edges(self.stream.length)
         cuts = sorted({*edges, *(edge - SLIP_EVENTS for edge in edges), self._late.start})
-        for stride in strides(engine.session(), self.twin.session(), self.stream, cuts):
-            late = [self._late] if stride.chunk.start >= self._late.start else []
+        for pair in paired_chunks(engine.session(), self.twin.session(), self.stream, cuts):
+            late = [self._late] if pair.chunk.start >= self._late.start else []
             with np.errstate(all="ignore"):  # a broken engine's infinities are results
-                self._add(stride, [self._whole, self._bin, *late])
-            if stride.chunk.stop in edges:
+                self._add(pair, [self._whole, self._bin, *late])
+            if pair.chunk.stop in edges:
                 self._close_bin()
-                on_position(stride.chunk.stop)
+                on_position(pair.chunk.stop)
 
     def whole(self) -> DriftSpan:
-        return self._whole.span(self._errors.whole())
+        return self._whole.span(self.errors.whole())
 
     def last_tenth(self) -> DriftSpan:
-        return self._late.span(self._errors.last_tenth())
-
-    def details(self) -> dict[str, OutputDetail]:
-        return self._errors.details()
+        return self._late.span(self.errors.last_tenth())
 
     def rising(self) -> bool | None:
         """None if the session is too short to tell."""
@@ -242,15 +170,15 @@ class DriftMeter:
     def _tally(self, start: int) -> _Tally:
         return _Tally(start, self.decoder, self.twin)
 
-    def _add(self, stride: Stride, tallies: Sequence[_Tally]) -> None:
-        sides = stride.engine, stride.twin
-        scores = [event_scores(stride, side, self.decoder.manifest) for side in sides]
+    def _add(self, pair: PairedChunk, tallies: Sequence[_Tally]) -> None:
+        sides = pair.engine, pair.twin
+        scores = [event_scores(pair, side, self.decoder.manifest) for side in sides]
         for tally in tallies:
-            tally.stop = stride.chunk.stop
+            tally.stop = pair.chunk.stop
             tally.quality.add(*scores)
-        states = self.decoder.decode(stride.engine.state), self.twin.decode(stride.twin.state)
-        self._add_outputs(stride, self._unless_exploded(stride.engine.outputs, states[0]))
-        self._add_states(stride, tallies, *states)
+        states = self.decoder.decode(pair.engine.state), self.twin.decode(pair.twin.state)
+        self._add_outputs(pair, self._unless_exploded(pair.engine.outputs, states[0]))
+        self._add_states(pair, tallies, *states)
 
     def _unless_exploded(self, outputs: Outputs, state: Outputs) -> Outputs:
         """NaN for each output that has exploded, and for all if the state after them has."""
@@ -258,21 +186,21 @@ class DriftMeter:
         lost = any((abs(state[name]) > EXPLODED).any() for name in recurrent)
         return {n: np.where(lost | (abs(x) > EXPLODED), np.nan, x) for n, x in outputs.items()}
 
-    def _add_outputs(self, stride: Stride, actual: Outputs) -> None:
-        for name, squares in self._errors.add(actual, stride.twin.outputs).items():
+    def _add_outputs(self, pair: PairedChunk, actual: Outputs) -> None:
+        for name, squares in self.errors.add(actual, pair.twin.outputs).items():
             # A few events have too little spread of their own, so they are judged by that of the
             # session so far, as it last stood while finite.
-            variances = self._errors.outputs[name].whole.spread.variances()
+            variances = self.errors.outputs[name].whole.spread.variances()
             if np.isfinite(variances).all():
                 self._variances[name] = variances
             self._bin.squared_errors[name] = self._bin.squared_errors[name] + squares.sum(axis=0)
             self.overruns[name].add(share(squares, self._variances[name]))
 
     def _add_states(
-        self, stride: Stride, tallies: Sequence[_Tally], actual: Outputs, expected: Outputs
+        self, pair: PairedChunk, tallies: Sequence[_Tally], actual: Outputs, expected: Outputs
     ) -> None:
         phases = [slot.name for slot in self.decoder.manifest.slots if slot.role == "phase"]
-        before, chunk = self._lags, stride.chunk
+        before, chunk = self._lags, pair.chunk
         self._lags = {name: actual[name].astype(np.float64) - expected[name] for name in phases}
         for tally in tallies:
             tally.states.add_decoded(actual, expected)
@@ -289,3 +217,64 @@ class DriftMeter:
         }
         self.bins.append(done.span(errors))
         self._bin = self._tally(done.stop)
+
+
+def bin_edges(length: int) -> list[int]:
+    """Hundredths of the session, after bins that double in length up to the first of them."""
+    even = [length * part // EVEN_BINS for part in range(1, EVEN_BINS + 1)]
+    doubling = (SLIP_EVENTS << power for power in range(length.bit_length()))
+    early = [edge for edge in doubling if edge * 1.5 <= even[0]]
+    return sorted({*early, *(edge for edge in even if edge >= SLIP_EVENTS), length})
+
+
+def paired_chunks(
+    engine: Session, twin: Session, stream: Stream, cuts: Sequence[int]
+) -> Iterator[PairedChunk]:
+    chunks = stream.chunks(chunk_events(width(engine.engine.outputs), MAX_CHUNK_EVENTS), cuts)
+    taken = side_by_side([partial(_take, engine), partial(_take, twin)], chunks)
+    chunk, sides = next(taken)
+    for following, following_sides in taken:
+        yield PairedChunk(chunk, None if following.afresh else following, *sides)
+        chunk, sides = following, following_sides
+    yield PairedChunk(chunk, None, *sides)
+
+
+def _take(session: Session, chunk: Chunk) -> ChunkResult:
+    return ChunkResult(run_chunk(session, chunk), session.state.copy())
+
+
+def event_scores(pair: PairedChunk, side: ChunkResult, manifest: Manifest) -> Rows:
+    """One side's values to average, by the name of their figure."""
+    chunk, after = pair.chunk, pair.following
+    following = {
+        name: np.concatenate([x[1:], after.columns[name][:1]]) if after else x[1:]
+        for name, x in chunk.columns.items()
+    }
+    meaning = manifest.meaning
+    outputs = meaning.by_role(
+        {n: x for n, x in side.outputs.items() if _predicts_stream(n, manifest)}
+    )
+    opens = chunk.afresh or chunk.start == 0
+    window = ScoringWindow(outputs, chunk.columns, following, opens, not after)
+    scores = window_scores(window, Scoring(manifest.signature, meaning))
+    for name in meaning.having("type_logits", "logits"):
+        if name in side.outputs:
+            choices = (x.outputs[name].argmax(-1) for x in (side, pair.twin))
+            scores["agreement"] = np.equal(*choices)
+    return scores
+
+
+def _predicts_stream(output: str, manifest: Manifest) -> bool:
+    """Whether an output is about the stream's own events, rather than a label or a target."""
+    signature, shape = manifest.signature, manifest.outputs["step"].get(output)
+    role = manifest.meaning.role(output)
+    if role == "logits":
+        return not signature.classes and shape == (signature.ids and signature.ids.count,)
+    if role in ("y", "targets"):
+        return shape == (signature.features and signature.features.count,)
+    return True
+
+
+def _can_drift(slot: ModelSlot) -> bool:
+    """Nothing builds up in a window of recent values, or in a flag or a count."""
+    return math.prod(slot.shape) > 1 if slot.role == "exact" else slot.role != "window"

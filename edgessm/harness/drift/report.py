@@ -32,6 +32,7 @@ FIGURES = {
     "rmse": "forecast RMSE",
     "agreement": "same top choice as the twin",
 }
+PLOTTED_FIGURES = ("log_likelihood", "type_accuracy", "cross_entropy", "rmse")
 VERDICTS = {True: "PASS", False: "FAIL", None: "NO VERDICT"}
 TRENDS = {True: "rising", False: "not rising", None: "too short to tell"}
 PHASE_NOTE = (
@@ -135,7 +136,7 @@ def quality_table(result: Drift) -> TextTable:
 
 
 def state_table(result: Drift) -> TextTable:
-    """In the last tenth, beside what the export predicted from rounding alone."""
+    """State errors in the last tenth, beside what the export predicted from rounding alone."""
     predicted, heading = predictions(result, "share"), _prediction_heading(result)
     rows = [
         [name, share(x.error), share(predicted.get(name)), f"{x.norm:.3g}", f"{x.twin_norm:.3g}"]
@@ -191,7 +192,7 @@ def _curve(result: Drift, colour: str, value: Callable[[DriftSpan], float | None
 
 
 def shared_plots(results: Sequence[Drift]) -> Iterator[Plot]:
-    """With one curve for each bundle."""
+    """The plots with one curve for each bundle."""
     coloured = [x for x in zip(results, colours(len(results)), strict=True) if x[0].whole.errors]
     if not coloured:
         return
@@ -210,9 +211,9 @@ def shared_plots(results: Sequence[Drift]) -> Iterator[Plot]:
         caption="The same, in hundredths of the session.",
         log_x=False,
     )
-    for figure in FIGURES:
+    for figure in PLOTTED_FIGURES:
         scored = [(result, colour) for result, colour in coloured if figure in result.whole.quality]
-        if scored and figure in ("log_likelihood", "type_accuracy", "cross_entropy", "rmse"):
+        if scored:
             yield Plot(
                 f"Change in {FIGURES[figure]}",
                 "The engine's less the twin's, in each hundredth of the session.",
@@ -229,7 +230,7 @@ def _difference_curve(result: Drift, colour: str, figure: str) -> Curve:
 
 
 def own_plots(result: Drift) -> Iterator[Plot]:
-    """Of one bundle, with one curve for each output or layer."""
+    """The plots of one bundle, with one curve for each output or layer."""
     whole = result.whole
     caption = "Against the spread of the session so far."
     if whole.errors:

@@ -1,5 +1,6 @@
 """`edgessm stress`: which reset policy suits a bundle on a stream."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -36,58 +37,13 @@ from edgessm.targets.board import processor_name
 from edgessm.targets.messages import Progress
 from edgessm.units import check_count
 
-# The faults of a stress test, shared out among processes.
-
-
-Outcomes = dict[str, dict[str, FaultOutcome]]  # by fault, then by policy
-
-
-def inject_all(test: StressTest, bundle: Path, sweep: Sweep, on_progress: Progress) -> Outcomes:
-    """Each fault has seeds of its own, so its outcomes do not depend on where it is injected."""
-    names = [fault.name for fault in faults_for(test.trial.layout)]
-    # Each job runs the clean stream again, so there are no more of them than can run at once.
-    shares = len(names) if sweep.scheduler is not None else sweep.processes_for(len(names))
-    if shares == 1:
-        return _inject(test, names, on_progress)
-    common = {"bundle": Sent(bundle), "policies": test.trial.policies, "clean": test.clean}
-    common["settings"] = test.settings
-    jobs = [
-        Job(f"share {at + 1}", f"{__name__}:inject_afresh", common | {"names": names[at::shares]})
-        for at in range(shares)
-    ]
-    return {name: x for share in sweep.all(jobs, on_progress) for name, x in share.items()}
-
-
-def inject_afresh(
-    bundle: str,
-    policies: Sequence[Policy],
-    clean: Outputs,
-    settings: StressSettings,
-    names: Sequence[str],
-    on_progress: Progress,
-) -> Outcomes:
-    engine = NativeEngine.open(Path(bundle))
-    test = StressTest(PolicyRunner(engine, policies), clean, settings)
-    test.costs()  # which leaves each policy's state at each onset
-    return _inject(test, names, on_progress)
-
-
-def _inject(test: StressTest, names: Sequence[str], on_progress: Progress) -> Outcomes:
-    outcomes = {}
-    for fault in faults_for(test.trial.layout):
-        if fault.name in names:
-            on_progress(f"injecting: {fault.name}")
-            outcomes[fault.name] = test.outcomes(fault)
-    return outcomes
-
-
 SIMULATED_EVENTS = 40_000
 MIN_HORIZON = 512
 
 
 class FaultResult(Record):
     description: str
-    damages_state: bool  # so that a reset can cure it
+    damages_state: bool  # so that a reset can repair it
     helped_by: tuple[str, ...]
     policies: dict[str, FaultOutcome]
 
@@ -155,16 +111,7 @@ def stress(
     monitored, settled = calibrate_policy_set(asked, engine, early)
     on_progress("running the clean stream")
     test = StressTest(PolicyRunner(engine, settled), clean, settings)
-    costs, faults = test.costs(), {}
-    injected = inject_all(test, Path(bundle), sweep, on_progress)
-    for fault in faults_for(test.trial.layout):
-        outcomes = injected[fault.name]
-        faults[fault.name] = FaultResult(
-            description=fault.description,
-            damages_state=fault.damage is not None,
-            helped_by=tuple(advice.helping(outcomes)),
-            policies=outcomes,
-        )
+    costs, faults = test.costs(), _inject_all(test, Path(bundle), sweep, on_progress)
     on_progress("probing memory and phase")
     representative = data is not None or manifest.signature.summary is not None
     best = advice.recommend((f.policies for f in faults.values()), costs, events_per_fault)
@@ -224,8 +171,58 @@ def _split(source: Events, manifest: Manifest, settings: StressSettings) -> tupl
     return replace(stream, length=first or len(source)), clean
 
 
+def _inject_all(
+    test: StressTest, bundle: Path, sweep: Sweep, on_progress: Progress
+) -> dict[str, FaultResult]:
+    """Each fault has seeds of its own, so its outcomes do not depend on where it is injected."""
+    names = [fault.name for fault in faults_for(test.runner.layout)]
+    # Each job runs the clean stream again, so there are no more of them than can run at once.
+    shares = len(names) if sweep.scheduler is not None else sweep.processes_for(len(names))
+    if shares == 1:
+        return _inject(test, names, on_progress)
+    common = {"bundle": Sent(bundle), "policies": test.runner.policies, "clean": test.clean}
+    common["settings"] = test.settings
+    jobs = [
+        Job(
+            f"share {at + 1}", f"{__name__}:inject_in_worker", common | {"names": names[at::shares]}
+        )
+        for at in range(shares)
+    ]
+    results = ChainMap(*sweep.all(jobs, on_progress))
+    return {name: results[name] for name in names}
+
+
+def inject_in_worker(
+    bundle: str,
+    policies: Sequence[Policy],
+    clean: Outputs,
+    settings: StressSettings,
+    names: Sequence[str],
+    on_progress: Progress,
+) -> dict[str, FaultResult]:
+    runner = PolicyRunner(NativeEngine.open(Path(bundle)), policies)
+    return _inject(StressTest(runner, clean, settings), names, on_progress)
+
+
+def _inject(
+    test: StressTest, names: Sequence[str], on_progress: Progress
+) -> dict[str, FaultResult]:
+    results = {}
+    for fault in faults_for(test.runner.layout):
+        if fault.name in names:
+            on_progress(f"injecting: {fault.name}")
+            outcomes = test.outcomes(fault)
+            results[fault.name] = FaultResult(
+                description=fault.description,
+                damages_state=fault.damage is not None,
+                helped_by=tuple(advice.helping(outcomes)),
+                policies=outcomes,
+            )
+    return results
+
+
 def _phase_runs(engine: NativeEngine, monitored: Policy, test: StressTest) -> dict[str, PhaseRun]:
-    """On the float twin, whose state can be turned exactly."""
+    """These run on the float twin, whose state can be rotated exactly."""
     twin = engine.twin()
     rotors = find_rotors(engine.manifest, twin.manifest)
     if not rotors:

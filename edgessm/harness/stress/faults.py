@@ -22,7 +22,7 @@ class FaultedEvents(NamedTuple):
     """Events after a fault that starts at the first of them."""
 
     columns: Outputs
-    origins: np.ndarray  # each event's position among the clean ones; -1 for an intruder
+    origins: np.ndarray  # each event's position among the clean ones; -1 for an inserted one
     end: int = FAULT_EVENTS  # the first event after the fault
 
 
@@ -31,7 +31,7 @@ class InjectedFault:
     name: str
     description: str
     damage: Callable[[np.ndarray, PolicyLayout, Generator], None] | None = None
-    spoil: Callable[[Outputs, Generator], FaultedEvents] | None = None
+    corrupt: Callable[[Outputs, Generator], FaultedEvents] | None = None
     needs_time: bool = False
     stored: bool = True  # False: the damage happens during a step, before the checksum is taken
     real: bool = False  # nothing is wrong with the events, so the right answer follows them
@@ -51,7 +51,8 @@ def _zero_page(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
 
 
 def _some_bytes(state: np.ndarray, layout: PolicyLayout, size: int, rng: Generator) -> np.ndarray:
-    return state[: layout.model_bytes][size * rng.integers(-(-layout.model_bytes // size)) :][:size]
+    start = size * rng.integers(-(-layout.model_bytes // size))
+    return state[start : min(start + size, layout.model_bytes)]
 
 
 def _plant_nan(state: np.ndarray, layout: PolicyLayout, rng: Generator) -> None:
@@ -71,7 +72,7 @@ def _float_fields(layout: PolicyLayout) -> list[StateField]:
 
 
 def _upper_halves(state: np.ndarray, fields: list[StateField], rng: Generator) -> np.ndarray:
-    """Of the float32 or bfloat16 values of one field, chosen by its size."""
+    """The top 16 bits of each float in one field, which is drawn in proportion to its size."""
     sizes = np.array([field.size for field in fields])
     field = fields[rng.choice(len(fields), p=sizes / sizes.sum())]
     halves = state[field.offset_bytes :][: field.size_bytes].view(np.uint16)
@@ -159,23 +160,25 @@ FAULTS = (
     InjectedFault(
         "glitch", "a step leaves one tensor 65,536 times too large", _inflate, stored=False
     ),
-    InjectedFault("jitter", "64 times are off by about half a gap", spoil=_jitter, needs_time=True),
-    InjectedFault("clock drift", "10 to 30% fast for 128 events", spoil=_drift, needs_time=True),
-    InjectedFault("clock jump", "forward by 1,000 gaps", spoil=_jump_forward, needs_time=True),
-    InjectedFault("clock set back", "by 4 to 31 events", spoil=_jump_back, needs_time=True),
-    InjectedFault("missing", "30% of 64 events", spoil=_drop),
-    InjectedFault("duplicates", "30% of 64 events", spoil=_duplicate),
-    InjectedFault("late", "10% of 60 events come three places late", spoil=_delay),
-    InjectedFault("outage", "128 events in a row are lost", spoil=_outage),
     InjectedFault(
-        "silence", "a real pause of 1,000 gaps", spoil=_jump_forward, needs_time=True, real=True
+        "jitter", "64 times are off by about half a gap", corrupt=_jitter, needs_time=True
     ),
-    InjectedFault("burst", "128 copies of one event are injected", spoil=_burst),
+    InjectedFault("clock drift", "10 to 30% fast for 128 events", corrupt=_drift, needs_time=True),
+    InjectedFault("clock jump", "forward by 1,000 gaps", corrupt=_jump_forward, needs_time=True),
+    InjectedFault("clock set back", "by 4 to 31 events", corrupt=_jump_back, needs_time=True),
+    InjectedFault("missing", "30% of 64 events", corrupt=_drop),
+    InjectedFault("duplicates", "30% of 64 events", corrupt=_duplicate),
+    InjectedFault("late", "10% of 60 events come three places late", corrupt=_delay),
+    InjectedFault("outage", "128 events in a row are lost", corrupt=_outage),
+    InjectedFault(
+        "silence", "a real pause of 1,000 gaps", corrupt=_jump_forward, needs_time=True, real=True
+    ),
+    InjectedFault("burst", "128 copies of one event are injected", corrupt=_burst),
 )
 
 
 def faults_for(layout: PolicyLayout) -> list[InjectedFault]:
-    """Those that can happen to this model."""
+    """The faults that can happen to this model."""
     no_floats = () if _float_fields(layout) else (_plant_nan, _inflate)
     timed = layout.clock is not None
     return [f for f in FAULTS if f.damage not in no_floats and (timed or not f.needs_time)]

@@ -24,10 +24,69 @@ from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import joined, length_of, part_of
 from edgessm.signature import Record
 
-# How far a faulted session's answers are from the right ones, and when they come back.
+RECOVERY_EVENTS = 64
+
+NEVER = Policy(kind="never")
+WARM_UP_EVENTS = 512
+TIMED_EVENTS, TIMED_ROUNDS = 256, 20
 
 
-CALM_EVENTS = 64
+@dataclass(frozen=True)
+class StressSettings:
+    seeds: int
+    seed: int
+    horizon: int  # the events that a trial lasts
+    tolerance: float
+
+
+class PolicyCost(Record):
+    """What a policy costs when nothing is wrong."""
+
+    false_resets: int  # actions of any kind that change the state
+    false_resets_per_million: Estimate
+    false_reasons: dict[str, int]
+    alerts: int  # actions that leave the state alone
+    error_per_thousand: float  # against never resetting, summed over 1,000 clean events
+    latency_us: float
+    state_bytes: int
+
+
+class FaultOutcome(Record):
+    """How one policy does against one fault, over the seeds."""
+
+    recovery_rate: Estimate
+    events_to_recover: Estimate | None  # from the fault's end, in the trials that recovered
+    contamination: Estimate  # the events' errors, summed until recovery
+    recall: Estimate  # the share of faults that it acted on in time
+    precision: Estimate | None  # the share of its actions that were in time for a fault
+    caught_at_once: int  # trials with an action at the very next event
+    reasons: dict[str, int]  # of each trial's first action
+    contaminations: tuple[float, ...]  # by seed
+
+
+class _CleanRun(NamedTuple):
+    """One policy through the stream with no fault."""
+
+    states: list[np.ndarray]  # before each onset
+    reasons: list[str]  # of each recovery
+    alerts: int
+    mean_error: float
+
+
+class _Case(NamedTuple):
+    """One fault at one onset."""
+
+    at: int  # among the onsets
+    events: FaultedEvents
+    expected: Outputs  # for the events that were not inserted
+
+
+class _Result(NamedTuple):
+    contamination: float
+    events_to_recover: int | None
+    actions: np.ndarray  # their positions
+    timely: int  # how many of them
+    reason: str | None
 
 
 class EventErrors:
@@ -47,95 +106,31 @@ class EventErrors:
         return np.fmin(np.sqrt(np.max(squares, axis=0)), 1)
 
 
-def recovery_point(errors: np.ndarray, start: int, tolerance: float) -> int | None:
-    """The first event from `start` on that begins `CALM_EVENTS` in a row within the tolerance."""
-    edges = np.concatenate(
-        [[-1], np.flatnonzero(errors[start:] > tolerance), [len(errors) - start]]
-    )
-    calm = np.flatnonzero(np.diff(edges) > CALM_EVENTS)
-    return start + int(edges[calm[0]]) + 1 if len(calm) else None
-
-
-NEVER = Policy(kind="never")
-WARM_UP_EVENTS = 512
-TIMED_EVENTS, TIMED_ROUNDS = 256, 20
-
-
-class PolicyCost(Record):
-    """Of a policy, when nothing is wrong."""
-
-    false_resets: int  # actions of any kind that change the state
-    false_resets_per_million: Estimate
-    false_reasons: dict[str, int]
-    alerts: int  # which do not
-    error_per_thousand: float  # against never resetting, summed over 1,000 clean events
-    latency_us: float
-    state_bytes: int
-
-
-class FaultOutcome(Record):
-    """Of one policy against one fault, over the seeds."""
-
-    recovery_rate: Estimate
-    events_to_recover: Estimate | None  # from the fault's end, in the trials that recovered
-    contamination: Estimate  # the events' errors, summed until recovery
-    recall: Estimate  # the share of faults that it acted on in time
-    precision: Estimate | None  # the share of its actions that were in time for a fault
-    caught_at_once: int  # trials with an action at the very next event
-    reasons: dict[str, int]  # of each trial's first action
-    contaminations: tuple[float, ...]  # by seed
-
-
-class _Case(NamedTuple):
-    """One fault at one onset."""
-
-    at: int  # among the onsets
-    events: FaultedEvents
-    expected: Outputs  # for the events that are not intruders
-
-
-class _Result(NamedTuple):
-    contamination: float
-    events_to_recover: int | None
-    actions: np.ndarray  # their positions
-    timely: int  # how many of them
-    reason: str | None
-
-
-@dataclass(frozen=True)
-class StressSettings:
-    seeds: int
-    seed: int
-    horizon: int  # the events that a trial lasts
-    tolerance: float
-
-
 class StressTest:
-    """`trial` must include `NEVER`, whose clean session gives the right answers."""
+    """`runner` must include `NEVER`, whose clean session gives the right answers."""
 
-    def __init__(self, trial: PolicyRunner, clean: Outputs, settings: StressSettings) -> None:
-        self.trial, self.clean, self.settings = trial, clean, settings
+    def __init__(self, runner: PolicyRunner, clean: Outputs, settings: StressSettings) -> None:
+        self.runner, self.clean, self.settings = runner, clean, settings
         self.length = length_of(clean)
         room = self.length - WARM_UP_EVENTS - settings.horizon
         draws = np.random.default_rng(settings.seed).choice(room, settings.seeds, replace=False)
         self.onsets: list[int] = sorted((WARM_UP_EVENTS + draws).tolist())
-        self.states: dict[str, list[np.ndarray]] = {}  # by policy, before each onset
-        self._right, _, _ = self._run_clean(NEVER)
-        self.errors = EventErrors(self._right, trial.engine.manifest.meaning)
+        self._expected = runner.run(NEVER, runner.start(NEVER), clean).outputs
+        self.errors = EventErrors(self._expected, runner.engine.manifest.meaning)
+        self._clean_runs = {str(policy): self._run_clean(policy) for policy in runner.policies}
 
     def costs(self) -> dict[str, PolicyCost]:
-        """Call this before `outcomes`."""
-        latencies_us, costs = self._latencies_us(), {}
-        for policy, latency_us in zip(self.trial.policies, latencies_us, strict=True):
-            outputs, reasons, alerts = self._run_clean(policy)
+        costs = {}
+        for policy, latency_us in zip(self.runner.policies, self._latencies_us(), strict=True):
+            _, reasons, alerts, mean_error = self._clean_runs[str(policy)]
             costs[str(policy)] = PolicyCost(
                 false_resets=len(reasons),
                 false_resets_per_million=share_of(len(reasons), self.length).scaled(1e6),
                 false_reasons=Counter(reasons),
                 alerts=alerts,
-                error_per_thousand=1000 * self.errors(outputs, self._right).mean(),
+                error_per_thousand=1000 * mean_error,
                 latency_us=latency_us,
-                state_bytes=self.trial.layout.state_bytes(policy),
+                state_bytes=self.runner.layout.state_bytes(policy),
             )
         return costs
 
@@ -143,27 +138,29 @@ class StressTest:
         cases = [self._case(fault, at) for at in range(len(self.onsets))]
         return {
             str(policy): _outcome([self._try(policy, fault, case) for case in cases])
-            for policy in self.trial.policies
+            for policy in self.runner.policies
         }
 
-    def _run_clean(self, policy: Policy) -> tuple[Outputs, list[str], int]:
-        """The outputs, the reason for each cure, and the alerts. It keeps each onset's state."""
-        state, parts, kept = self.trial.start(policy), [], []
+    def _run_clean(self, policy: Policy) -> _CleanRun:
+        state, parts, kept = self.runner.start(policy), [], []
         for start, stop in pairwise([0, *self.onsets, self.length]):
-            parts.append(self.trial.run(policy, state, part_of(self.clean, np.s_[start:stop])))
+            parts.append(self.runner.run(policy, state, part_of(self.clean, np.s_[start:stop])))
             kept.append(copy_of(state))
-        self.states[str(policy)] = kept[:-1]
-        outputs = joined([part.outputs for part in parts])
+        errors = self.errors(joined([part.outputs for part in parts]), self._expected)
         reasons = [_name(reason) for p in parts for reason in p.reason[p.action > Action.ALERT]]
-        return outputs, reasons, sum(int((p.action == Action.ALERT).sum()) for p in parts)
+        alerts = sum(int((p.action == Action.ALERT).sum()) for p in parts)
+        return _CleanRun(kept[:-1], reasons, alerts, errors.mean())
+
+    def _state_before(self, policy: Policy, at: int) -> np.ndarray:
+        return copy_of(self._clean_runs[str(policy)].states[at])
 
     def _latencies_us(self) -> list[float]:
         """The policies take turns, and each counts by its best round: others may share the CPU."""
-        events, policies = part_of(self.clean, np.s_[:TIMED_EVENTS]), self.trial.policies
+        events, policies = part_of(self.clean, np.s_[:TIMED_EVENTS]), self.runner.policies
         times_ns = np.empty((TIMED_ROUNDS, len(policies)))
         for round, at in np.ndindex(times_ns.shape):
-            state, started_ns = self.trial.start(policies[at]), thread_time_ns()
-            self.trial.run(policies[at], state, events)
+            state, started_ns = self.runner.start(policies[at]), thread_time_ns()
+            self.runner.run(policies[at], state, events)
             times_ns[round, at] = thread_time_ns() - started_ns
         return list(times_ns.min(axis=0) / TIMED_EVENTS / 1e3)
 
@@ -173,20 +170,20 @@ class StressTest:
     def _case(self, fault: InjectedFault, at: int) -> _Case:
         ahead = np.s_[self.onsets[at] : self.onsets[at] + self.settings.horizon]
         events = FaultedEvents(part_of(self.clean, ahead), np.arange(self.settings.horizon), end=0)
-        if fault.spoil:
-            events = fault.spoil(events.columns, self._rng(fault, at))
-        right = part_of(self._right, ahead)
+        if fault.corrupt:
+            events = fault.corrupt(events.columns, self._rng(fault, at))
+        expected = part_of(self._expected, ahead)
         if fault.real:
-            right = self.trial.run(NEVER, copy_of(self.states["never"][at]), events.columns).outputs
-        return _Case(at, events, part_of(right, events.origins[events.origins >= 0]))
+            expected = self.runner.run(NEVER, self._state_before(NEVER, at), events.columns).outputs
+        return _Case(at, events, part_of(expected, events.origins[events.origins >= 0]))
 
     def _try(self, policy: Policy, fault: InjectedFault, case: _Case) -> _Result:
-        state, events = copy_of(self.states[str(policy)][case.at]), case.events
+        state, events = self._state_before(policy, case.at), case.events
         if fault.damage:
-            fault.damage(state, self.trial.layout, self._rng(fault, case.at))
+            fault.damage(state, self.runner.layout, self._rng(fault, case.at))
         if not fault.stored:
-            self.trial.seal(policy, state)
-        answers, scored = self.trial.run(policy, state, events.columns), events.origins >= 0
+            self.runner.seal(policy, state)
+        answers, scored = self.runner.run(policy, state, events.columns), events.origins >= 0
         errors = self.errors(part_of(answers.outputs, scored), case.expected)
         end = int(scored[: events.end].sum())
         recovered = recovery_point(errors, end, self.settings.tolerance)
@@ -195,9 +192,16 @@ class StressTest:
             contamination=float(errors[:recovered].sum()),
             events_to_recover=None if recovered is None else recovered - end,
             actions=actions,
-            timely=int((actions < events.end + CALM_EVENTS).sum()),
+            timely=int((actions < events.end + RECOVERY_EVENTS).sum()),
             reason=_name(answers.reason[actions[0]]) if len(actions) else None,
         )
+
+
+def recovery_point(errors: np.ndarray, start: int, tolerance: float) -> int | None:
+    """The first event from `start` on that begins `RECOVERY_EVENTS` within the tolerance."""
+    edges = np.r_[-1, np.flatnonzero(errors[start:] > tolerance), len(errors) - start]
+    calm = np.flatnonzero(np.diff(edges) > RECOVERY_EVENTS)
+    return start + int(edges[calm[0]]) + 1 if len(calm) else None
 
 
 def _outcome(results: list[_Result]) -> FaultOutcome:

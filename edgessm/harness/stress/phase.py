@@ -1,4 +1,8 @@
-"""Interventions on a rotating model's phase, with its decay left alone."""
+"""Interventions on a rotating model's phase, with its decay left alone.
+
+They change a float32 engine's state from outside, between events. A step on a copy of the state
+shows how far a layer is about to turn and what it will write, so they need a bundle and no model.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,96 +19,19 @@ from edgessm.errors import EdgessmError
 from edgessm.harness.stress.injection import NEVER, WARM_UP_EVENTS, EventErrors
 from edgessm.measure.policies import PolicyRunner
 from edgessm.measure.states import copy_of, turned
+from edgessm.quant.precision import angle_name
 from edgessm.runtime.engine import Engine, Outputs
 from edgessm.runtime.rows import joined, length_of, part_of
 from edgessm.signature import Record
 
-# Changes how a float32 engine's state turns, from outside and between events.
-#
-# Trial steps on a copy of the state show what a layer is about to do: how far it turns, and what it
-# writes. So this works on any bundle, with no model.
-
-
 Preview = Callable[[np.ndarray], np.ndarray]  # from a state to the one after the coming event
 _PROBE = 1024.0  # large, so that rounding what the event writes hardly blurs the angle
-
-
-def floats(state: np.ndarray, field: StateField) -> np.ndarray:
-    return state[field.offset_bytes :][: field.size_bytes].view(np.float32).reshape(field.shape)
-
-
-class Rotor(Protocol):
-    @property
-    def tensor(self) -> StateField: ...
-
-    def turns(self, state: np.ndarray, preview: Preview) -> np.ndarray:
-        """How far the coming event turns each pair."""
-
-    def bend(self, state: np.ndarray, turns: np.ndarray) -> None:
-        """Make it turn this much further."""
-
-
-@dataclass(frozen=True)
-class FramedRotor:
-    """The state stands still, and a running phase turns what is written to it and read from it."""
-
-    tensor: StateField
-    phase: StateField
-
-    def turns(self, state: np.ndarray, preview: Preview) -> np.ndarray:
-        change = floats(preview(state), self.phase) - floats(state, self.phase)
-        return change - np.rint(change)
-
-    def bend(self, state: np.ndarray, turns: np.ndarray) -> None:
-        floats(state, self.phase)[:] += turns
-
-    def rewriting(self, state: np.ndarray, preview: Preview, turns: np.ndarray) -> np.ndarray:
-        """What to add to the state after the event, so that its write is turned by `turns`."""
-        written = _after(state, preview, self.tensor, 0.0)
-        return turned(written, turns) - written
-
-
-@dataclass(frozen=True)
-class ModalRotor:
-    """The state itself turns: real parts, then imaginary ones."""
-
-    tensor: StateField
-
-    def turns(self, state: np.ndarray, preview: Preview) -> np.ndarray:
-        probe, zero = np.array([[_PROBE], [0.0]]), 0.0
-        after, written = (_after(state, preview, self.tensor, x) for x in (probe, zero))
-        real, imaginary = np.moveaxis(after - written, -2, 0)
-        return np.arctan2(imaginary, real) / math.tau
-
-    def bend(self, state: np.ndarray, turns: np.ndarray) -> None:
-        real, imaginary = np.moveaxis(floats(state, self.tensor), -2, 0)
-        bent = (real + 1j * imaginary) * np.exp(1j * math.tau * turns)
-        real[:], imaginary[:] = bent.real, bent.imag
-
-
-def _after(
-    state: np.ndarray, preview: Preview, tensor: StateField, before: np.ndarray | float
-) -> np.ndarray:
-    changed = state.copy()
-    floats(changed, tensor)[:] = before
-    return floats(preview(changed), tensor)
-
-
-def find_rotors(bundle: Manifest, twin: Manifest) -> list[Rotor]:
-    """In the order of the layers."""
-    fields, rotors = {field.name: field for field in twin.state}, list[Rotor]()
-    for slot in twin.slots:
-        if slot.name in fields and slot.frame in fields:
-            rotors.append(FramedRotor(fields[slot.name], fields[slot.frame]))
-        elif slot.name in fields and f"{slot.name}.angle" in bundle.formats:
-            rotors.append(ModalRotor(fields[slot.name]))
-    return rotors
-
 
 BIN_EVENTS = 16
 STEP_EVENTS = 64  # at each corruption budget
 BUDGETS_TURNS = tuple(2.0**power for power in range(-9, -1))  # the RMS noise added at each event
 PHASE_EVENTS = STEP_EVENTS * len(BUDGETS_TURNS)
+RISING_NOISE = "rising noise"
 
 
 class PhaseRun(Record):
@@ -132,7 +59,8 @@ def _noisy(turns: np.ndarray, at: int, rng: np.random.Generator) -> np.ndarray:
 
 
 UNTOUCHED = PhaseRule(lambda turns, at, rng: turns)
-RISING_NOISE = "rising noise"
+
+
 INTERVENTIONS = {
     "removal": PhaseRule(lambda turns, at, rng: 0 * turns),
     "reversal": PhaseRule(lambda turns, at, rng: -turns),
@@ -145,11 +73,64 @@ INTERVENTIONS = {
 }
 
 
-class PhaseIntervention:
-    """One intervention on one stream."""
+class Rotor(Protocol):
+    """A layer's rotating state."""
 
-    def __init__(self, rotors: Sequence[Rotor], intervention: PhaseRule, seed: int) -> None:
-        self.rotors, self.intervention = rotors, intervention
+    @property
+    def tensor(self) -> StateField: ...
+
+    def turns(self, state: np.ndarray, preview: Preview) -> np.ndarray:
+        """How far the coming event turns each pair."""
+
+    def rotate(self, state: np.ndarray, turns: np.ndarray) -> None:
+        """Make it turn this much further."""
+
+
+@dataclass(frozen=True)
+class FramedRotor:
+    """The state stands still, and a running phase turns what is written to it and read from it."""
+
+    tensor: StateField
+    phase: StateField
+
+    def turns(self, state: np.ndarray, preview: Preview) -> np.ndarray:
+        change = floats(preview(state), self.phase) - floats(state, self.phase)
+        return change - np.rint(change)
+
+    def rotate(self, state: np.ndarray, turns: np.ndarray) -> None:
+        floats(state, self.phase)[:] += turns
+
+    def write_correction(
+        self, state: np.ndarray, preview: Preview, turns: np.ndarray
+    ) -> np.ndarray:
+        """What to add to the state after the event, so that its write is turned by `turns`."""
+        written = _after(state, preview, self.tensor, 0.0)
+        return turned(written, turns) - written
+
+
+@dataclass(frozen=True)
+class ModalRotor:
+    """The state itself turns: real parts, then imaginary ones."""
+
+    tensor: StateField
+
+    def turns(self, state: np.ndarray, preview: Preview) -> np.ndarray:
+        probe, zero = np.array([[_PROBE], [0.0]]), 0.0
+        after, written = (_after(state, preview, self.tensor, x) for x in (probe, zero))
+        real, imaginary = np.moveaxis(after - written, -2, 0)
+        return np.arctan2(imaginary, real) / math.tau
+
+    def rotate(self, state: np.ndarray, turns: np.ndarray) -> None:
+        real, imaginary = np.moveaxis(floats(state, self.tensor), -2, 0)
+        rotated = (real + 1j * imaginary) * np.exp(1j * math.tau * turns)
+        real[:], imaginary[:] = rotated.real, rotated.imag
+
+
+class PhaseIntervention:
+    """Applies one rule to one stream."""
+
+    def __init__(self, rotors: Sequence[Rotor], rule: PhaseRule, seed: int) -> None:
+        self.rotors, self.rule = rotors, rule
         self._rng = np.random.default_rng(seed)
         self._totals = [np.zeros(()) for _ in rotors]
 
@@ -160,10 +141,10 @@ class PhaseIntervention:
         for layer, rotor in enumerate(self.rotors):  # each changes what the next one sees
             turns = rotor.turns(state, preview)
             self._totals[layer] = self._totals[layer] + turns
-            rotor.bend(state, self.intervention.turns(turns, at, self._rng) - turns)
-            if self.intervention.write_turns and isinstance(rotor, FramedRotor):
-                extra = self.intervention.write_turns * self._totals[layer]
-                additions.append((rotor, rotor.rewriting(state, preview, extra)))
+            rotor.rotate(state, self.rule.turns(turns, at, self._rng) - turns)
+            if self.rule.write_turns and isinstance(rotor, FramedRotor):
+                extra = self.rule.write_turns * self._totals[layer]
+                additions.append((rotor, rotor.write_correction(state, preview, extra)))
         yield
         for rotor, addition in additions:
             floats(state, rotor.tensor)[:] += addition
@@ -173,40 +154,17 @@ class PhaseIntervention:
         return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
 
 
-def intervene(
-    engine: Engine, intervention: PhaseRule, events: Outputs, seed: int = 0
-) -> tuple[Outputs, np.ndarray]:
-    """Each event's outputs and state norm, in a new session of a float32 engine."""
-    rotors = find_rotors(engine.manifest, engine.manifest)
-    if not rotors or engine.manifest.precision != "float32":
-        raise EdgessmError("Phase interventions need the float32 engine of a model that rotates.")
-    session, scratch = engine.session(), engine.session()
-
-    def preview(event: Outputs, state: np.ndarray) -> np.ndarray:
-        scratch.state[:] = state
-        scratch.run(**event)
-        return scratch.state.copy()
-
-    bender, rows, norms = PhaseIntervention(rotors, intervention, seed), [], []
-    for at in range(length_of(events)):
-        event = part_of(events, np.s_[at : at + 1])
-        with bender.event(at, session.state, partial(preview, event)):
-            rows.append(session.run(**event))
-        norms.append(bender.norm(session.state))
-    return joined(rows), np.array(norms)
-
-
 class PhaseTest:
-    """`trial` has a float32 engine, under `NEVER` and under the `monitored` policy."""
+    """`runner` has a float32 engine, under `NEVER` and under the `monitored` policy."""
 
     def __init__(
-        self, trial: PolicyRunner, monitored: Policy, rotors: Sequence[Rotor], clean: Outputs
+        self, runner: PolicyRunner, monitored: Policy, rotors: Sequence[Rotor], clean: Outputs
     ) -> None:
-        self.trial, self.monitored, self.rotors = trial, monitored, rotors
+        self.runner, self.monitored, self.rotors = runner, monitored, rotors
         self.events = part_of(clean, np.s_[WARM_UP_EVENTS : WARM_UP_EVENTS + PHASE_EVENTS])
-        self._warm = trial.start(monitored)
-        trial.run(monitored, self._warm, part_of(clean, np.s_[:WARM_UP_EVENTS]))
-        self._right, self._norms, reasons = self.follow(UNTOUCHED, seed=0)
+        self._warm = runner.start(monitored)
+        runner.run(monitored, self._warm, part_of(clean, np.s_[:WARM_UP_EVENTS]))
+        self._expected, self._norms, reasons = self.follow(UNTOUCHED, seed=0)
         # An alarm that the untouched session raises too is no detection.
         self._quiet = np.convolve(reasons, np.ones(2 * BIN_EVENTS + 1), "same") == 0
 
@@ -215,40 +173,40 @@ class PhaseTest:
         has_sides = all(isinstance(rotor, FramedRotor) for rotor in self.rotors)
         return {
             name: self._run(name, errors, tolerance, seed)
-            for name, intervention in INTERVENTIONS.items()
-            if has_sides or not intervention.write_turns
+            for name, rule in INTERVENTIONS.items()
+            if has_sides or not rule.write_turns
         }
 
-    def follow(self, intervention: PhaseRule, seed: int) -> tuple[Outputs, np.ndarray, np.ndarray]:
+    def follow(self, rule: PhaseRule, seed: int) -> tuple[Outputs, np.ndarray, np.ndarray]:
         """Each event's outputs, state norm, and the reason of any monitor that fired at it."""
-        bender, size = (
-            PhaseIntervention(self.rotors, intervention, seed),
-            self.trial.layout.model_bytes,
+        intervention, size = (
+            PhaseIntervention(self.rotors, rule, seed),
+            self.runner.layout.model_bytes,
         )
         state, watched = copy_of(self._warm[:size]), copy_of(self._warm)
         rows, norms, reasons = [], [], []
         for at in range(PHASE_EVENTS):
             event = part_of(self.events, np.s_[at : at + 1])
-            with bender.event(at, state, partial(self._preview, event)):
+            with intervention.event(at, state, partial(self._preview, event)):
                 reasons.append(self._alarm(watched, state, event))
-                rows.append(self.trial.run(NEVER, state, event).outputs)
-            norms.append(bender.norm(state))
+                rows.append(self.runner.run(NEVER, state, event).outputs)
+            norms.append(intervention.norm(state))
         return joined(rows), np.array(norms), np.array(reasons)
 
     def _preview(self, event: Outputs, state: np.ndarray) -> np.ndarray:
-        self.trial.run(NEVER, after := copy_of(state), event)
+        self.runner.run(NEVER, after := copy_of(state), event)
         return after
 
     def _alarm(self, watched: np.ndarray, state: np.ndarray, event: Outputs) -> int:
-        """The monitors see a copy, so that their cure does not end the experiment."""
+        """The monitors see a copy, so that a recovery does not end the experiment."""
         watched[: len(state)] = state
-        self.trial.seal(self.monitored, watched)
-        return int(self.trial.run(self.monitored, watched, event).reason[0])
+        self.runner.seal(self.monitored, watched)
+        return int(self.runner.run(self.monitored, watched, event).reason[0])
 
     def _run(self, name: str, errors: EventErrors, tolerance: float, seed: int) -> PhaseRun:
         outputs, norms, reasons = self.follow(INTERVENTIONS[name], seed)
         positions = np.arange(BIN_EVENTS, PHASE_EVENTS + 1, BIN_EVENTS)
-        binned = _binned(errors(outputs, self._right))
+        binned = _binned(errors(outputs, self._expected))
         failure = next(iter(positions[binned > tolerance].tolist()), None)
         alarm = next(iter((np.flatnonzero(reasons * self._quiet) + 1).tolist()), None)
         noisy = name == RISING_NOISE
@@ -263,6 +221,52 @@ class PhaseTest:
             errors=binned.tolist(),
             norms=(_binned(norms) / _binned(self._norms).clip(min=1e-30)).tolist(),
         )
+
+
+def find_rotors(bundle: Manifest, twin: Manifest) -> list[Rotor]:
+    """In the order of the layers."""
+    fields, rotors = {field.name: field for field in twin.state}, list[Rotor]()
+    for slot in twin.slots:
+        if slot.name in fields and slot.frame in fields:
+            rotors.append(FramedRotor(fields[slot.name], fields[slot.frame]))
+        elif slot.name in fields and angle_name(slot.name) in bundle.formats:
+            rotors.append(ModalRotor(fields[slot.name]))
+    return rotors
+
+
+def intervene(
+    engine: Engine, rule: PhaseRule, events: Outputs, seed: int = 0
+) -> tuple[Outputs, np.ndarray]:
+    """Each event's outputs and state norm, in a new session of a float32 engine."""
+    rotors = find_rotors(engine.manifest, engine.manifest)
+    if not rotors or engine.manifest.precision != "float32":
+        raise EdgessmError("Phase interventions need the float32 engine of a model that rotates.")
+    session, scratch = engine.session(), engine.session()
+
+    def preview(event: Outputs, state: np.ndarray) -> np.ndarray:
+        scratch.state[:] = state
+        scratch.run(**event)
+        return scratch.state.copy()
+
+    intervention, rows, norms = PhaseIntervention(rotors, rule, seed), [], []
+    for at in range(length_of(events)):
+        event = part_of(events, np.s_[at : at + 1])
+        with intervention.event(at, session.state, partial(preview, event)):
+            rows.append(session.run(**event))
+        norms.append(intervention.norm(session.state))
+    return joined(rows), np.array(norms)
+
+
+def floats(state: np.ndarray, field: StateField) -> np.ndarray:
+    return state[field.offset_bytes :][: field.size_bytes].view(np.float32).reshape(field.shape)
+
+
+def _after(
+    state: np.ndarray, preview: Preview, tensor: StateField, before: np.ndarray | float
+) -> np.ndarray:
+    changed = state.copy()
+    floats(changed, tensor)[:] = before
+    return floats(preview(changed), tensor)
 
 
 def _binned(values: np.ndarray) -> np.ndarray:

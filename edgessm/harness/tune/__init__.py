@@ -98,17 +98,17 @@ def tune(
     check_replaceable(path)
 
     work_folder = path.resolve().with_name(f"{path.resolve().name}.tuning")
-    notebook = TuneCache(work_folder / subject.digest, path.resolve().name)
-    search = Search(subject, notebook, on_progress)
+    cache = TuneCache(work_folder / subject.digest, path.resolve().name)
+    search = Search(subject, cache, on_progress)
     qualities = search.score(variants, sweep)
     metric = choose_metric(next(iter(qualities.values())), metric)
     timings = search.time_all(list(qualities), backends, timing, "energy_j" in limits)
-    measured = [_candidate(v, notebook, qualities[v], metric, result) for v, result in timings]
+    measured = [_candidate(v, cache, qualities[v], metric, result) for v, result in timings]
     ranked = rank(measured, metric, limits)
     winner = next((candidate for candidate in ranked if not candidate.over), None)
     if winner:
         with drafting(path) as draft:
-            chosen = notebook.bundle(Variant(winner.format, winner.policy))
+            chosen = cache.bundle(Variant(winner.format, winner.policy))
             shutil.copytree(chosen, draft, dirs_exist_ok=True)
     return Tuning(
         bundle=str(path) if winner else None,
@@ -179,7 +179,7 @@ def _check_measuring(
 
 
 def _candidate(
-    variant: Variant, notebook: TuneCache, quality: Quality, metric: str, result: Benchmark
+    variant: Variant, cache: TuneCache, quality: Quality, metric: str, result: Benchmark
 ) -> Candidate:
     costs = {
         "p95_us": result.p95_us,
@@ -190,7 +190,7 @@ def _candidate(
     return Candidate(
         **variant._asdict(),
         backend=result.backend,
-        widened=open_bundle(notebook.bundle(variant)).widened,
+        widened=open_bundle(cache.bundle(variant)).widened,
         quality=quality,
         score=getattr(quality, metric),
         costs={name: cost for name, cost in costs.items() if cost is not None},

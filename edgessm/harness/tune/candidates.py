@@ -19,18 +19,14 @@ from edgessm.importers.files import shards_of
 from edgessm.importers.settings import config_beside
 from edgessm.importers.sources import locate
 from edgessm.importers.user_file import split_reference
-from edgessm.measure.intervals import measured
 from edgessm.measure.quality import Quality
-from edgessm.measure.records import digest_of
+from edgessm.measure.records import digest_of, without_nulls
 from edgessm.pipeline import convert
 from edgessm.pipeline.load import Model, load_source
 from edgessm.signature import Record
 from edgessm.targets.messages import Progress
 from edgessm.targets.packages import installed_version
 from edgessm.units import BYTES, JOULES, MICROSECONDS, Units
-
-# Which measured candidate is best within the limits, and what stands in the way if none is.
-
 
 # 1 where more is better. The default is the first that a model has: a loss is less noisy than
 # an accuracy.
@@ -42,6 +38,16 @@ METRICS = {
     "type_accuracy": 1,
     "accuracy": 1,
     "gap_rmse": -1,
+}
+
+Limits = Mapping[str, float]  # by the name of a cost
+
+FORMATS: dict[str, dict[str, Any]] = {  # as options of `convert`
+    "float32": {},
+    "weights8": {"weight_bits": 8},
+    "int8": {"precision": "int8"},
+    "int4": {"precision": "int4"},
+    "int8-weights4": {"precision": "int8", "weight_bits": 4},
 }
 
 
@@ -56,103 +62,6 @@ COSTS = {
     "memory_bytes": CostKind("--max-memory", "memory", BYTES),
     "state_bytes": CostKind("--max-state", "state", BYTES),
     "energy_j": CostKind("--max-energy", "energy", JOULES),
-}
-
-Limits = Mapping[str, float]  # by the name of a cost
-
-
-class Candidate(Record):
-    format: str
-    policy: str
-    backend: str
-    widened: tuple[str, ...]  # the parts that export gave more bits
-    quality: Quality  # on dev
-    score: float
-    costs: Annotated[dict[str, float], BeforeValidator(measured)]
-    over: tuple[str, ...] = ()  # the limits that it breaks, or whose cost is not measured
-    on_frontier: bool = False
-
-    @field_serializer("costs", when_used="json")
-    def _with_nulls(self, costs: dict[str, float]) -> dict[str, float | None]:
-        return {name: costs.get(name) for name in COSTS}
-
-    @property
-    def name(self) -> str:
-        return f"{variant_name(self.format, self.policy)} on {self.backend}"
-
-
-def variant_name(format: str, policy: str) -> str:
-    return format if policy == "never" else f"{format}+{policy}"
-
-
-def choose_metric(quality: Quality, asked: str | None) -> str:
-    scored = [name for name in METRICS if getattr(quality, name) is not None]
-    if asked is not None and asked not in scored:
-        raise EdgessmError(f"--metric {asked}: this model's are {', '.join(scored)}.")
-    return asked or scored[0]
-
-
-def rank(candidates: Sequence[Candidate], metric: str, limits: Limits) -> list[Candidate]:
-    """The best first, and of equals the fastest, each marked with its standing."""
-    costs = [name for name in COSTS if all(name in x.costs for x in candidates)]
-
-    def penalties(candidate: Candidate) -> tuple[float, ...]:
-        return -METRICS[metric] * candidate.score, *(candidate.costs[name] for name in costs)
-
-    def marked(candidate: Candidate) -> Candidate:
-        over = tuple(x for x, most in limits.items() if candidate.costs.get(x, math.inf) > most)
-        beaten = any(dominates(penalties(x), penalties(candidate)) for x in candidates)
-        return candidate.model_copy(update={"over": over, "on_frontier": not beaten})
-
-    return [marked(candidate) for candidate in sorted(candidates, key=penalties)]
-
-
-def dominates(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    return ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True))
-
-
-def unmet_limits(ranked: Sequence[Candidate], limits: Limits) -> dict[str, str]:
-    """When nothing fits: the limits that nothing meets, or else those that clash."""
-    if not all(candidate.over for candidate in ranked):
-        return {}
-    alone = {
-        name: _shortfall(name, limits, ranked, "cannot be met")
-        for name in limits
-        if all(name in candidate.over for candidate in ranked)
-    }
-    near = {name: [x for x in ranked if x.over == (name,)] for name in limits}
-    clashing = {
-        name: _shortfall(name, limits, missing, "cannot be met within the other limits")
-        for name, missing in near.items()
-        if missing
-    }
-    broken = [name for name in limits if any(name in candidate.over for candidate in ranked)]
-    clash = "can be met alone, but several limits must give way"
-    return alone or clashing or {x: f"{_asked(x, limits)} {clash}." for x in broken}
-
-
-def _shortfall(name: str, limits: Limits, candidates: Sequence[Candidate], verdict: str) -> str:
-    measured = [candidate for candidate in candidates if name in candidate.costs]
-    if not measured:
-        return f"{_asked(name, limits)} cannot be checked: {COSTS[name].title} is not measured."
-    closest = min(measured, key=lambda candidate: candidate.costs[name])
-    least = COSTS[name].units.show(closest.costs[name])
-    return f"{_asked(name, limits)} {verdict}: the least is {least}, for {closest.name}."
-
-
-def _asked(name: str, limits: Limits) -> str:
-    return f"{COSTS[name].option} {COSTS[name].units.show(limits[name])}"
-
-
-# The bundles that a tuning tries, each exported and scored by a job of its own.
-
-
-FORMATS: dict[str, dict[str, Any]] = {  # as options of `convert`
-    "float32": {},
-    "weights8": {"weight_bits": 8},
-    "int8": {"precision": "int8"},
-    "int4": {"precision": "int4"},
-    "int8-weights4": {"precision": "int8", "weight_bits": 4},
 }
 
 
@@ -170,6 +79,26 @@ class Scored(Record):
 
     quality: Quality | None = None
     refusal: str | None = None
+
+
+class Candidate(Record):
+    format: str
+    policy: str
+    backend: str
+    widened: tuple[str, ...]  # the parts that export gave more bits
+    quality: Quality  # on dev
+    score: float
+    costs: Annotated[dict[str, float], BeforeValidator(without_nulls)]
+    over: tuple[str, ...] = ()  # the limits that it breaks, or whose cost is not measured
+    on_frontier: bool = False
+
+    @field_serializer("costs", when_used="json")
+    def _with_nulls(self, costs: dict[str, float]) -> dict[str, float | None]:
+        return {name: costs.get(name) for name in COSTS}
+
+    @property
+    def name(self) -> str:
+        return f"{variant_name(self.format, self.policy)} on {self.backend}"
 
 
 @dataclass(frozen=True)
@@ -214,6 +143,56 @@ def export_and_score(dev: Events, on_progress: Progress, **arguments: Any) -> Qu
     return evaluate(exported.path, dev)
 
 
+def choose_metric(quality: Quality, asked: str | None) -> str:
+    scored = [name for name in METRICS if getattr(quality, name) is not None]
+    if asked is not None and asked not in scored:
+        raise EdgessmError(f"--metric {asked}: this model's are {', '.join(scored)}.")
+    return asked or scored[0]
+
+
+def rank(candidates: Sequence[Candidate], metric: str, limits: Limits) -> list[Candidate]:
+    """The best first, and of equals the fastest, marked with broken limits and the frontier."""
+    costs = [name for name in COSTS if all(name in x.costs for x in candidates)]
+
+    def penalties(candidate: Candidate) -> tuple[float, ...]:
+        return -METRICS[metric] * candidate.score, *(candidate.costs[name] for name in costs)
+
+    def marked(candidate: Candidate) -> Candidate:
+        over = tuple(x for x, most in limits.items() if candidate.costs.get(x, math.inf) > most)
+        beaten = any(dominates(penalties(x), penalties(candidate)) for x in candidates)
+        return candidate.model_copy(update={"over": over, "on_frontier": not beaten})
+
+    return [marked(candidate) for candidate in sorted(candidates, key=penalties)]
+
+
+def dominates(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    return ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True))
+
+
+def unmet_limits(ranked: Sequence[Candidate], limits: Limits) -> dict[str, str]:
+    """When nothing fits: the limits that nothing meets, or else those that clash."""
+    if not all(candidate.over for candidate in ranked):
+        return {}
+    alone = {
+        name: _shortfall(name, limits, ranked, "cannot be met")
+        for name in limits
+        if all(name in candidate.over for candidate in ranked)
+    }
+    near = {name: [x for x in ranked if x.over == (name,)] for name in limits}
+    clashing = {
+        name: _shortfall(name, limits, missing, "cannot be met within the other limits")
+        for name, missing in near.items()
+        if missing
+    }
+    broken = [name for name in limits if any(name in candidate.over for candidate in ranked)]
+    clash = "can be met alone, but several limits must give way"
+    return alone or clashing or {x: f"{_asked(x, limits)} {clash}." for x in broken}
+
+
+def variant_name(format: str, policy: str) -> str:
+    return format if policy == "never" else f"{format}+{policy}"
+
+
 def model_files(model: Model, source: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `convert` that name files, so that a cluster is sent them."""
     files: dict[str, Any] = {"model": model, "settings": dict(source["settings"] or {})}
@@ -231,19 +210,32 @@ def model_files(model: Model, source: Mapping[str, Any]) -> dict[str, Any]:
     return files | {"model": _checkpoint(model)}
 
 
-def _checkpoint(source: str | PathLike[str]) -> Sent:
-    weights = locate(source if isinstance(source, str) else Path(source)).path
-    beside = [config] if (config := config_beside(weights)) else []
-    if weights.name.endswith(".index.json"):
-        beside += shards_of(weights)
-    return Sent(weights, tuple(beside))
-
-
 def model_digest(module: torch.nn.Module, model: object) -> str:
-    """Of the weights. `model` is as `model_files` gives it."""
+    """A digest of the weights and the user's code. `model` is as `model_files` gives it."""
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
     if isinstance(model, Sent) and model.suffix:  # the user's own code
         digest.update(model.path.read_bytes())
     return digest.hexdigest()
+
+
+def _shortfall(name: str, limits: Limits, candidates: Sequence[Candidate], verdict: str) -> str:
+    measured = [candidate for candidate in candidates if name in candidate.costs]
+    if not measured:
+        return f"{_asked(name, limits)} cannot be checked: {COSTS[name].title} is not measured."
+    closest = min(measured, key=lambda candidate: candidate.costs[name])
+    least = COSTS[name].units.show(closest.costs[name])
+    return f"{_asked(name, limits)} {verdict}: the least is {least}, for {closest.name}."
+
+
+def _asked(name: str, limits: Limits) -> str:
+    return f"{COSTS[name].option} {COSTS[name].units.show(limits[name])}"
+
+
+def _checkpoint(source: str | PathLike[str]) -> Sent:
+    weights = locate(source if isinstance(source, str) else Path(source)).path
+    beside = [config] if (config := config_beside(weights)) else []
+    if weights.name.endswith(".index.json"):
+        beside += shards_of(weights)
+    return Sent(weights, tuple(beside))

@@ -1,9 +1,10 @@
-"""Exports and times the candidates, leaving out what the notebook already has."""
+"""Exports and times the candidates, leaving out what an earlier run finished."""
 
 import hashlib
 import math
 import platform
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,16 @@ from edgessm.bundle import open_bundle
 from edgessm.errors import BundleError, CheckError, EdgessmError
 from edgessm.harness.bench import Benchmark, bench
 from edgessm.harness.sweep import Sweep
-from edgessm.harness.tune.candidates import Scored, Subject, Variant
+from edgessm.harness.tune.candidates import METRICS, Scored, Subject, Variant
 from edgessm.measure.quality import Quality
 from edgessm.measure.records import read_record, write_record
 from edgessm.targets.board import power_mode, processor_name
 from edgessm.targets.messages import Progress
 
-# What a tuning has finished, kept on disk so that the next run takes it from there.
-
 
 @dataclass(frozen=True)
 class TuneCache:
-    """Whatever is missing or damaged reads as not done."""
+    """Finished work on disk, for the next run. Whatever is missing or damaged counts as undone."""
 
     folder: Path
     bundle_name: str  # the winner's, since an export names its C functions by it
@@ -40,13 +39,13 @@ class TuneCache:
             return None
         return scored
 
-    def note_score(self, variant: Variant, scored: Scored) -> None:
+    def keep_score(self, variant: Variant, scored: Scored) -> None:
         write_record(self._score_file(variant), scored)
 
     def benchmark(self, variant: Variant, setup: Mapping[str, Any]) -> Benchmark | None:
         return read_record(self._benchmark_file(variant, setup), Benchmark)
 
-    def note_benchmark(self, variant: Variant, setup: Mapping[str, Any], result: Benchmark) -> None:
+    def keep_benchmark(self, variant: Variant, setup: Mapping[str, Any], result: Benchmark) -> None:
         write_record(self._benchmark_file(variant, setup), result)
 
     def _score_file(self, variant: Variant) -> Path:
@@ -60,24 +59,25 @@ class TuneCache:
 @dataclass
 class Search:
     subject: Subject
-    notebook: TuneCache
+    cache: TuneCache
     on_progress: Progress
     left_out: dict[str, str] = field(default_factory=dict)  # why, by name
-    resumed: int = 0  # exports and timings taken from the notebook
+    resumed: int = 0  # exports and timings taken from the cache
 
     def score(self, variants: Sequence[Variant], sweep: Sweep) -> dict[Variant, Quality]:
         """The quality of each variant that exports within its budget."""
-        scores = {variant: self.notebook.score(variant) for variant in variants}
+        scores = {variant: self.cache.score(variant) for variant in variants}
         waiting = {variant.name: variant for variant, scored in scores.items() if scored is None}
         self.resumed += len(variants) - len(waiting)
-        jobs = [self.subject.job(x, self.notebook.bundle(x)) for x in waiting.values()]
+        jobs = [self.subject.job(x, self.cache.bundle(x)) for x in waiting.values()]
         errors = []
-        for job, outcome in sweep.each(jobs, self.on_progress):
-            scores[waiting[job.name]] = scored = _scored(outcome)
-            if isinstance(outcome, Quality | CheckError):
-                self.notebook.note_score(waiting[job.name], scored)
-            else:  # its cause may pass, so the next run tries again
-                errors.append(outcome)
+        with closing(sweep.each(jobs, self.on_progress)) as finished:
+            for job, outcome in finished:
+                scores[waiting[job.name]] = scored = _scored(outcome)
+                if isinstance(outcome, Quality | CheckError):
+                    self.cache.keep_score(waiting[job.name], scored)
+                else:  # its cause may be temporary, so the next run tries again
+                    errors.append(outcome)
         self.left_out |= {v.name: x.refusal for v, x in scores.items() if x and x.refusal}
         qualities = {variant: x.quality for variant, x in scores.items() if x and x.quality}
         if not qualities:
@@ -104,13 +104,13 @@ class Search:
         setup = dict(options)
         if options["on"] is None:
             setup["on"] = (platform.node(), processor_name(), power_mode())
-        result = self.notebook.benchmark(variant, setup)
+        result = self.cache.benchmark(variant, setup)
         if result and (result.energy or not needs_energy):
             self.resumed += 1
             return result
         name = f"{variant.name} on {options['backend']}"
         result = bench(
-            self.notebook.bundle(variant),
+            self.cache.bundle(variant),
             self.subject.dev,
             streams=(),
             on_progress=lambda stage: self.on_progress(f"{name}: {stage}"),
@@ -118,13 +118,13 @@ class Search:
         )
         if needs_energy and not result.energy:
             raise EdgessmError(f"--max-energy needs a meter. {result.not_measured['energy']}")
-        self.notebook.note_benchmark(variant, setup, result)
+        self.cache.keep_benchmark(variant, setup, result)
         return result
 
 
 def _scored(outcome: Quality | EdgessmError) -> Scored:
     if isinstance(outcome, EdgessmError):
         return Scored(refusal=str(outcome))
-    if not all(math.isfinite(figure) for _, figure in outcome if figure is not None):
+    if not all(math.isfinite(getattr(outcome, metric) or 0) for metric in METRICS):
         return Scored(refusal="Its quality on dev is not finite.")
     return Scored(quality=outcome)

@@ -1,19 +1,15 @@
-"""`edgessm stress`, and its phase interventions against independent ones."""
-
-import json
-import shutil
-import subprocess
-import sys
+"""Phase interventions, against independent ones."""
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import edgessm
 from edgessm.bundle.policy import Policy
+from edgessm.cli import app
 from edgessm.data import simulate
 from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
-from edgessm.harness.stress.faults import FAULTS
 from edgessm.harness.stress.injection import NEVER, WARM_UP_EVENTS
 from edgessm.harness.stress.phase import (
     INTERVENTIONS,
@@ -22,76 +18,38 @@ from edgessm.harness.stress.phase import (
     ModalRotor,
     PhaseTest,
     find_rotors,
+    intervene,
 )
 from edgessm.measure.policies import PolicyRunner
+from edgessm.models import saved
 from edgessm.models.streaming import ModelSession
-from edgessm.nn.blocks import Phase
+from edgessm.nn import Phase
 from edgessm.runtime.rows import part_of
-from tests.engines import LOG, engines_of, graph_of
+from tests.engines import LOG, engines_of, graph_of, point_process
 
 ADAPTIVE = Policy(kind="adaptive")
 LENGTH = WARM_UP_EVENTS + PHASE_EVENTS
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from edgessm.cli import main; main()"
+EVENTS = simulate(LOG, 100).inputs(LOG)
 
 
-@pytest.fixture(scope="module")
-def report(guarded, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stress")
-    bundle = shutil.copytree(guarded, folder / "<b>old.edgessm")
-    events = simulate(LOG, 4000, 2).inputs(LOG)
-    rows = [
-        f"{time!r},{id}"
-        for time, id in zip(*(events[n].tolist() for n in ("time", "type")), strict=True)
-    ]
-    (folder / "log.csv").write_text("\n".join(["time,type", *rows]))
-    options = ["--seeds=4", "--horizon=512", "--reset=adaptive", "--reset=periodic:200", "--json"]
-    arguments = ["stress", bundle, folder / "log.csv", *options, "-o", folder / "stress.html"]
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, *arguments])
-    return json.loads(printed), (folder / "stress.html").read_text()
+def test_reversal_matches_a_model_that_turns_backwards(tmp_path, monkeypatch):
+    model = point_process("mamba3", d_state=8, headdim=8)
+    engine = edgessm.load(edgessm.convert(model, tmp_path / "m.edgessm", check_events=0))
+    actual = intervene(engine, INTERVENTIONS["reversal"], EVENTS)[0]["type_logits"]
+    untouched, forward = engine.session().run(**EVENTS)["type_logits"], Phase.forward
+    monkeypatch.setattr(Phase, "forward", lambda self, turns: forward(self, -turns))
+    expected = ModelSession(model).run(**EVENTS)["type_logits"]
+    assert np.abs(actual - expected).max() < 0.01 * np.abs(untouched - expected).max()
 
 
-def test_stored_damage_is_caught_at_once_and_a_rollback_leaves_no_trace(report):
-    result, _ = report
-    assert list(result["costs"]) == ["never", "adaptive", "periodic:200", "rollback"]
-    for name in ("bit flip", "scrambled block", "lost page", "NaN"):
-        policies = result["faults"][name]["policies"]
-        assert policies["adaptive"]["caught_at_once"] == policies["rollback"]["caught_at_once"] == 4
-        assert policies["rollback"]["contaminations"] == [0] * 4
-    never = result["faults"]["NaN"]["policies"]["never"]
-    assert (never["contamination"]["value"], never["recovery_rate"]["value"]) == (512, 0)
-    assert result["costs"]["periodic:200"]["false_resets"] == 3999 // 200
-    assert result["recommended"] in result["faults"]["NaN"]["helped_by"]
-    assert result["faults"]["silence"]["helped_by"] == []
-
-
-def test_the_page_has_every_fault_and_keeps_names_as_text(report):
-    result, page = report
-    assert all(f"<h2>{fault.name}: " in page for fault in FAULTS)
-    assert list(result["phase"]) == list(INTERVENTIONS) and page.count("<img") == 2
-    assert "&lt;b&gt;old" in page and "<b>old" not in page
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"seeds": 1}, "--seeds 1"),
-        ({"tolerance": 2}, "--tolerance"),
-        ({"policies": ["adaptive:1e-4"]}, "one rate"),
-        ({"data": simulate(LOG, 900)}, "has 900 events.*needs 1,532"),
-    ],
-)
-def test_bad_input_is_named(guarded, options, message):
-    with pytest.raises(edgessm.EdgessmError, match=message):
-        edgessm.stress(guarded, **options)
-
-
-def test_events_that_no_fault_touches_keep_their_contents():
-    clean = {"type": np.arange(600), "time": np.arange(600.0)}
-    for fault in (fault for fault in FAULTS if fault.spoil):
-        columns, origins, end = fault.spoil(clean, np.random.default_rng(0))
-        assert (columns["type"] == origins)[origins >= 0].all(), fault.name
-        assert (np.diff(origins[end:]) == 1).all() and origins[-1] == 599, fault.name
-        assert not np.array_equal(columns["time"], clean["time"]), fault.name
+def test_a_model_with_real_poles_has_no_angle(tmp_path):
+    model, bundle = tmp_path / "m.pt", tmp_path / "m.edgessm"
+    saved.save(point_process("mamba3", n_layers=1, damping="critical"), model)
+    options = ["-o", str(bundle), "--angle-bits", "8", "--check-events", "0"]
+    result = CliRunner().invoke(app, ["export", str(model), *options])
+    assert result.exit_code == 0 and "no angle to round" in result.output
+    with pytest.raises(edgessm.EdgessmError, match="a model that rotates"):
+        intervene(edgessm.load(bundle), INTERVENTIONS["removal"], EVENTS)
 
 
 def test_removal_and_reversal_match_the_torch_model(guarded, rotating_model, monkeypatch):
@@ -136,7 +94,7 @@ def test_one_sided_and_turning_states_match_complex_arithmetic(tmp_path):
     (engine,) = engines_of(graph_of(step, 2, [phase, framed, modes]), tmp_path, ["native"])
     x = np.random.default_rng(0).uniform(-0.1, 0.1, (LENGTH, 2)).astype(np.float32)
     x[:WARM_UP_EVENTS] = 0
-    fields, trial = (
+    fields, runner = (
         {f.name: f for f in engine.manifest.state},
         PolicyRunner(engine, [NEVER, ADAPTIVE]),
     )
@@ -153,6 +111,6 @@ def test_one_sided_and_turning_states_match_complex_arithmetic(tmp_path):
         (ModalRotor(fields["modes"]), "removal", "z", decayed(u)),
         (ModalRotor(fields["modes"]), "reversal", "z", turn * decayed(u / turn)),
     ):
-        test = PhaseTest(trial, ADAPTIVE, [rotor], {"x": x})
+        test = PhaseTest(runner, ADAPTIVE, [rotor], {"x": x})
         pairs = test.follow(INTERVENTIONS[name], 0)[0][output][..., 0] - 1
         np.testing.assert_allclose(pairs @ [1, 1j], expected, atol=1e-4, err_msg=name)

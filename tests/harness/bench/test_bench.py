@@ -12,7 +12,7 @@ from edgessm import EdgessmError
 from edgessm.cli import app
 from edgessm.data import simulate
 from edgessm.errors import CheckError
-from edgessm.harness.bench import benchmark as rig
+from edgessm.harness.bench import benchmark
 from edgessm.harness.bench.benchmark import footprint
 from edgessm.measure.latency import NativeStopwatch, PythonStopwatch
 from edgessm.measure.stream import Chunk
@@ -27,7 +27,7 @@ from tests.sensors import plug_in_steady_jetson
 @pytest.fixture(autouse=True)
 def no_sensors_and_no_second_process(monkeypatch):
     monkeypatch.setattr(meters, "SENSORS", ())
-    monkeypatch.setattr(rig, "footprint", lambda *arguments: None)
+    monkeypatch.setattr(benchmark, "footprint", lambda *arguments: None)
 
 
 @pytest.mark.parametrize("kind", [PythonStopwatch, NativeStopwatch])

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import edgessm
 from edgessm.cli import app
 from edgessm.data import Columns, Events, Splits, simulate, write_events
-from edgessm.errors import CheckError, EdgessmError
+from edgessm.errors import CheckError, DataWarning, EdgessmError
 from edgessm.harness.compare import Comparison
 from edgessm.models import saved, tasks
 from edgessm.models.streaming import ModelSession
@@ -23,7 +23,7 @@ from edgessm.targets.meters import meter as trace
 from tests.engines import LOG, point_process
 from tests.sensors import plug_in_steady_jetson
 
-GOLDEN = Path(__file__).parents[1] / "golden"
+GOLDEN = Path(__file__).parents[2] / "golden"
 QUICK = {"split": "all", "events": 500, "check_events": 100, "seconds": 0.01, "meter": "none"}
 WITHOUT_TORCH = """
 import sys
@@ -139,9 +139,12 @@ def test_kept_work_is_reused(folder, result):
 
 def test_bundles_group_by_their_origin_and_need_no_torch(folder, result, bundles):
     options = ["--data", folder / "log.csv", "--split", "all", "--seconds", "0.01", "--json"]
+    options += ["--meter", "none"]
     command = [sys.executable, "-c", WITHOUT_TORCH, "compare", bundles[0], bundles[1], *options]
     printed = subprocess.check_output(command)
-    assert json.loads(printed)["rows"][0]["figures"]["drift"] is None
+    (fields,) = json.loads(printed)["rows"]
+    assert fields["figures"]["drift"] is fields["figures"]["energy_j"] is None
+    assert fields["runs"][0]["costs"]["figures"]["energy_j"] is None
     (row,) = Comparison.model_validate_json(printed).rows
     assert (row.name, row.by_gap) == ("run", result.rows[0].by_gap)
 
@@ -185,11 +188,14 @@ def test_an_engine_that_fails_its_check_is_left_out(folder, bundles, monkeypatch
 
 
 def test_only_an_import_that_was_trained_for_the_likelihood_gets_one():
-    events = simulate(Signature(ids=Ids(name="type", count=3), timing=Timing()), 60)
-    found = edgessm.compare([GOLDEN / "mhp", GOLDEN / "s2p2"], events, **QUICK)
+    events = simulate(Signature(ids=Ids(name="type", count=3), timing=Timing()), 120)
+    with pytest.warns(DataWarning, match="unit of time") as warned:
+        found = edgessm.compare([GOLDEN / "mhp", GOLDEN / "s2p2"], events, workers=1, **QUICK)
+    assert len(warned) == 1
     released, causal = found.rows
     assert released.not_measured.keys() == {"log_likelihood", "ks"}
     assert "log_likelihood" not in released.figures and "ece" in released.figures
+    assert json.loads(released.runs[0].model_dump_json())["assessment"]["figures"]["ks"] is None
     expected = edgessm.evaluate(GOLDEN / "s2p2", events).log_likelihood
     assert causal.figures["log_likelihood"].value == pytest.approx(expected, rel=1e-4)
 

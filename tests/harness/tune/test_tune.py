@@ -9,7 +9,7 @@ from edgessm import EdgessmError
 from edgessm.bundle import open_bundle
 from edgessm.cli import app
 from edgessm.data import simulate_hawkes, write_events
-from edgessm.harness.bench import benchmark as rig
+from edgessm.harness.bench import benchmark
 from edgessm.harness.tune import candidates as variants
 from edgessm.harness.tune.candidates import Candidate, rank, unmet_limits
 from edgessm.harness.tune.report import frontier
@@ -98,7 +98,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_second_process(monkeypatch):
-    monkeypatch.setattr(rig, "footprint", lambda *arguments: None)
+    monkeypatch.setattr(benchmark, "footprint", lambda *arguments: None)
 
 
 def tune(home, **options):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgessm.harness.drift.measurement import bin_edges
-from edgessm.harness.drift.verdict import Overrun
+from edgessm.harness.drift.verdict import Overrun, is_rising
 
 BUDGET = 0.5
 
@@ -55,3 +55,20 @@ def test_bins_are_few_and_show_both_ends(length):
     assert edges[0] < 32
     assert edges[-1] == length
     assert all(0 < b - a <= length // 100 + 1 for a, b in pairwise(edges))
+
+
+def test_each_column_has_a_debt_of_its_own():
+    taking_turns = np.resize([[1.8, 0], [0, 1.8]], (20_000, 2))
+    overrun = Overrun(1, len(taking_turns))
+    overrun.add(taking_turns)
+    assert not overrun.broke
+    overrun.add(np.tile([0, 3.0], (2000, 1)))
+    assert (overrun.broke, overrun.onset) == (True, 19_999)
+
+
+def test_an_error_that_grows_is_rising_and_noise_is_not():
+    stops = bin_edges(12_345)
+    noise = np.random.default_rng(0).uniform(0.9, 1.1, len(stops))
+    assert is_rising(stops, np.sqrt(stops))
+    assert not is_rising(stops, noise)
+    assert not is_rising(stops, np.full(len(stops), np.inf))

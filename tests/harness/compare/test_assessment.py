@@ -3,7 +3,6 @@ import pytest
 from scipy import special, stats
 
 from edgessm.harness.compare.assessment import LEVELS, Reliability, Rescaling, confidence
-from edgessm.measure.intervals import Mean
 
 
 @pytest.mark.parametrize("count", [1, 7, 5000])
@@ -33,15 +32,3 @@ def test_errors_of_calibration_do_not_cancel_between_bins():
 def test_confidence_is_the_largest_softmax():
     logits = np.random.default_rng(0).normal(1000, 3, (50, 6))
     np.testing.assert_allclose(confidence(logits), special.softmax(logits, axis=1).max(axis=1))
-
-
-@pytest.mark.parametrize("seeds", [2, 3, 5, 40, 1000])
-def test_the_interval_over_seeds_is_students(seeds):
-    values = np.random.default_rng(seeds).normal(3, 2, seeds)
-    mean, expected = Mean.over(values), stats.ttest_1samp(values, 0).confidence_interval()
-    assert mean.value == pytest.approx(values.mean())
-    assert mean.margin == pytest.approx((expected.high - expected.low) / 2, rel=1e-4)
-
-
-def test_one_seed_has_no_interval():
-    assert Mean.over([1.5]) == Mean(value=1.5, margin=None)
