@@ -1,4 +1,4 @@
-"""Names from users' files stay text. tests/harness/test_deploy.py has those that meet ssh."""
+"""Names from users' files stay text. The tests of deploy have those that meet ssh."""
 
 import csv
 import html

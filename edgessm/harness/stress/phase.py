@@ -19,7 +19,6 @@ from edgessm.errors import EdgessmError
 from edgessm.harness.stress.injection import NEVER, WARM_UP_EVENTS, EventErrors
 from edgessm.measure.policies import PolicyRunner
 from edgessm.measure.states import copy_of, turned
-from edgessm.quant.precision import angle_name
 from edgessm.runtime.engine import Engine, Outputs
 from edgessm.runtime.rows import joined, length_of, part_of
 from edgessm.signature import Record
@@ -229,7 +228,7 @@ def find_rotors(bundle: Manifest, twin: Manifest) -> list[Rotor]:
     for slot in twin.slots:
         if slot.name in fields and slot.frame in fields:
             rotors.append(FramedRotor(fields[slot.name], fields[slot.frame]))
-        elif slot.name in fields and angle_name(slot.name) in bundle.formats:
+        elif slot.name in fields and f"{slot.name}.angle" in bundle.formats:  # its stored key
             rotors.append(ModalRotor(fields[slot.name]))
     return rotors
 

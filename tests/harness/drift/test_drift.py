@@ -10,6 +10,7 @@ import edgessm
 from edgessm import EdgessmError, nn
 from edgessm.data import Events, simulate
 from edgessm.harness.drift.report import reference_line, verdict_line
+from edgessm.measure.stream import simulated
 from tests.drifting import drift_with_fault
 from tests.engines import point_process
 from tests.toys import Abreast
@@ -69,6 +70,15 @@ def test_errors_and_quality_match_a_recomputation_in_numpy(int8_bundle, lap):
         assert getattr(quality["log_likelihood"], side) == pytest.approx(nats)
     lost = (actual["surprise"] - expected["surprise"])[1:].mean()
     assert quality["log_likelihood"].difference == pytest.approx(-lost)
+
+
+def test_the_exports_check_gives_the_same_errors_on_the_same_events(int8_bundle):
+    manifest = edgessm.load(int8_bundle).manifest
+    checked = manifest.check.results[0]
+    result = edgessm.drift(int8_bundle, simulated(manifest, checked.events), events=checked.events)
+    # The export's reference is the torch model, and drift's is the float32 twin.
+    assert result.whole.errors == pytest.approx(checked.errors, rel=0.01)
+    assert result.last_tenth.errors == pytest.approx(checked.errors_last_tenth, rel=0.01)
 
 
 def test_state_errors_match_the_decoded_states(int8_bundle, lap):

@@ -8,12 +8,14 @@ import edgessm
 from edgessm import EdgessmError
 from edgessm.bundle import open_bundle
 from edgessm.cli import app
-from edgessm.data import simulate_hawkes, write_events
+from edgessm.data import simulate, simulate_hawkes, write_events
 from edgessm.harness.bench import benchmark
 from edgessm.harness.tune import candidates as variants
 from edgessm.harness.tune.candidates import Candidate, rank, unmet_limits
 from edgessm.harness.tune.report import frontier
 from edgessm.measure.quality import Quality
+from edgessm.models import tasks
+from edgessm.signature import Features, Signature
 from edgessm.units import BYTES, JOULES, MICROSECONDS
 
 OPTIONS = {"formats": ["float32", "int8"], "budget": None, "check_events": 200, "workers": 1}
@@ -168,3 +170,16 @@ def test_mistakes_are_named_before_any_work(options, message, tmp_path):
     with pytest.raises(EdgessmError, match=message):
         tune(tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_forecast_of_several_columns_is_tuned(tmp_path):
+    signature = Signature(features=Features(count=2))
+    write_events(simulate(signature, 400), tmp_path / "x.csv")
+    settings = {"d_model": 8, "n_layers": 1, "d_state": 4}
+    spec = tasks.Spec(
+        family="mamba1", task="forecaster", settings=settings, signature=signature, targets=2
+    )
+    options = OPTIONS | {"formats": ["float32"], "check_events": 0}
+    result = edgessm.tune(tasks.build(spec), tmp_path / "x.csv", tmp_path / "m.edgessm", **options)
+    assert result.metric == "standardized_rmse" and len(result.winner.quality.rmse_by_column) == 2
+    assert json.loads(result.winner.model_dump_json())["costs"]["energy_j"] is None
