@@ -20,8 +20,9 @@ from edgessm.tracing.loops import moment
 from edgessm.tracing.modules import ModuleStack
 from edgessm.tracing.operators import Traced, refused
 from edgessm.tracing.recorder import Recorder
-from edgessm.tracing.recurrent import CELLS
-from edgessm.tracing.timeline import AcrossTimeError, RetraceError, Timed, Timeline, stand_in
+from edgessm.tracing.rnn import CELLS
+from edgessm.tracing.timed import AcrossTimeError, Timed, stand_in
+from edgessm.tracing.timeline import RetraceError, Timeline
 
 _MEANS = ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 

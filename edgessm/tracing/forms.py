@@ -20,7 +20,8 @@ from edgessm.tracing.loops import moment
 from edgessm.tracing.operators import ELEMENTWISE, Traced, UnsupportedError, permuted
 from edgessm.tracing.positions import spread
 from edgessm.tracing.recorder import apply_rule
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+from edgessm.tracing.timed import AcrossTimeError, Timed
+from edgessm.tracing.timeline import Timeline
 
 _COPIES = ("clone", "alias", "detach", "lift_fresh", "_to_copy", "copy", "fill", "zero")
 _ATTENDS = "every step reads all the others, as in attention, which no state of fixed size holds"

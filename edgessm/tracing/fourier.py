@@ -14,7 +14,7 @@ from edgessm.tracing.complex_pairs import FFT_NAMES, ComplexPairs, Pair, polar
 from edgessm.tracing.operators import UnsupportedError
 from edgessm.tracing.recorder import Recorder
 from edgessm.tracing.sliding import overlap_add
-from edgessm.tracing.timeline import AcrossTimeError, Timed
+from edgessm.tracing.timed import AcrossTimeError, Timed
 
 MIN_SPLIT_POINTS = 128  # from here on, a transform is cheaper as two smaller ones
 MAX_FACTOR = 4096  # of its length; a larger one would need a matrix of over 100 MB

@@ -1,8 +1,7 @@
 """Traces a module along one of its axes, and finds the axis that is time."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -24,13 +23,15 @@ from edgessm.tracing.long_convolutions import LongConvolutions
 from edgessm.tracing.modules import ModuleStack, unchanged
 from edgessm.tracing.operators import RefusedError
 from edgessm.tracing.sequence import SequenceRecorder, Slice
-from edgessm.tracing.timeline import TRACE_EVENTS, RetraceError, Timed, Timeline
+from edgessm.tracing.timed import Timed
+from edgessm.tracing.timeline import TRACE_EVENTS, RetraceError, Timeline
 
 MAX_TRACE_STEPS = 1 << 21
 MAX_ATTEMPTS = 40
 MIN_POSITIONS = 8  # of any tensor; with fewer, a sequence could be taken for a few single steps
 MAX_PASS_VALUES = 1 << 25  # in one tensor of a pass over a long sequence
 MAX_PASS_OPERATORS = 2_000_000  # which a Python loop over time adds at every step
+_ANY_LENGTH = "It must take sequences of any length."
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ def find_time_axis(
             traces[layout.time_axis] = trace_along(module, layout, hidden)
         except ExportError as refusal:
             traces[layout.time_axis] = refusal
+    return _along_time(traces, features_last)
+
+
+def _along_time(traces: dict[int, Recording | ExportError], features_last: bool) -> Recording:
     others = sorted(axis for axis in traces if axis)
     if 0 in traces and _spans_time(traces[0]):
         if spanned := [axis for axis in others if _spans_time(traces[axis])]:
@@ -172,49 +177,46 @@ def _record(
     hidden: Collection[str],
     convolutions: LongConvolutions,
 ) -> Recording:
-    line = recorder.line
-    given = arguments.trial(line.events * line.frame)
-    inputs = _bind(recorder, arguments, given)
-    remedy = "It must take sequences of any length."
-    with unchanged(module), recorder.where.explaining(f"On {line.events} events", remedy):
-        with recorder.recording(), _rewriting(recorder, convolutions):
+    line, length = recorder.line, recorder.line.events * recorder.line.frame
+    inputs = _bind(recorder, arguments, given := arguments.trial(length))
+    with unchanged(module), recorder.where.explaining(f"On {line.events} events", _ANY_LENGTH):
+        with (
+            recorder.recording(),
+            as_real_operators(recorder) as pairs,
+            convolutions.rewriting(recorder, pairs.follows),
+        ):
             result = arguments.call(module, given)
-        tensors = {key: x for key, x in tensors_of(result).items() if key not in hidden}
-        if not tensors:
-            raise ExportError("forward must return a tensor, or a fixed tuple or dict of tensors.")
-        if recorder.is_in_doubt(MIN_POSITIONS):
-            raise RetraceError(growth=2)
-        results = {key: recorder.output(x) for key, x in tensors.items()}
-    cadence, nodes = _in_step(line, {key: x for key, (x, _) in results.items()})
-    outputs = [_describe(key, tensors[key].shape, *results[key]) for key in tensors]
-    entry, slots = _live(
-        line, Entry(inputs, nodes, {x.key: x.shape for x in outputs}, {}), cadence, recorder
-    )
+        cadence, outputs, nodes = _outputs(recorder, result, hidden)
+    entry = Entry(inputs, nodes, {x.key: x.shape for x in outputs}, {})
+    entry, slots = _live(line, entry, cadence, recorder)
     if convolutions.unfitted:
-        with recorder.where.explaining("On a long sequence", remedy):
+        with recorder.where.explaining("On a long sequence", _ANY_LENGTH):
             convolutions.fit(module, arguments)
         raise RetraceError
+    arguments = replace(arguments, quantum=length // TRACE_EVENTS)
+    longest = max(min(_affordable_events(recorder), convolutions.max_pass_events), 2 * line.events)
     accumulates = not line.pools.isdisjoint(slots)
-    largest, count = recorder.extent()
-    affordable = min(MAX_PASS_VALUES // largest, MAX_PASS_OPERATORS // count) * line.events
-    affordable = min(affordable, (line.max_exact_steps or MAX_TRACE_STEPS) // line.frame)
-    arguments = replace(arguments, quantum=line.events * line.frame // TRACE_EVENTS)
-    return Recording(
-        arguments,
-        entry,
-        slots,
-        outputs,
-        cadence,
-        line.events,
-        max(min(affordable, convolutions.max_pass_events), 2 * line.events),
-        accumulates,
-    )
+    return Recording(arguments, entry, slots, outputs, cadence, line.events, longest, accumulates)
 
 
-@contextmanager
-def _rewriting(recorder: SequenceRecorder, convolutions: LongConvolutions) -> Iterator[None]:
-    with as_real_operators(recorder) as pairs, convolutions.rewriting(recorder, pairs.follows):
-        yield
+def _outputs(
+    recorder: SequenceRecorder, result: Any, hidden: Collection[str]
+) -> tuple[Cadence, list[OutputLayout], dict[str, Node]]:
+    tensors = {key: x for key, x in tensors_of(result).items() if key not in hidden}
+    if not tensors:
+        raise ExportError("forward must return a tensor, or a fixed tuple or dict of tensors.")
+    if recorder.is_in_doubt(MIN_POSITIONS):
+        raise RetraceError(growth=2)
+    results = {key: recorder.output(x) for key, x in tensors.items()}
+    cadence, nodes = _in_step(recorder.line, {key: x for key, (x, _) in results.items()})
+    return cadence, [_describe(key, x.shape, *results[key]) for key, x in tensors.items()], nodes
+
+
+def _affordable_events(recorder: SequenceRecorder) -> int:
+    """For one pass of the module as written, by its memory, its time and its own rounding."""
+    (largest, count), line = recorder.extent(), recorder.line
+    events = min(MAX_PASS_VALUES // largest, MAX_PASS_OPERATORS // count) * line.events
+    return min(events, (line.max_exact_steps or MAX_TRACE_STEPS) // line.frame)
 
 
 def _bind(

@@ -26,7 +26,8 @@ from edgessm.tracing.modules import copy_module, unchanged
 from edgessm.tracing.recurrences import MAX_ERROR, NoFit, Recurrence, fit_recurrence, run_steps
 from edgessm.tracing.sequence import SequenceRecorder
 from edgessm.tracing.spectra import FFTConvolution, Spectra
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+from edgessm.tracing.timed import AcrossTimeError, Timed
+from edgessm.tracing.timeline import Timeline
 
 FIRST_TAPS, USUAL_TAPS, MAX_TAPS = 1 << 10, 1 << 16, 1 << 18
 USUAL_TENSOR_BYTES, MAX_TENSOR_BYTES = 1 << 30, 1 << 31  # of the largest tensor in a long pass

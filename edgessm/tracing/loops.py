@@ -18,7 +18,8 @@ from edgessm.graph.node import apply, as_float, reshape
 from edgessm.graph.semantics import VIEWS
 from edgessm.meaning import SlotRole
 from edgessm.tracing.operators import Refusal, refused
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline, stand_in, substituted
+from edgessm.tracing.timed import AcrossTimeError, Timed, stand_in, substituted
+from edgessm.tracing.timeline import Timeline
 
 COMPARED_PASSES = 3  # how far back two nodes must agree to count as the same part of the body
 _AFFINE = (*VIEWS, "linear", "add", "sub", "mul", "div")

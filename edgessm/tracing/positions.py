@@ -12,7 +12,8 @@ import torch
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node, as_float, reshape
 from edgessm.tracing.operators import Traced
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+from edgessm.tracing.timed import AcrossTimeError, Timed
+from edgessm.tracing.timeline import Timeline
 
 MAX_EDGE_EVENTS = 16  # each has a constant of its own
 _IS_A_TABLE = "one of its operands is a table of the positions in the sequence"

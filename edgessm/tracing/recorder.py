@@ -35,8 +35,8 @@ from edgessm.tracing.operators import (
     UnsupportedError,
     refused,
 )
-from edgessm.tracing.recurrent import CELLS
-from edgessm.tracing.timeline import AcrossTimeError
+from edgessm.tracing.rnn import CELLS
+from edgessm.tracing.timed import AcrossTimeError
 from edgessm.tracing.writes import Write, overwritten, places, restrided
 
 SHAPE_ONLY = {f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")} | {

@@ -21,8 +21,9 @@ from edgessm.tracing.loops import Loops, moments_in, with_sources
 from edgessm.tracing.modules import ModuleStack, current_line
 from edgessm.tracing.operators import Traced, UnsupportedError, refused
 from edgessm.tracing.recorder import Recorder, as_array, constant
-from edgessm.tracing.recurrent import CELLS
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+from edgessm.tracing.rnn import CELLS
+from edgessm.tracing.timed import AcrossTimeError, Timed
+from edgessm.tracing.timeline import Timeline
 from edgessm.tracing.writes import after_writes, spread_constant
 
 Slice = tuple[str, str, int, int]  # a layer, a line, its `is_fixed` argument, and which call it is

@@ -14,7 +14,8 @@ from edgessm.graph import node as ops
 from edgessm.graph import products
 from edgessm.graph.node import Node
 from edgessm.tracing.operators import DEFINITIONS, Traced, permuted, real, rule
-from edgessm.tracing.timeline import Timed, Timeline
+from edgessm.tracing.timed import Timed
+from edgessm.tracing.timeline import Timeline
 
 
 class ConvolutionOptions(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgessm.graph import node as ops
 from edgessm.graph.node import Node, apply, reshape
-from edgessm.tracing import recurrent, sliding
+from edgessm.tracing import rnn, sliding
 from edgessm.tracing.forms import (
     ACROSS_TIME,
     Operation,
@@ -25,7 +25,8 @@ from edgessm.tracing.forms import (
 from edgessm.tracing.operators import Traced, UnsupportedError, permuted
 from edgessm.tracing.recorder import apply_rule
 from edgessm.tracing.reductions import CUMULATIVE
-from edgessm.tracing.timeline import LOWEST, AcrossTimeError, Timed, Timeline, stand_in
+from edgessm.tracing.timed import AcrossTimeError, Timed, stand_in
+from edgessm.tracing.timeline import LOWEST, Timeline
 
 MAX_CUMULATIVE_STEPS = 1024  # beyond this, a module's own scan in logarithms is no reference
 
@@ -245,13 +246,13 @@ def _convolution(op: Operation, x: Timed, weight: Any, bias: Any, *options: Any)
     )
 
 
-@form(*recurrent.CELLS)
+@form(*rnn.CELLS)
 def _recurrent(op: Operation, x: Timed | Traced, *options: Any) -> list[Timed | Node]:
-    stack = recurrent.RecurrentLayers(*options)
+    stack = rnn.RecurrentLayers(*options)
     if not isinstance(x, Timed) or x.dim == 2:
         raise AcrossTimeError("it takes the steps of the sequence for features or for state")
     if x.dim == stack.batch_first:
-        y, *courses = recurrent.over_time(op.line, op.name, plain(op.line, x), stack)
+        y, *courses = rnn.over_time(op.line, op.name, plain(op.line, x), stack)
         return [y, *(op.moment(course, y.count - 1) for course in courses)]
     # Each step is a further row of the batch, and the layer runs along another axis.
     x = (

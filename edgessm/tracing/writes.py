@@ -12,7 +12,8 @@ from edgessm.graph.node import Node, as_float, concat, const, reshape, take
 from edgessm.tracing.loops import Loops, moment, with_sources
 from edgessm.tracing.operators import Refusal, UnsupportedError, refused
 from edgessm.tracing.positions import spread
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline, stand_in
+from edgessm.tracing.timed import AcrossTimeError, Timed, stand_in
+from edgessm.tracing.timeline import Timeline
 
 MAX_WRITTEN_STEPS = 32  # at the start of a sequence; each costs a select at every event
 

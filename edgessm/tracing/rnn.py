@@ -10,7 +10,8 @@ from edgessm.graph import node as ops
 from edgessm.graph.loop import loop
 from edgessm.graph.node import Node, apply, reshape
 from edgessm.tracing.operators import RULES, Traced, permuted, real
-from edgessm.tracing.timeline import AcrossTimeError, Timed, Timeline
+from edgessm.tracing.timed import AcrossTimeError, Timed
+from edgessm.tracing.timeline import Timeline
 
 # From the input's and the hidden state's products, and the state, to the new state.
 Cell = Callable[[Node, Node, list[Node]], list[Node]]
