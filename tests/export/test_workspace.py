@@ -94,7 +94,7 @@ class ConvolutionInFrame(nn.Module):
 
 def test_a_long_filter_bank_exports_and_needs_no_workspace(tmp_path):
     module, x = ConvolutionInFrame(), torch.randn(1, 9, 640)
-    bundle = edgessm.convert(module, tmp_path / "bank", example=x, check_events=0)
+    bundle = edgessm.convert(module, tmp_path / "bank", settings={"features": 640}, check_events=0)
     assert "#define BANK_WORKSPACE_BYTES 0\n" in (bundle.path / "c/bank.h").read_text()
     actual = edgessm.load(bundle).session().run(x=x[0].numpy())["y"]
     np.testing.assert_allclose(actual, module(x)[0].detach(), atol=1e-5)
