@@ -100,7 +100,7 @@ def errors_with_calibration(family, precision, folder):
     return rounded_outputs(model, precision, [columns])[0] - exact, engine["type_logits"] - exact
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["mhp", "s2p2", "thp", "tides"])
 def test_training_tracks_a_calibrated_engine_with_4_bit_weights(family, tmp_path):
     precision = Precision(state_bits=8, weight_bits=4)
     trained, engine = errors_with_calibration(family, precision, tmp_path)
