@@ -46,7 +46,7 @@ from edgessm.pipeline.check import (
 from edgessm.pipeline.load import Model, load_source, step_graph
 from edgessm.pipeline.long_run_checks import check_long_runs
 from edgessm.pipeline.precision_search import initial_plan, list_demands
-from edgessm.quant import Precision, Quantizer
+from edgessm.quant import Plan, Precision, Quantizer
 from edgessm.runtime.native import NativeEngine
 from edgessm.targets.board import find_target
 from edgessm.tracing.arguments import Example
@@ -172,36 +172,42 @@ def convert(
 @np.errstate(all="ignore")  # values that are not finite are for the check to report
 def _export(job: ExportJob, check_plan: CheckPlan | None, policy: Policy) -> Manifest:
     """The stages after the trace. Without a `check_plan`, nothing is calibrated or checked."""
-    split = check_plan and split_stream(check_plan.stream, fits_weights=job.fits_weights)
-    with ThreadPoolExecutor(1) as background:  # the compiler works during calibration
-        compiling = background.submit(write_float32, job)
-        quantizer = Quantizer(job.graph, split and calibrate(job, split))
-        plan = initial_plan(quantizer, job.asked, job.budget if split else None)
-    twin = compiling.result()
-
-    if check_plan and split:
-        float64 = float64_error(job.module, twin, split.check) if job.module else None
-        silence = None if job.asked.is_exact else Silence.of(twin, split.check)
-        demands = list_demands(twin, [split.check, *check_plan.harder], job.budget, silence)
-        plan, manifest = write_quantized(job, quantizer, plan, twin, demands)
-
-        job.on_progress(f"checking {split.check.length:,} events")
-        engine = twin if job.asked.is_exact else NativeEngine(job.folder, manifest)
-        outlook = check_long_runs(job, quantizer, plan, engine, twin, split.check)
-        hum = root(silence.hums(engine.session())) if silence else None
-        del engine, twin, compiling, demands  # their weights make room for every back end's
-        check = check_backends(job, manifest, check_plan, split, float64, hum)
-        enforce_budget(check, job.budget, outlook, job.asked.is_exact)
-        manifest = manifest.model_copy(update={"check": check, "outlook": outlook})
+    if check_plan:
+        quantizer, plan, manifest = _build_and_check(job, check_plan)
     else:
-        plan, manifest = write_quantized(job, quantizer, plan, twin, demands=[])
-
+        quantizer = Quantizer(job.graph)
+        plan = initial_plan(quantizer, job.asked, budget=None)
+        plan, manifest = write_quantized(job, quantizer, plan, write_float32(job), demands=[])
     if origin := origin_of(job.module):
         write_record(job.folder / ORIGIN, origin)
     if policy.kind != "never":
         job.on_progress("calibrating the reset policy")
         manifest = add_policy(job, policy, quantizer.apply(plan), manifest)
     return manifest
+
+
+def _build_and_check(job: ExportJob, check_plan: CheckPlan) -> tuple[Quantizer, Plan, Manifest]:
+    split = split_stream(check_plan.stream, job.fits_weights)
+    with ThreadPoolExecutor(1) as background:  # the compiler works during calibration
+        compiling = background.submit(write_float32, job)
+        quantizer = Quantizer(job.graph, calibrate(job, split))
+        plan = initial_plan(quantizer, job.asked, job.budget)
+    twin, stream = compiling.result(), split.check
+    # Now, since the float64 copy of a large model needs the memory that engines will take.
+    float64 = float64_error(job.module, twin, stream) if job.module else None
+
+    silence = None if job.asked.is_exact else Silence.of(twin, stream)
+    demands = list_demands(twin, [stream, *check_plan.harder], job.budget, silence)
+    plan, manifest = write_quantized(job, quantizer, plan, twin, demands)
+
+    job.on_progress(f"checking {stream.length:,} events")
+    engine = twin if job.asked.is_exact else NativeEngine(job.folder, manifest)
+    outlook = check_long_runs(job, quantizer, plan, engine, twin, stream)
+    hum = root(silence.hums(engine.session())) if silence else None
+    del engine, twin, compiling, demands  # their weights make room for every back end's
+    check = check_backends(job, manifest, check_plan, split, float64, hum)
+    enforce_budget(check, job.budget, outlook, job.asked.is_exact)
+    return quantizer, plan, manifest.model_copy(update={"check": check, "outlook": outlook})
 
 
 def _as_python(option: Any) -> Any:

@@ -23,6 +23,14 @@ def test_a_locale_may_lack_the_tables_symbols(int8_bundle):
     assert done.returncode == 0 and b"latency" in done.stdout
 
 
+def test_a_bundle_is_inspected_without_torch(int8_bundle):
+    script = "import sys; sys.modules['torch'] = None; from edgessm.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "inspect", int8_bundle], capture_output=True
+    )
+    assert done.returncode == 0 and b"state bytes" in done.stdout
+
+
 def test_the_version_is_the_packages():
     done = subprocess.run([sys.executable, "-m", "edgessm", "--version"], capture_output=True)
     assert done.stdout.decode().split() == ["edgessm", metadata.version("edgessm")]
