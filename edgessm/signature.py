@@ -42,6 +42,11 @@ class Features(Record):
     labels: tuple[str, ...] | None = None
     max_magnitude: FiniteFloat | None = None  # an engine refuses more, which could overflow it
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each float input, under the name that it has in Python, C and ONNX."""
+        return self.parts or {"x": self.shape or (self.count,)}
+
 
 class Timing(Record):
     """How event times, in the user's unit, become the inputs `gap` and `elapsed`."""

@@ -57,7 +57,7 @@ def write_onnx_engine(graph: Graph, folder: Path) -> Manifest:
 
 def _write_plain_graphs(graph: Graph, folder: Path) -> dict[str, OnnxWriter]:
     return {
-        name: write_onnx(entry, graph.slots, folder / f"{name}.onnx")
+        name: write_onnx(entry, graph.slots, folder / f"{name}.onnx", graph.signature.features)
         for name, entry in graph.entries.items()
     }
 

@@ -16,14 +16,20 @@ from edgessm.health.finite import finite_checks, max_feature_magnitude
 from edgessm.health.policy_layout import PolicyLayout
 from edgessm.kernels.c.printer import identifier
 from edgessm.meaning import REPORT
+from edgessm.runtime.rows import event_fields, graph_fields
 
 
 def describe(graph: Graph, name: str) -> Manifest:
     """The manifest of an engine for `graph`. Any `name` is turned into a C identifier."""
     outputs = {entry: dict(body.output_shapes) for entry, body in graph.entries.items()}
     signature, meaning = graph.signature, graph.meaning
+    parts = (signature.features and signature.features.parts) or {}
     for entry, body in graph.entries.items():  # ONNX has one space of names for both
-        _check_free(outputs[entry], body.inputs, "the engine has an input")
+        _check_free(outputs[entry], [*body.inputs, *parts], "the engine has an input")
+    others = {field.name for field in (*event_fields(signature), *graph_fields(signature))} - {"x"}
+    for part in parts:
+        if not re.fullmatch(r"[a-zA-Z]\w*", part, re.ASCII) or part in _C_KEYWORDS | others:
+            raise ExportError(f"Rename the input {part!r}: an event in C cannot have that member.")
     if signature.ids and signature.ids.unknown is not None:
         _check_free(outputs["step"], ["unknown"], "a model that takes unknown names adds one")
     if signature.timing and signature.timing.restarts:

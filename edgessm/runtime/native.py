@@ -33,6 +33,7 @@ size_t {name}_feed(const model *, const void *, const void *, void *, void *, si
 int {name}_time_steps(const model *, void *, const void *, void *, void *, size_t, int);
 const char *{name}_explain(int);
 void {name}_decode(const model *, const void *, void *);
+int {name}_flush(const model *, void *, void *);
 int {name}_peek(const model *, const void *, double, void *);
 """
 _FLOAT32 = np.dtype(np.float32)
@@ -114,7 +115,7 @@ class NativeSession(Session):
         if signature.features:
             self._needed += _FEATURES
             self._features = signature.features.count
-            self._event_shapes = {(self._features,), getattr(signature.features, "shape", None)}
+            self._event_shapes = {(self._features,), signature.features.shape}
             self._max_square = 0.99 * (signature.features.max_magnitude or np.inf) ** 2
             self._x = np.frombuffer(engine.ffi.buffer(self._event.x), np.float32)
         self._time_limits = TimeLimits(signature)
@@ -166,6 +167,8 @@ class NativeSession(Session):
         if status != 0:
             if status == STATE_NOT_FINITE:  # the state may have moved, so there is no second try
                 raise StateError
+            if self._is_shaped(x):
+                return self.step(type=type, token=token, x=x.ravel(), time=time, gap=gap, **others)
             outputs = super().step(type=type, token=token, x=x, time=time, gap=gap, **others)
             if time is not None:
                 self._time_limits.admit(time)
@@ -189,6 +192,23 @@ class NativeSession(Session):
         if len(engine.outputs) > 1:
             return {name: y.copy() for name, y in split(rows, engine.outputs).items()}
         return {name: rows.reshape(count, *shape) for name, shape in engine.outputs.items()}
+
+    def flush(self) -> Outputs:
+        engine = self.engine
+        rows = np.empty((engine.cadence.flush_events, len(self._row)), np.float32)
+        if len(rows):  # in C, since a policy would take a state changed from here for damaged
+            ended = aligned_bytes(engine.state_bytes)
+            ended[:] = self.state
+            if engine.function("flush")(engine.model, engine.pointer(ended), engine.pointer(rows)):
+                raise StateError
+        return {name: y.copy() for name, y in split(rows, engine.outputs).items()}
+
+    def _is_shaped(self, x: Any) -> bool:
+        """Whether `x` is one event of several axes."""
+        features = self.engine.signature.features
+        return bool(
+            features and x.__class__ is ndarray and x.ndim > 1 and x.shape == features.shape
+        )
 
     def _is_good_block(self, x: Any) -> TypeGuard[ndarray]:
         """Whether `x` already is an array of the C's events, none of which it would refuse."""

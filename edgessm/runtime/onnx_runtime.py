@@ -11,7 +11,7 @@ import onnxruntime as ort
 from edgessm.bundle import Manifest
 from edgessm.bundle.manifest import onnx_state_names
 from edgessm.runtime.driver import HostEngine, Stepper
-from edgessm.runtime.rows import aligned_bytes, graph_fields, split, struct_of, width
+from edgessm.runtime.rows import aligned_bytes, graph_fields, onnx_inputs, split, struct_of, width
 from edgessm.runtime.vectors import verify
 from edgessm.targets.board import identify_board
 from edgessm.targets.compiler import cache_folder
@@ -121,8 +121,7 @@ class OnnxStepper(Stepper):
 
     def _bind(self, entry: str, side: int) -> Any:
         graph, manifest = self._engine.graphs[entry], self._engine.manifest
-        event = self._event.view(self.structs[entry])
-        sources = {name: event[name] for name in event.dtype.names or ()}
+        sources = onnx_inputs(manifest.signature, self._event.view(self.structs[entry]))
         targets = split(self._rows[entry], manifest.outputs[entry])
         for field in manifest.state:
             before, after = onnx_state_names(field.name)

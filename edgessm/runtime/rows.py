@@ -84,6 +84,22 @@ def event_fields(signature: Signature) -> tuple[EventField, ...]:
     return (_TIME_FIELDS if signature.timing else ()) + _value_fields(signature)
 
 
+def header_fields(signature: Signature) -> tuple[EventField, ...]:
+    """The same bytes as `event_fields`, with each of the inputs in `x` as a member of its own."""
+    if not (signature.features and (parts := signature.features.parts)):
+        return event_fields(signature)
+    named = (EventField(name, "float32", math.prod(shape)) for name, shape in parts.items())
+    return (*event_fields(signature)[:-1], *named)
+
+
+def onnx_inputs(signature: Signature, records: np.ndarray) -> Rows:
+    """Views of an array of event structs, under the names of an ONNX graph's inputs."""
+    inputs = {name: records[name] for name in records.dtype.names or ()}
+    if signature.features and "x" in inputs:
+        inputs |= split(inputs.pop("x"), signature.features.shapes)
+    return inputs
+
+
 def graph_fields(signature: Signature) -> tuple[EventField, ...]:
     """All that a graph may read of an event, once the host's clock has seen it."""
     return _value_fields(signature) + _TICK_FIELDS

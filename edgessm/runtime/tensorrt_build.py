@@ -16,7 +16,7 @@ from edgessm.bundle import launches
 from edgessm.bundle.manifest import CUDA_PROJECT, Manifest
 from edgessm.files import replacing
 from edgessm.runtime.gpu import CudaContext
-from edgessm.runtime.rows import Rows, kernel_struct, split
+from edgessm.runtime.rows import Rows, kernel_struct, onnx_inputs, split
 from edgessm.targets.board import find_gpu, identify_board
 from edgessm.targets.compiler import cached
 from edgessm.targets.gpu import GpuError
@@ -56,8 +56,7 @@ class PlainForm:
 
     def tensors(self, entry: str, events: np.ndarray, rows: np.ndarray) -> Rows:
         """The contents of the other inputs, and where the other outputs go."""
-        records = events.view(self.structs[entry])
-        inputs = {name: records[name] for name in records.dtype.names or ()}
+        inputs = onnx_inputs(self.manifest.signature, events.view(self.structs[entry]))
         return inputs | split(rows, self.manifest.outputs[entry])
 
     def _prepare(self, cache: Path) -> None:

@@ -25,7 +25,8 @@ from edgessm.kernels.c.printer import C_TYPES, Printer, identifier
 from edgessm.kernels.loops import padded
 from edgessm.kernels.memory import CACHE_LINE_BYTES, local_bytes
 from edgessm.kernels.program import Program, schedule
-from edgessm.runtime.rows import event_fields, width
+from edgessm.runtime.rows import header_fields, width
+from edgessm.signature import FLUSHED, Cadence
 from edgessm.targets.compiler import C_FLAGS
 
 POLICY_SOURCES = Path(health.__file__).with_name("c")
@@ -165,7 +166,9 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
         "NAME": name.upper(),
         "manifest": manifest,
         "signature": graph.signature,
-        "event_fields": event_fields(graph.signature),
+        "event_fields": header_fields(graph.signature),
+        "cadence": graph.signature.cadence or Cadence(),
+        "flushed": members.get(FLUSHED),
         "members": members,
         "entry_inputs": {entry: body.inputs for entry, body in graph.entries.items()},
         "results": _RESULTS,

@@ -52,7 +52,7 @@ class _Writer(OnnxWriter):
     def __init__(
         self, plain: OnnxWriter, manifest: Manifest, plan: Launches, weights: np.ndarray
     ) -> None:
-        super().__init__(plain.slots, plain.path.with_name(launches.SCAN_GRAPH))
+        super().__init__(plain.slots, plain.path.with_name(launches.SCAN_GRAPH), plain.features)
         self._manifest, self._plan, self._plain_path = manifest, plan, plain.path
         self._written = {contents: tensor for (contents, _), tensor in plain.constants.items()}
         self._offsets = _inline_offsets(self._written, plain.path)

@@ -4,6 +4,7 @@ Every input and output has a leading axis of 1. Slot `s` is the input `state.s` 
 `next.s`, in its stored type; bytes touch nothing but a Cast.
 """
 
+import math
 from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph.loop import LoopParts, outside_loops
 from edgessm.graph.semantics import Shape
 from edgessm.quant.matrices import MAX_CODE
+from edgessm.signature import Features
 
 OPSET = 17
 IR_VERSION = 8
@@ -40,9 +42,11 @@ class Value(NamedTuple):
     rank: int
 
 
-def write_onnx(entry: Entry, slots: dict[str, GraphSlot], path: Path) -> "OnnxWriter":
+def write_onnx(
+    entry: Entry, slots: dict[str, GraphSlot], path: Path, features: Features | None = None
+) -> "OnnxWriter":
     """Returns the writer, which knows the constants that the file holds."""
-    writer = OnnxWriter(slots, path)
+    writer = OnnxWriter(slots, path, features)
     writer.write(entry)
     return writer
 
@@ -76,8 +80,8 @@ def default_attributes(op: str) -> dict[str, Any]:
 
 
 class OnnxWriter:
-    def __init__(self, slots: dict[str, GraphSlot], path: Path) -> None:
-        self.slots, self.path = slots, path
+    def __init__(self, slots: dict[str, GraphSlot], path: Path, features: Features | None) -> None:
+        self.slots, self.path, self.features = slots, path, features
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
@@ -90,8 +94,9 @@ class OnnxWriter:
     def write(self, entry: Entry) -> None:
         entry = with_fewer_nodes(entry)
         for name, node in entry.inputs.items():
-            shape = (1, node.size) if name == "x" else (1,)
-            self.leaves["input", name] = self.declare_input(name, node.dtype, shape)
+            self.leaves["input", name] = (
+                self._features(node) if name == "x" else self.declare_input(name, node.dtype, (1,))
+            )
         for node in outside_loops(entry.nodes()):
             self.values[node] = self.lower(node)
         for name, node in entry.outputs.items():
@@ -101,6 +106,14 @@ class OnnxWriter:
         weights = list(self.constants.values())
         graph = helper.make_graph(self.nodes, self.path.stem, self.inputs, self.outputs, weights)
         self.path.write_bytes(serialized(graph))
+
+    def _features(self, x: Node) -> Value:
+        """`x`, joined from the model's float inputs in their own shapes."""
+        parts = []
+        for name, shape in (self.features or Features(count=x.size)).shapes.items():
+            value = self.declare_input(name, x.dtype, (1, *shape))
+            parts.append(value if len(shape) == 1 else self.reshape(value, (1, math.prod(shape))))
+        return self.emit("Concat", *parts, axis=1) if parts[1:] else parts[0]
 
     def emit(self, op: str, *inputs: Value | float, rank: int | None = None, **attrs: Any) -> Value:
         values = [x if isinstance(x, Value) else self.constant(np.float32(x)) for x in inputs]
