@@ -27,7 +27,7 @@ from edgessm.report.tables import (
     print_table,
     say,
 )
-from edgessm.signature import Record, Signature
+from edgessm.signature import Cadence, Record, Signature
 from edgessm.targets.packages import naming_missing_packages
 
 if TYPE_CHECKING:
@@ -78,6 +78,8 @@ def print_inspection(inspection: Inspection) -> None:
         rows += [("settings", _pairs(inspection.settings))]
         rows += [("assumed", _pairs(manifest.assumed) or "nothing")]
     rows.append(("inputs", _inputs(manifest.signature)))
+    if (cadence := manifest.signature.cadence) and inspection.layout is not None:
+        rows += [("frame", f"{cadence.frame:,} steps"), ("delay", f"{cadence.delay:,} events")]
     if manifest.window:
         rows.append(("windows", f"of {manifest.window:,} events, one every {manifest.hop:,}"))
     for entry, outputs in manifest.outputs.items():
@@ -108,6 +110,8 @@ def print_export(manifest: Manifest, in_full: bool = False) -> None:
             f"The engine restarts every {manifest.clip_events:,} events, and gives the answer for "
             "the latest whole clip. --window and --hop choose another way."
         )
+    for line in _cadence(manifest.signature):
+        say(line)
     if manifest.staleness:
         say(manifest.staleness)
     if manifest.outlook and manifest.outlook.findings:
@@ -252,6 +256,16 @@ def _print_policy(policy: Policy, size_bytes: int, in_full: bool) -> None:
         say("Without --data its monitors have no limits, so it acts on checksums and NaNs only.")
 
 
+def _cadence(signature: Signature) -> Iterator[str]:
+    cadence = signature.cadence or Cadence()
+    if cadence.frame > 1:
+        yield f"An event is a frame of {cadence.frame:,} steps of the model's sequence."
+    if cadence.delay:
+        yield f"The model looks ahead: row t + {cadence.delay:,} is its answer for event t."
+    if cadence.flush_events:
+        yield f"When a stream ends, a flush gives {cadence.flush_events:,} more."
+
+
 def _inputs(signature: Signature) -> str:
     inputs = []
     if ids := signature.ids:
@@ -260,7 +274,7 @@ def _inputs(signature: Signature) -> str:
         )
         inputs.append(f"{ids.name} (0 to {ids.count - 1}{names})")
     if signature.features:
-        inputs.append(f"x[{signature.features.count}]")
+        inputs += (_shaped(*pair) for pair in signature.features.shapes.items())
     if timing := signature.timing:
         beyond = "restarts" if timing.restarts else "refused"
         limit = "" if timing.max_time is None else f" ({beyond} past {timing.max_time:g})"

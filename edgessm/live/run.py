@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from io import BufferedReader
 from itertools import pairwise
 from os import PathLike
@@ -30,7 +31,7 @@ from edgessm.live.settings import LiveSettings, Notice, Notify, print_notice
 from edgessm.live.state import Snapshot, open_state
 from edgessm.runtime import Engine, load
 from edgessm.runtime.engine import Outputs
-from edgessm.runtime.rows import joined, part_of
+from edgessm.runtime.rows import answers, joined, part_of
 from edgessm.time_checks import doubt_about_alarms
 
 CHUNK_VALUES = 2**22  # outputs held at once: 16 MiB
@@ -101,7 +102,8 @@ def run(
 
     with recording(engine, settings, columns, notify) as recorder:
         sequences = RecordedSequences(recorder, stream) if recorder else _Sequences(engine, stream)
-        parts, table = _parts(sequences.run, stream, layout, review), None
+        answer = partial(_answers, sequences, stream, engine.delay)
+        parts, table = _parts(answer, stream, layout, review), None
         if output is None:
             table = pl.concat(parts)
         else:
@@ -185,26 +187,39 @@ class _Sequences:
             self._session.reset()
         return self._session.run(**part_of(self._inputs, part))
 
+    def flush(self) -> Outputs:
+        return self._session.flush()
+
+
+def _answers(
+    sequences: _Sequences | RecordedSequences, events: Events, delay: int, start: int, stop: int
+) -> Outputs:
+    """For events of one sequence. Each gets its own answer, though the model may look ahead."""
+    at = int(np.searchsorted(events.bounds, start, side="right"))
+    first, end = events.bounds[at - 1 : at + 1].tolist()
+
+    def run(part: slice) -> Outputs:
+        try:
+            return sequences.run(slice(first + part.start, first + part.stop), not part.start)
+        except EventError as error:
+            place = events.place(first + part.start + (error.index or 0))
+            raise DataError(f"{place}: {error.reason}") from error
+
+    return answers(run, sequences.flush, delay, slice(start - first, stop - first), end - first)
+
 
 def _parts(
-    run: Callable[[slice, bool], Outputs],
+    run: Callable[[int, int], Outputs],
     events: Events,
     layout: ResultLayout,
     review: Callable[[Outputs], None],
 ) -> Iterator[pl.DataFrame]:
     """The result, a bounded number of values at a time, however long or short the sequences."""
-    starts = set(events.bounds.tolist())
     chunk_rows = max(1, CHUNK_VALUES // layout.values_per_row)
     for first in range(0, len(events), chunk_rows):
         last = min(first + chunk_rows, len(events))
         inside = events.bounds[slice(*np.searchsorted(events.bounds, [first + 1, last]))]
-        pieces = []
-        for start, stop in pairwise([first, *inside.tolist(), last]):
-            try:
-                pieces.append(run(slice(start, stop), start in starts))
-            except EventError as error:
-                place = events.place(start + (error.index or 0))
-                raise DataError(f"{place}: {error.reason}") from error
+        pieces = [run(*bounds) for bounds in pairwise([first, *inside.tolist(), last])]
         review(outputs := joined(pieces))
         yield layout.rows(first, last, outputs)
 

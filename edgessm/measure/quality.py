@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +12,8 @@ from edgessm.data import Events
 from edgessm.errors import DataError, EdgessmError
 from edgessm.meaning import Meaning
 from edgessm.measure.error import Spread, share
-from edgessm.runtime.rows import Rows, length_of, part_of
-from edgessm.signature import Record, Signature
+from edgessm.runtime.rows import Rows, answers, length_of, part_of
+from edgessm.signature import Cadence, Record, Signature
 
 RMS_FIGURES = ("gap_rmse", "rmse", "standardized_rmse")  # each the root of a mean
 _WINDOW_VALUES = 2**22  # outputs held at once
@@ -23,6 +24,7 @@ class Predictor(Protocol):
     """A session of an engine or of a torch model."""
 
     def run(self, *args: Any, **columns: Any) -> Rows: ...
+    def flush(self) -> Rows: ...
     def peek(self, gap: float) -> Rows: ...
 
 
@@ -143,22 +145,28 @@ def first_outputs(session: Predictor, scoring: Scoring, events: Events) -> Rows:
 def windows(
     new_session: Callable[[], Predictor], scoring: Scoring, events: Events, length: int
 ) -> Iterator[tuple[Predictor, ScoringWindow]]:
-    """Each window, with the session that has just passed it."""
-    inputs = list(events.inputs(scoring.signature))
+    """Each window, with the session that has passed it. Events with no answer are left out."""
+    names, cadence = list(events.inputs(scoring.signature)), scoring.signature.cadence or Cadence()
     for sequence in events.sequences():
-        session, count = new_session(), len(sequence[inputs[0]])
+        session, inputs = new_session(), {name: sequence[name] for name in names}
+        run, count = partial(_run_part, session, inputs), length_of(inputs)
         if "time" in sequence:
             sequence["gap"] = np.diff(sequence["time"], prepend=np.nan)
-        for start in range(0, count, length):
-            stop = start + length
-            now = {name: column[start:stop] for name, column in sequence.items()}
-            following = {name: column[start + 1 : stop + 1] for name, column in sequence.items()}
-            outputs = scoring.meaning.by_role(session.run(**{name: now[name] for name in inputs}))
-            yield session, ScoringWindow(outputs, now, following, start == 0, stop >= count)
+        answered = count - max(cadence.delay - cadence.flush_events, 0)
+        for start in range(0, answered, length):
+            part = slice(start, min(start + length, answered))
+            now, following = (part_of(sequence, slice(start + n, part.stop + n)) for n in (0, 1))
+            rows = answers(run, session.flush, cadence.delay, part, count)
+            outputs = scoring.meaning.by_role(rows)
+            yield session, ScoringWindow(outputs, now, following, not start, part.stop == answered)
 
 
 def window_length(sample: Rows) -> int:
     return max(1, _WINDOW_VALUES // sum(x.size for x in sample.values()))
+
+
+def _run_part(session: Predictor, inputs: Rows, part: slice) -> Rows:
+    return session.run(**part_of(inputs, part))
 
 
 def window_scores(window: ScoringWindow, scoring: Scoring) -> Rows:

@@ -53,6 +53,10 @@ class ModelSession:
             outputs["restarted"] = restarted.astype(np.float32)
         return outputs
 
+    def flush(self) -> dict[str, np.ndarray]:
+        """The rows still to come if the stream ends here. Only a user's module can have any."""
+        return {}
+
     def peek(self, gap: float) -> dict[str, np.ndarray]:
         """What the model expects `gap` after the last event. The stream stays as it is."""
         return {name: rows[0] for name, rows in self.peek_many(np.array([gap])).items()}

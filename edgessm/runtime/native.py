@@ -205,10 +205,8 @@ class NativeSession(Session):
 
     def _is_shaped(self, x: Any) -> bool:
         """Whether `x` is one event of several axes."""
-        features = self.engine.signature.features
-        return bool(
-            features and x.__class__ is ndarray and x.ndim > 1 and x.shape == features.shape
-        )
+        takes_x = self._needed & _FEATURES and x.__class__ is ndarray
+        return bool(takes_x and x.ndim > 1 and x.shape in self._event_shapes)
 
     def _is_good_block(self, x: Any) -> TypeGuard[ndarray]:
         """Whether `x` already is an array of the C's events, none of which it would refuse."""

@@ -1,7 +1,7 @@
 """How events, outputs and states lie in memory, with one row for each event or stream."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -54,6 +54,27 @@ def run_through(session: Any, columns: Mapping[str, np.ndarray]) -> Rows:
             name: np.concatenate([x, np.full((count - len(x), *x.shape[1:]), np.nan, x.dtype)])
             for name, x in error.served.items()
         }
+
+
+def answers(
+    run: Callable[[slice], Rows], flush: Callable[[], Rows], delay: int, part: slice, count: int
+) -> Rows:
+    """The row that answers each event in `part` of a sequence of `count`. Take the parts in order.
+
+    `run` steps through some of the events, `delay` ahead of the part. NaN stands for an answer that
+    never comes, as at the end of a convolution without padding.
+    """
+    if not delay:
+        return run(part)
+    start, stop = part.start + delay if part.start else 0, part.stop + delay
+    pieces = [run(slice(start, min(stop, count)))] if start < count else []
+    if stop > count:
+        late = {
+            name: np.concatenate([x, np.full((delay, *x.shape[1:]), np.nan, x.dtype)])
+            for name, x in flush().items()
+        }
+        pieces.append(part_of(late, slice(max(start - count, 0), stop - count)))
+    return part_of(joined(pieces), slice(part.start - part.stop, None))
 
 
 class EventField(NamedTuple):

@@ -14,7 +14,7 @@ from edgessm.graph import Graph
 from edgessm.graph.interpreter import Interpreter
 from edgessm.models.base import StreamModel
 from edgessm.models.streaming import ModelSession
-from edgessm.signature import FLUSHED, Signature
+from edgessm.signature import FLUSHED, Cadence, Signature
 from edgessm.tracing.adapter import UserModel, as_batch, as_written, step_through
 from edgessm.tracing.arguments import OTHER_EVENTS
 from edgessm.tracing.blocks import find_blocks
@@ -139,7 +139,10 @@ def _finite_sample(model: StreamModel, length: int, events: Events | None) -> di
 
 def _first_inputs(events: Events, signature: Signature, length: int) -> dict[str, Tensor]:
     length = min(length, int(events.bounds[1]))
-    columns = {name: x[:length] for name, x in events.inputs(signature).items()}
+    return _model_inputs({n: x[:length] for n, x in events.inputs(signature).items()}, signature)
+
+
+def _model_inputs(columns: dict[str, np.ndarray], signature: Signature) -> dict[str, Tensor]:
     if timing := signature.timing:
         times = {name: columns.pop(name) for name in ("time", "gap") if name in columns}
         ticks = advance(timing, Clock(), **times)
@@ -215,6 +218,18 @@ class WholeSequenceSession(ModelSession):
             self._outputs = super().run(**self._columns)
         self._position = rows.stop
         return {name: x[rows].copy() for name, x in self._outputs.items()}
+
+    @torch.no_grad()
+    def flush(self) -> dict[str, np.ndarray]:
+        cadence, count = self.signature.cadence or Cadence(), self._position
+        inputs = _model_inputs({n: x[:count] for n, x in self._columns.items()}, self.signature)
+        inputs = {n: x.to(self.dtype) if x.is_floating_point() else x for n, x in inputs.items()}
+        rows = {}
+        for name, x in _whole_outputs(self.model, inputs).items():
+            margins = [(cadence.delay, count + cadence.flush_events), *[(0, 0)] * (x.ndim - 1)]
+            late = np.pad(x, margins, "edge" if _is_pooled(self.model, name) else "constant")
+            rows[name] = late[count : count + cadence.flush_events]
+        return rows
 
     def _has_passed(self, columns: Mapping[str, np.ndarray], rows: slice) -> bool:
         return self._columns.keys() == columns.keys() and all(

@@ -244,6 +244,9 @@ class RecordedSequences:
         given = Originals.of_table([key] * events.length, table)
         return self._recorder.run(self._streams, events.columns, given)
 
+    def flush(self) -> Outputs:
+        return self._streams.engine.session(self._streams.save(0)).flush()
+
 
 class EvidenceStore:
     """A file of the events that its sessions take. One thread at a time may use it.
