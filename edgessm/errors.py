@@ -1,4 +1,4 @@
-"""The exceptions that edgessm raises. Each message names the cause, and any fix."""
+"""The exceptions of edgessm, whose messages name the cause, any fix, and the user's own line."""
 
 import linecache
 import re
@@ -7,10 +7,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """With the control characters spelled out, so that a name cannot command a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+LIBRARIES = ("edgessm", "torch", "numpy", "einops", "contextlib", "copy", "importlib", "runpy")
 
 
 class EdgessmError(Exception):
@@ -69,10 +66,9 @@ class CheckError(EdgessmError):
     """An engine does not track its model within the budget. The command line exits with 1."""
 
 
-# Pointing at the user's own code, in place of a traceback.
-
-
-LIBRARIES = ("edgessm", "torch", "numpy", "einops", "contextlib", "copy", "importlib", "runpy")
+def printable(text: str) -> str:
+    """With the control characters spelled out, so that a name cannot command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -32,9 +32,9 @@ class Units(NamedTuple):
         return value
 
 
-def check_count(option: str, value: object, least: int, most: float = 1e18) -> None:
-    if not (isinstance(value, Integral) and least <= int(value) <= most):
-        raise EdgessmError(f"{option} {value}: pass a whole number, {least} or more.")
+def check_count(option: str, value: object, minimum: int, maximum: float = 1e18) -> None:
+    if not (isinstance(value, Integral) and minimum <= int(value) <= maximum):
+        raise EdgessmError(f"{option} {value}: pass a whole number, {minimum} or more.")
 
 
 def plain(name: str) -> str:

@@ -55,7 +55,7 @@ def read_launches(folder: Path, project: str = CUDA_PROJECT) -> Launches:
 
 
 def spread(sizes_bytes: Mapping[str, int]) -> tuple[dict[str, int], int]:
-    """An offset for each at which TensorRT can bind it, and the bytes that all take."""
+    """For each tensor, an offset at which TensorRT can bind it; and the total bytes."""
     offsets, end = {}, 0
     for name, size in sizes_bytes.items():
         offsets[name], end = end, end + size + -size % ALIGNMENT_BYTES

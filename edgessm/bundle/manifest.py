@@ -23,7 +23,7 @@ TWIN = "twin"  # the float32 bundle inside a quantized one
 Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Shape = tuple[NonNegativeInt, ...]
 StoredFormat = Annotated[Format, Field(discriminator="kind")]
-FiniteCheck = Literal["before", "after"]  # every event; only outputs that are not finite
+FiniteCheck = Literal["before", "after"]  # at every event; only if an output is not finite
 # The host adds two fields to the graph's: the time, and last, all that a reset policy keeps.
 FieldRole = SlotRole | Literal["clock", "policy"]
 LayerPosition = tuple[str, NonNegativeInt]  # a list of layers, and an index into it
@@ -77,7 +77,7 @@ class OutputDetail(Record):
     changed_decisions: float | None  # the share of top choices; None if it chooses nothing
 
     def part_of(self, output: str) -> str:
-        """What the output's error is that of."""
+        """The output, or its worst column if the error is that column's."""
         return output if self.pooled or self.columns == 1 else f"{output}[{self.worst_column}]"
 
 
@@ -110,7 +110,7 @@ class Check(Record):
     # those out. None if no real events were used for that.
     calibration_events: int | None = None
     held_out: bool | None = None
-    hum: float | None = None  # the native engine's on zeros, as a multiple of what is allowed
+    hum: float | None = None  # rounding noise on silent input, as a multiple of its limit
 
 
 class Finding(Record):
@@ -135,6 +135,8 @@ class Forecast(Record):
 
 
 class Outlook(Record):
+    """The long-run checks, and the errors that they predict."""
+
     horizon: int  # events
     findings: tuple[Finding, ...]
     forecasts: tuple[Forecast, ...]

@@ -6,9 +6,6 @@ from typing import get_args
 from edgessm.bundle.policy import MONITORED, Kind, Limits, Policy
 from edgessm.errors import EdgessmError
 
-# From the text of `--reset` to a policy.
-
-
 PERIOD_EVENTS = 10_000
 _FORMS = "never, periodic[:EVENTS], silence[:GAP], or adaptive, rollback or standby[:FALSE_RATE]"
 

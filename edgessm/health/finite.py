@@ -106,6 +106,7 @@ def _overflows(graph: Graph, magnitude: float) -> set[Node]:
 
 
 def float_runs(fields: Iterable[StateField], *checks: FiniteCheck) -> list[FloatRun]:
+    """The fields that have one of these checks, with neighbours merged."""
     runs: list[FloatRun] = []
     for field in (field for field in fields if field.finite_check in checks):
         start, size = field.offset_bytes, field.size_bytes

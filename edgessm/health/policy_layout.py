@@ -8,13 +8,13 @@ from edgessm.bundle.manifest import LayerPosition, Manifest
 from edgessm.bundle.policy import Policy
 from edgessm.meaning import REPORT
 
-MONITOR_EVENTS = 32  # decoding the state costs about as much as a step, so it is done this seldom
+MONITOR_EVENTS = 32  # between monitor passes, since decoding the state costs about a step
 STRIKES = 3  # monitor passes in a row that must find a reading past its limit
 LOG_EVENTS = MONITOR_EVENTS + STRIKES
 MAX_LAYERS = 24  # the mask of layers is reported in a float32
 CLOCK_BIT, TALLY_BIT, CHANGED_BIT = (1 << MAX_LAYERS + n for n in range(3))
 LINE_BYTES = 64
-MAX_SPAN_BYTES = 1 << 14  # a repair takes time with the square of this
+MAX_SPAN_BYTES = 1 << 14  # a repair's time grows with the square of this
 TALLY_WORDS = 10  # of `tally` in recovery.h, before its readings
 READINGS = 3  # for each watched tensor
 

@@ -10,8 +10,6 @@ from edgessm.models.thp import THPConfig
 from edgessm.models.tides import TIDESConfig
 
 # Every family that can be trained, by the name that users give it.
-
-
 FAMILIES: dict[str, type[BackboneConfig]] = {
     "mhp": MHPConfig,
     "amhp": AMHPConfig,

@@ -1,4 +1,4 @@
-"""The two shapes that every model takes: a backbone, and a whole model around one."""
+"""The base classes of backbones and of whole models, and the readings that a backbone reports."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from edgessm.meaning import Meaning, Role
 from edgessm.signature import Record, Signature
+
+PENALTY = "penalty"  # a loss of the backbone's own, which training minimizes too
+SIGNALS = "signals"  # what `Backbone.calibrate` wants to see of each dev event
 
 
 class BackboneConfig(Record):
@@ -41,7 +44,7 @@ class Backbone(nn.Module):
         return False
 
     def calibrate(self, signals: Tensor) -> None:
-        """See what it reported for each dev event."""
+        """Fit any thresholds to the `SIGNALS` of the dev events."""
 
 
 class StreamModel(nn.Module):
@@ -64,13 +67,6 @@ class StreamModel(nn.Module):
         return Meaning.by_convention(self.signature)
 
 
-# What a backbone says beside its hidden vector, for whoever is listening.
-
-
-PENALTY = "penalty"  # a loss of the backbone's own, which training minimizes too
-SIGNALS = "signals"  # what `Backbone.calibrate` wants to see of each dev event
-
-
 class Readings:
     """Tensors [batch, length, ...] by name. Those of several passes are joined along the length."""
 
@@ -88,6 +84,7 @@ _listeners: ContextVar[tuple[Readings, ...]] = ContextVar("listeners", default=(
 
 
 def report(name: str, value: Tensor) -> None:
+    """Hand a backbone's side output to every enclosing `listening` block."""
     for readings in _listeners.get():
         readings.parts[name].append(value)
 

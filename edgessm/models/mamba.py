@@ -9,7 +9,7 @@ from edgessm.models.stack import StackConfig
 from edgessm.nn import Mamba, Mamba2
 from edgessm.nn.mamba import Activation, Damping, Mamba3
 
-# Mamba-1 (arXiv 2312.00752).
+Limits = tuple[NonNegativeFloat, PositiveFloat | None]
 
 
 class MambaCoreConfig(StackConfig):
@@ -28,12 +28,6 @@ class Mamba1Config(MambaCoreConfig):
 
     def build_mixer(self) -> Mamba:
         return Mamba(**self.arguments_of(Mamba))
-
-
-# Mamba-2 (arXiv 2405.21060).
-
-
-Limits = tuple[NonNegativeFloat, PositiveFloat | None]
 
 
 def _split_text(value: Any) -> Any:
@@ -72,9 +66,6 @@ class Mamba2Config(MambaCoreConfig):
 
 def fitting_headdim(channels: int, ngroups: int) -> int:
     return max(size for size in range(1, 33) if channels // ngroups % size == 0)
-
-
-# Mamba-3.
 
 
 class Mamba3Config(StackConfig):

@@ -1,4 +1,9 @@
-"""The Mamba Hawkes process (arXiv 2407.05302): a Mamba whose step is the gap between events."""
+"""The Mamba Hawkes process (MHP, arXiv 2407.05302): a Mamba whose step is the gap between events.
+
+Its adaptive form, A-MHP, adds a learned time scale and a dual-channel B. That paper scales each
+gap. The authors' released code scales the timestamp and takes the difference afterwards, so it
+depends on where time starts.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -12,6 +17,9 @@ from edgessm.models.mamba import MambaCoreConfig
 from edgessm.models.stack import Layer, Stack
 from edgessm.nn import GRU, Delay, RunningSum
 from edgessm.nn.mamba import MambaCore, initial_dt_bias, log_uniform
+
+Ablation = Literal["full", "time_scaling_only", "dual_channel_only"]
+Dataset = Literal["default", "so", "retweet"]
 
 
 class MHPConfig(MambaCoreConfig):
@@ -66,16 +74,6 @@ def _initial_log_rates(channels: int, d_state: int) -> Tensor:
     """
     within = torch.linspace(math.log(0.25), math.log(8), d_state)
     return log_uniform(channels, 1 / 8, 6).log()[:, None] + within
-
-
-# The adaptive Mamba Hawkes process: MHP with a learned time scale and a dual-channel B.
-#
-# The paper scales each gap. The authors' released code scales the timestamp and takes the
-# difference afterwards, so it depends on where time starts.
-
-
-Ablation = Literal["full", "time_scaling_only", "dual_channel_only"]
-Dataset = Literal["default", "so", "retweet"]
 
 
 class Clamps(NamedTuple):

@@ -1,4 +1,7 @@
-"""S5 (arXiv 2208.04933): a diagonal complex state that steps by the real gap."""
+"""S5 (arXiv 2208.04933): a diagonal complex state that steps by the real gap.
+
+TIDES and S2P2 share its complex modes, which are pairs [..., 2, modes]: real, then imaginary.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,60 +18,9 @@ from edgessm.nn.blocks import depthwise
 from edgessm.nn.mamba import log_uniform
 from edgessm.nn.pair_scans import multiply
 
-# The complex modes of S5, TIDES and S2P2, as pairs [..., 2, modes]: real, then imaginary.
-
-
 INITIAL_DECAY = 0.5  # the real part of every eigenvalue of the normal HiPPO matrix is −1/2
 # Larger blocks add modes that turn many times in one gap, which train and quantize worse.
 HIPPO_BLOCK = 2
-
-
-def pair(re: Tensor, im: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(re, im), dim=-2)
-
-
-def as_pairs(flat: Tensor) -> Tensor:
-    return flat.unflatten(-1, (2, -1))
-
-
-def exponential(re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
-    """exp(z) and exp(z) − 1 as pairs. The second keeps its digits when z is tiny."""
-    growth, sin, cos = torch.expm1(re), torch.sin(0.5 * im), torch.cos(0.5 * im)
-    twice_sin = 2 * (growth + 1) * sin
-    change_re, change_im = growth - twice_sin * sin, twice_sin * cos
-    return pair(change_re + 1, change_im), pair(change_re, change_im)
-
-
-def zero_order_hold(re: Tensor, im: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
-    """The factors of the state and of the input over a step dt, for poles re + i·im."""
-    a, change = exponential(dt * re, dt * im)
-    return a, multiply(change, _inverse(re, im))
-
-
-def bilinear(re: Tensor, im: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
-    """As `zero_order_hold`, by Tustin's rule."""
-    inverse = _inverse(1 - 0.5 * dt * re, -0.5 * dt * im)
-    one = pair(re.new_ones(1), re.new_zeros(1))
-    return 2 * inverse - one, dt[..., None, :] * inverse
-
-
-def _inverse(re: Tensor, im: Tensor) -> Tensor:
-    scale = (re * re + im * im).reciprocal()
-    return pair(re * scale, -im * scale)
-
-
-def initial_frequencies(modes: int) -> Tensor:
-    """The positive frequencies of the normal HiPPO matrix, repeated in blocks as S5 does."""
-    root = torch.arange(0.5, 2 * HIPPO_BLOCK, device="cpu").sqrt()
-    products = root[:, None] * root
-    frequencies = torch.linalg.eigvalsh(1j * (products.triu() - products.tril()))[HIPPO_BLOCK:]
-    return frequencies.repeat(modes)[:modes].clone()
-
-
-def initial_steps(modes: int) -> Tensor:
-    """Steps per typical gap, which give memories from one gap to a hundred."""
-    return log_uniform(modes, 0.02, 2)
-
 
 Parameterisation = Literal["standard", "exp", "stable", "softplus"]
 Discretization = Literal["zoh", "bilinear"]
@@ -118,6 +70,61 @@ class S5Config(BackboneConfig):
         return DiagonalStack(self)
 
 
+class DiagonalStack(Backbone):
+    timed = True
+
+    def __init__(self, config: S5Config) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(DiagonalBlock(config) for _ in range(config.n_layers))
+        self.norm_f = nn.LayerNorm(config.d_model) if config.final_norm else nn.Identity()
+
+    def forward(self, x: Tensor, gap: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x, gap)
+        return self.norm_f(x)
+
+
+class DiagonalBlock(nn.Module):
+    def __init__(self, config: S5Config) -> None:
+        super().__init__()
+        width, inner = config.d_model, round(config.ff_mult * config.d_model)
+        self.norm = nn.LayerNorm(width) if config.norm == "layer" else BatchNorm(width)
+        self.conv = depthwise(width, config.d_conv) if config.d_conv else None
+        self.ssm = DiagonalSSM(config)
+        self.glu = GLU(width, inner) if inner else Static(torch.zeros(width))  # only a bias is left
+
+    def forward(self, x: Tensor, gap: Tensor) -> Tensor:
+        u = self.norm(x)
+        if self.conv is not None:
+            u = F.silu(self.conv(u))
+        return x + self.glu(F.gelu(self.ssm(u, gap)))
+
+
+class DiagonalSSM(nn.Module):
+    def __init__(self, config: S5Config) -> None:
+        super().__init__()
+        self.config = config
+        start = REAL_PARTS[config.learn_lambda].start
+        self.re = config.build_re(torch.full((config.d_state,), start))
+        self.im = config.build_im(initial_frequencies(config.d_state))
+        self.step, self.maps, self.scan = config.build_step(), config.build_maps(), RotatingScan()
+        self.D = nn.Parameter(torch.ones(config.d_model))
+
+    def forward(self, u: Tensor, gap: Tensor) -> Tensor:
+        re = REAL_PARTS[self.config.learn_lambda].of(self.re(u))
+        if self.config.clip_eigs:
+            re = re.clamp(max=-1e-4)
+        im, dt = self.im(u), self.step(u, gap[..., None])
+        if self.config.discretization == "zoh":
+            a, gain = zero_order_hold(re, im, dt)
+            a = self.scan.turning(a, dt * im)
+        else:  # this rule forms no angle
+            a, gain = bilinear(re, im, dt)
+        written = multiply(gain, self.maps.write(u))
+        _, state = self.scan(a + written if self.config.liquid else a, written)
+        return self.maps.read(state, u) + self.D * u
+
+
 class Static(nn.Module):
     """A learned vector that ignores the input."""
 
@@ -165,31 +172,6 @@ class StaticMaps(Maps):
         return self.C(state.flatten(-2))
 
 
-class DiagonalSSM(nn.Module):
-    def __init__(self, config: S5Config) -> None:
-        super().__init__()
-        self.config = config
-        start = REAL_PARTS[config.learn_lambda].start
-        self.re = config.build_re(torch.full((config.d_state,), start))
-        self.im = config.build_im(initial_frequencies(config.d_state))
-        self.step, self.maps, self.scan = config.build_step(), config.build_maps(), RotatingScan()
-        self.D = nn.Parameter(torch.ones(config.d_model))
-
-    def forward(self, u: Tensor, gap: Tensor) -> Tensor:
-        re = REAL_PARTS[self.config.learn_lambda].of(self.re(u))
-        if self.config.clip_eigs:
-            re = re.clamp(max=-1e-4)
-        im, dt = self.im(u), self.step(u, gap[..., None])
-        if self.config.discretization == "zoh":
-            a, gain = zero_order_hold(re, im, dt)
-            a = self.scan.turning(a, dt * im)
-        else:  # this rule forms no angle
-            a, gain = bilinear(re, im, dt)
-        written = multiply(gain, self.maps.write(u))
-        _, state = self.scan(a + written if self.config.liquid else a, written)
-        return self.maps.read(state, u) + self.D * u
-
-
 class BatchNorm(nn.BatchNorm1d):
     """Over the last axis, with no weight or bias."""
 
@@ -213,31 +195,48 @@ class GLU(nn.Module):
         return self.proj(self.w1(x) * torch.sigmoid(self.w2(x)))
 
 
-class DiagonalBlock(nn.Module):
-    def __init__(self, config: S5Config) -> None:
-        super().__init__()
-        width, inner = config.d_model, round(config.ff_mult * config.d_model)
-        self.norm = nn.LayerNorm(width) if config.norm == "layer" else BatchNorm(width)
-        self.conv = depthwise(width, config.d_conv) if config.d_conv else None
-        self.ssm = DiagonalSSM(config)
-        self.glu = GLU(width, inner) if inner else Static(torch.zeros(width))  # only a bias is left
-
-    def forward(self, x: Tensor, gap: Tensor) -> Tensor:
-        u = self.norm(x)
-        if self.conv is not None:
-            u = F.silu(self.conv(u))
-        return x + self.glu(F.gelu(self.ssm(u, gap)))
+def pair(re: Tensor, im: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(re, im), dim=-2)
 
 
-class DiagonalStack(Backbone):
-    timed = True
+def as_pairs(flat: Tensor) -> Tensor:
+    return flat.unflatten(-1, (2, -1))
 
-    def __init__(self, config: S5Config) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(DiagonalBlock(config) for _ in range(config.n_layers))
-        self.norm_f = nn.LayerNorm(config.d_model) if config.final_norm else nn.Identity()
 
-    def forward(self, x: Tensor, gap: Tensor) -> Tensor:
-        for block in self.blocks:
-            x = block(x, gap)
-        return self.norm_f(x)
+def exponential(re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
+    """exp(z) and exp(z) − 1 as pairs. The second keeps its digits when z is tiny."""
+    growth, sin, cos = torch.expm1(re), torch.sin(0.5 * im), torch.cos(0.5 * im)
+    twice_sin = 2 * (growth + 1) * sin
+    change_re, change_im = growth - twice_sin * sin, twice_sin * cos
+    return pair(change_re + 1, change_im), pair(change_re, change_im)
+
+
+def zero_order_hold(re: Tensor, im: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors of the state and of the input over a step dt, for poles re + i·im."""
+    a, change = exponential(dt * re, dt * im)
+    return a, multiply(change, _inverse(re, im))
+
+
+def bilinear(re: Tensor, im: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
+    """As `zero_order_hold`, by Tustin's rule."""
+    inverse = _inverse(1 - 0.5 * dt * re, -0.5 * dt * im)
+    one = pair(re.new_ones(1), re.new_zeros(1))
+    return 2 * inverse - one, dt[..., None, :] * inverse
+
+
+def _inverse(re: Tensor, im: Tensor) -> Tensor:
+    scale = (re * re + im * im).reciprocal()
+    return pair(re * scale, -im * scale)
+
+
+def initial_frequencies(modes: int) -> Tensor:
+    """The positive frequencies of the normal HiPPO matrix, repeated in blocks as S5 does."""
+    root = torch.arange(0.5, 2 * HIPPO_BLOCK, device="cpu").sqrt()
+    products = root[:, None] * root
+    frequencies = torch.linalg.eigvalsh(1j * (products.triu() - products.tril()))[HIPPO_BLOCK:]
+    return frequencies.repeat(modes)[:modes].clone()
+
+
+def initial_steps(modes: int) -> Tensor:
+    """Steps per typical gap, which give memories from one gap to a hundred."""
+    return log_uniform(modes, 0.02, 2)

@@ -1,4 +1,7 @@
-"""The file that `edgessm train` writes: plain values and tensors, so loading it runs no code."""
+"""The file that `edgessm train` writes, and the size of a model before it is built.
+
+The file holds plain values and tensors, so loading it runs no code.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,18 +18,15 @@ from edgessm.signature import Origin
 
 FORMAT = 2  # in format 1, the signature has no summary
 
+MAX_MODEL_BYTES = 16 * 2**30
+CALLS_PER_TENSOR = 20  # into torch while a model is built; the families make three to seven
+
 
 def save(model: TaskModel, path: Path, origin: Origin | None = None) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     spec = model.spec.model_dump(mode="json")
     payload = {"edgessm_format": FORMAT, "spec": spec, "weights": weights}
     write(payload | ({"origin": origin.model_dump(mode="json")} if origin else {}), path)
-
-
-def origin_of(model: torch.nn.Module | None) -> Origin | None:
-    """What the file of a restored model said of its training, if anything."""
-    origin = getattr(model, "origin", None)
-    return origin if isinstance(origin, Origin) else None
 
 
 def write(payload: dict[str, Any], path: Path) -> None:
@@ -60,11 +60,10 @@ def restore(payload: Mapping[str, Any]) -> TaskModel:
     return model.eval()
 
 
-# How large a model may be, and the size of one before it is built.
-
-
-MAX_MODEL_BYTES = 16 * 2**30
-CALLS_PER_TENSOR = 20  # into torch while a model is built; the families make three to seven
+def origin_of(model: torch.nn.Module | None) -> Origin | None:
+    """What the file of a restored model said of its training, if anything."""
+    origin = getattr(model, "origin", None)
+    return origin if isinstance(origin, Origin) else None
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -72,10 +71,10 @@ def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * max(4, tensor.element_size()) for tensor in tensors)
 
 
-def planned_bytes(spec: Spec, most_tensors: int) -> int:
+def planned_bytes(spec: Spec, max_tensors: int) -> int:
     """What the tensors of `build(spec)` would take. None of them is allocated."""
     try:
-        with torch.device("meta"), _CallLimit(CALLS_PER_TENSOR * most_tensors):
+        with torch.device("meta"), _CallLimit(CALLS_PER_TENSOR * max_tensors):
             model = build(spec)
     except (OverflowError, RuntimeError, TypeError) as error:
         if "overflow" not in repr(error).lower():

@@ -4,15 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgessm.nn.state import Role, Slot
-
-# Earlier values of a sequence.
+from edgessm.meaning import SlotRole
+from edgessm.nn.state import Slot
 
 
 class Delay(nn.Module):
     """Gives each event the values of the `depth` events before it. They start as zeros."""
 
-    def __init__(self, depth: int = 1, role: Role = "window") -> None:
+    def __init__(self, depth: int = 1, role: SlotRole = "window") -> None:
         super().__init__()
         self.depth = depth
         self.past = Slot(role)
@@ -31,9 +30,6 @@ class Delay(nn.Module):
         joined = torch.cat([self.past.read(x.new_zeros(batch, self.depth, *shape)), x], dim=1)
         self.past.write(joined[:, length:])
         return joined
-
-
-# A convolution over time that sees only the past.
 
 
 class CausalConv1d(nn.Conv1d):
@@ -77,9 +73,6 @@ class CausalConv1d(nn.Conv1d):
 def depthwise(channels: int, kernel_size: int, bias: bool = True) -> CausalConv1d:
     """A causal convolution of each channel on its own."""
     return CausalConv1d(channels, channels, kernel_size, groups=channels, bias=bias)
-
-
-# Sums and means over all the events so far.
 
 
 class RunningSum(nn.Module):
@@ -131,9 +124,6 @@ class Phase(nn.Module):
 
 def _cumulate(x: Tensor) -> Tensor:
     return x if x.shape[1] == 1 else x.cumsum(dim=1)  # a traced step needs no such operator
-
-
-# A gated recurrent unit that carries its own state.
 
 
 class GRU(nn.GRU):

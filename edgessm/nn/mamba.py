@@ -1,4 +1,4 @@
-"""The Mamba-1 mixer."""
+"""The mixers of Mamba-1, Mamba-2 and Mamba-3, with the keys of mamba_ssm."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,11 @@ from edgessm.errors import EdgessmError
 from edgessm.nn.blocks import Delay, Phase, depthwise
 from edgessm.nn.pair_scans import PairScan, PairStep
 from edgessm.nn.scan import Scan
+
+Activation = Literal["softplus", "heavy_tail"]
+Damping = Literal["underdamped", "critical", "overdamped"]
+REAL_STEPS = {"critical": PairStep.critical, "overdamped": PairStep.overdamped}
+NORM_EPS = 1e-5
 
 
 class MambaCore(nn.Module):
@@ -87,56 +92,6 @@ class Mamba(MambaCore):
         return self.mix(x, z, dt, self.B_layernorm(b), self.C_layernorm(c))
 
 
-def log_uniform(count: int, low: float, high: float) -> Tensor:
-    return torch.empty(count).uniform_(math.log(low), math.log(high)).exp()
-
-
-def inverse_softplus(y: Tensor) -> Tensor:
-    return y + torch.log(-torch.expm1(-y))
-
-
-def initial_dt_bias(count: int) -> Tensor:
-    """Biases whose softplus spreads the steps from 0.001 to 0.1."""
-    return inverse_softplus(log_uniform(count, 1e-3, 1e-1))
-
-
-# The Mamba-2 mixer.
-
-
-# How Mamba-2 and Mamba-3 divide their channels into heads, and their heads into groups.
-
-
-class GroupedRMSNorm(nn.Module):
-    """An RMS norm over each of `groups` consecutive slices of the last axis."""
-
-    def __init__(self, width: int, groups: int, eps: float) -> None:
-        super().__init__()
-        self.groups, self.eps = groups, eps
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return normalize(x.unflatten(-1, (self.groups, -1)), self.eps).flatten(-2) * self.weight
-
-
-def normalize(x: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt((x * x).mean(dim=-1, keepdim=True) + eps)
-
-
-def count_heads(channels: int, headdim: int, ngroups: int) -> int:
-    if channels % (headdim * ngroups):
-        raise EdgessmError(
-            f"{channels} channels do not divide into heads of {headdim} in {ngroups} equal "
-            f"group(s). Choose headdim and ngroups whose product divides {channels}."
-        )
-    return channels // headdim
-
-
-def spread_groups(x: Tensor, heads: int) -> Tensor:
-    """[..., groups, N] to a shape that broadcasts against [..., heads, N]."""
-    groups = x.shape[-2]
-    return x if groups in (1, heads) else x.repeat_interleave(heads // groups, dim=-2)
-
-
 class Mamba2(nn.Module):
     """The keys and arguments of `mamba_ssm.Mamba2`, over [batch, length, d_model].
 
@@ -207,17 +162,10 @@ class Mamba2(nn.Module):
         return (y[:, :, 0] + self.D.view(self.heads, -1) * x).flatten(-2)
 
 
-# The Mamba-3 mixer: a rotating state with a trapezoidal input, SISO or MIMO.
-
-
-Activation = Literal["softplus", "heavy_tail"]
-Damping = Literal["underdamped", "critical", "overdamped"]
-REAL_STEPS = {"critical": PairStep.critical, "overdamped": PairStep.overdamped}
-NORM_EPS = 1e-5
-
-
 class Mamba3(nn.Module):
     """The keys and arguments of `mamba_ssm.Mamba3`, over [batch, length, d_model].
+
+    It has a rotating state with a trapezoidal input, and is SISO or MIMO.
 
     `a_activation` makes the decay rate positive. Releases of mamba_ssm up to 2.3.2.post1 use
     softplus, later commits the heavy tail, and their weights look the same.
@@ -320,6 +268,50 @@ class Mamba3(nn.Module):
         rows = list(self.in_proj.weight.split(self.sizes))
         rows[2] = self._paired(rows[2].T.unflatten(-1, self.bc_shape)).flatten(1).T
         return torch.cat(rows)
+
+
+def log_uniform(count: int, low: float, high: float) -> Tensor:
+    return torch.empty(count).uniform_(math.log(low), math.log(high)).exp()
+
+
+def inverse_softplus(y: Tensor) -> Tensor:
+    return y + torch.log(-torch.expm1(-y))
+
+
+def initial_dt_bias(count: int) -> Tensor:
+    """Biases whose softplus spreads the steps from 0.001 to 0.1."""
+    return inverse_softplus(log_uniform(count, 1e-3, 1e-1))
+
+
+class GroupedRMSNorm(nn.Module):
+    """An RMS norm over each of `groups` consecutive slices of the last axis."""
+
+    def __init__(self, width: int, groups: int, eps: float) -> None:
+        super().__init__()
+        self.groups, self.eps = groups, eps
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normalize(x.unflatten(-1, (self.groups, -1)), self.eps).flatten(-2) * self.weight
+
+
+def normalize(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt((x * x).mean(dim=-1, keepdim=True) + eps)
+
+
+def count_heads(channels: int, headdim: int, ngroups: int) -> int:
+    if channels % (headdim * ngroups):
+        raise EdgessmError(
+            f"{channels} channels do not divide into heads of {headdim} in {ngroups} equal "
+            f"group(s). Choose headdim and ngroups whose product divides {channels}."
+        )
+    return channels // headdim
+
+
+def spread_groups(x: Tensor, heads: int) -> Tensor:
+    """[..., groups, N] to a shape that broadcasts against [..., heads, N]."""
+    groups = x.shape[-2]
+    return x if groups in (1, heads) else x.repeat_interleave(heads // groups, dim=-2)
 
 
 def _heavy_tail(a: Tensor) -> Tensor:

@@ -13,12 +13,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-# A role says how a slot may be stored in fewer bits.
-#   recurrent: feeds back into itself; the values along its last axis but one share a scale
-#   window:    holds recent inputs, so its rounding errors do not add up
-#   phase:     an angle in turns, within [-1/2, 1/2]
-#   exact:     always float32
-Role = Literal["recurrent", "window", "phase", "exact"]
+from edgessm.meaning import SlotRole
+
 Mark = Literal["decay", "phase", "rotation"]
 
 
@@ -27,7 +23,7 @@ class Slot(nn.Module):
 
     frame: "Slot | None"
 
-    def __init__(self, role: Role, frame: "Slot | None" = None) -> None:
+    def __init__(self, role: SlotRole, frame: "Slot | None" = None) -> None:
         """With a `frame`, rows n and n + N/2 of each head are turned by that phase's angle n."""
         super().__init__()
         self.role = role

@@ -40,8 +40,8 @@ def noise_variance(statistics: StateStatistics, format: StateFormat, events: int
     """For each value: every rounding adds noise, which then decays like the state."""
     if format.bits == 32:
         return np.zeros_like(statistics.mean("square"))
-    most = statistics.mean("squared peak") / largest_code(format.bits) ** 2 / 6
-    per_event = np.minimum(statistics.mean(("noise", format.bits)), most / format.round_every)
+    ceiling = statistics.mean("squared peak") / largest_code(format.bits) ** 2 / 6
+    per_event = np.minimum(statistics.mean(("noise", format.bits)), ceiling / format.round_every)
     if format.rounding != "stochastic":  # these two do not add a random offset's own variance
         per_event = per_event / 2
     loss = np.clip(np.nan_to_num(statistics.loss), 1e-12, 1 - 1e-6)

@@ -118,8 +118,8 @@ class Precision:
         ]
 
     def _widths(self, named: int | None) -> list[int]:
-        fewest = max(PRESETS[self.preset][1], 16 if self.scale_unknown else 0)
-        return [named] if named else [bits for bits in WIDTHS if bits >= fewest]
+        minimum = max(PRESETS[self.preset][1], 16 if self.scale_unknown else 0)
+        return [named] if named else [bits for bits in WIDTHS if bits >= minimum]
 
 
 @dataclass(frozen=True)

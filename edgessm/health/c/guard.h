@@ -1,4 +1,4 @@
-/* Reset policies: when to cure a state. Include "portable.h" first. */
+/* Reset policies: when to recover or reset a state. Include "portable.h" first. */
 
 #include "digest.h"
 #include "monitors.h"
@@ -61,7 +61,7 @@ KERNEL int step_afresh(const guarded *g, guard_stream *s, const void *event, flo
   return 0;
 }
 
-/* Cures a state that is not finite, and tries again. An event that overflows it twice is refused. */
+/* Recovers a state that is not finite, and tries again. An event that overflows it twice is refused. */
 INLINE int step_finite(const guarded *g, const policy *p, guard_stream *s, const void *event,
                        float *outputs) {
   unsigned char clock[GUARD_CLOCK_BYTES + 1];
@@ -70,7 +70,7 @@ INLINE int step_finite(const guarded *g, const policy *p, guard_stream *s, const
     const int status = g->step(g->model, s->model, event, outputs);
     if (status != GUARD_NOT_FINITE_CODE) return status;
     memcpy(s->model + GUARD_CLOCK_AT, clock, GUARD_CLOCK_BYTES);
-    cure(g, p, s, NOT_FINITE_REASON, ALL_LAYERS);
+    recover(g, p, s, NOT_FINITE_REASON, ALL_LAYERS);
     if (has_monitors(p)) seal(g, s);
   }
   return GUARD_NOT_FINITE_CODE;
@@ -91,7 +91,7 @@ KERNEL int step_and_read(const guarded *g, const policy *p, guard_stream *s, con
   return 0;
 }
 
-/* Acts after several bad looks in a row, and on a layer only once until it has looked healthy. */
+/* Acts after several failed monitor passes in a row, and on a layer only once until it passes. */
 KERNEL void judge_readings(const guarded *g, const policy *p, guard_stream *s) {
   tally *t = &s->tally;
   uint32_t alarmed = 0, reason = 0;
@@ -105,12 +105,12 @@ KERNEL void judge_readings(const guarded *g, const policy *p, guard_stream *s) {
   t->held &= alarmed | CHANGED;
   t->strikes = reason ? t->strikes + 1 : 0;
   if (t->strikes < GUARD_STRIKES) return;
-  cure(g, p, s, reason, alarmed & ~t->held);
+  recover(g, p, s, reason, alarmed & ~t->held);
   t->held |= alarmed, t->strikes = 0;
 }
 
-/* Speaks when the sum reaches its limit, and not again until it has drained. It never resets:
- * surprise mostly means that the stream has changed, and forgetting it would not help. */
+/* Alerts when the CUSUM reaches its limit, and not again until it is back at zero. It never resets
+ * the state: surprise mostly means that the stream has changed, and a reset would not help. */
 INLINE void judge_surprise(const guarded *g, const policy *p, guard_stream *s, float surprise) {
   tally *t = &s->tally;
   t->change = next_change(t->change, surprise, &detector);
@@ -136,17 +136,17 @@ INLINE int step_monitored(const guarded *g, const policy *p, guard_stream *s, co
                           float *outputs) {
   tally *t = &s->tally;
   mend_guarded(g, p, s);
-  const int looks = t->strikes || t->events + 1 >= GUARD_MONITOR_EVENTS;
-  const int status = looks && GUARD_WATCHES > 0 ? step_and_read(g, p, s, event, outputs)
+  const int pass_due = t->strikes || t->events + 1 >= GUARD_MONITOR_EVENTS;
+  const int status = pass_due && GUARD_WATCHES > 0 ? step_and_read(g, p, s, event, outputs)
                                                 : step_finite(g, p, s, event, outputs);
   if (status) return status;
-  t->events = looks ? 0 : t->events + 1;
+  t->events = pass_due ? 0 : t->events + 1;
   if (p->kind == ROLLBACK) add_to_log(s, event);
   if (p->kind == STANDBY) step_standby(g, s, event);
-  if (looks) judge_readings(g, p, s);
+  if (pass_due) judge_readings(g, p, s);
   if (GUARD_HAS_SURPRISE) judge_surprise(g, p, s, outputs[GUARD_SURPRISE_AT]);
-  /* A snapshot is taken only of a state that has just looked healthy, if the log can wait. */
-  if (p->kind == ROLLBACK && ((looks && !t->strikes) || t->logged == GUARD_LOG_EVENTS))
+  /* A snapshot is taken of a state that has just passed the monitors, or when the log is full. */
+  if (p->kind == ROLLBACK && ((pass_due && !t->strikes) || t->logged == GUARD_LOG_EVENTS))
     renew_spare(g, s);
   return 0;
 }

@@ -1,4 +1,4 @@
-/* What a policy keeps beside the model's state, and the cures that it has.
+/* What a policy keeps beside the model's state, and the ways in which it recovers that state.
  *
  * This layer sees only bytes and a step function. "guard_shape.h" says where things lie. */
 
@@ -12,9 +12,9 @@ typedef struct {
 } guarded;
 
 typedef struct {
-  uint32_t events; /* since the last periodic reset, or the last look */
-  uint32_t strikes; /* looks in a row that found a reading past its limit */
-  uint32_t held; /* the layers that were cured and have not looked healthy since */
+  uint32_t events; /* since the last periodic reset, or the last monitor pass */
+  uint32_t strikes; /* monitor passes in a row that found a reading past its limit */
+  uint32_t held; /* the layers that were recovered and have not passed the monitors since */
   uint32_t logged; /* events since the snapshot */
   uint32_t action, reason, layers; /* for the next outputs to report */
   float change;
@@ -103,8 +103,8 @@ KERNEL void reset_layers(const guarded *g, unsigned char *model, uint32_t layers
       memcpy(model + part->start, g->initial + part->start, part->size);
 }
 
-/* The state as the snapshot and the log, or the standby, have it. Returns 0 if they are no use. */
-KERNEL int recovered(const guarded *g, const policy *p, guard_stream *s, unsigned char *model) {
+/* Rebuilds the state from the snapshot and the log, or from the standby. Returns 0 if it cannot. */
+KERNEL int from_spare(const guarded *g, const policy *p, guard_stream *s, unsigned char *model) {
   if (!has_spare(p) || !spare_is_whole(g, s)) return 0;
   memcpy(model, spare_of(s), GUARD_MODEL_ROOM);
   _Alignas(8) unsigned char event[GUARD_EVENT_BYTES + 8];
@@ -120,7 +120,7 @@ KERNEL int recovered(const guarded *g, const policy *p, guard_stream *s, unsigne
  * the events are to blame. */
 KERNEL int restore(const guarded *g, const policy *p, guard_stream *s, uint32_t reason, uint32_t layers) {
   _Alignas(64) unsigned char other[GUARD_MODEL_ROOM];
-  if (!recovered(g, p, s, other)) return 0;
+  if (!from_spare(g, p, s, other)) return 0;
   if (reason != CHECKSUM_REASON && memcmp(other, s->model, sizeof other) == 0) return 0;
   memcpy(s->model, other, sizeof other);
   note(s, p->kind == ROLLBACK ? DID_ROLLBACK : DID_TAKEOVER, reason, layers);
@@ -128,7 +128,7 @@ KERNEL int restore(const guarded *g, const policy *p, guard_stream *s, uint32_t 
   return 1;
 }
 
-KERNEL void cure(const guarded *g, const policy *p, guard_stream *s, uint32_t reason, uint32_t layers) {
+KERNEL void recover(const guarded *g, const policy *p, guard_stream *s, uint32_t reason, uint32_t layers) {
   if (restore(g, p, s, reason, layers)) return;
   reset_layers(g, s->model, layers);
   note(s, DID_RESET, reason, layers);
@@ -140,13 +140,13 @@ KERNEL void mend_damage(const guarded *g, const policy *p, guard_stream *s, uint
     note(s, DID_REPAIR, CHECKSUM_REASON, layers);
   } else if (layers) {
     if (layers & TALLY) memset(&s->tally, 0, sizeof s->tally);
-    cure(g, p, s, CHECKSUM_REASON, layers);
+    recover(g, p, s, CHECKSUM_REASON, layers);
   }
   if (has_spare(p) && !spare_is_whole(g, s)) renew_spare(g, s), note(s, DID_REPAIR, CHECKSUM_REASON, 0);
   seal(g, s);
 }
 
-/* Checks the stored bytes, and cures what has changed since the last event. */
+/* Checks the stored bytes, and recovers what has changed since the last event. */
 INLINE void mend_guarded(const guarded *g, const policy *p, guard_stream *s) {
   if (!has_monitors(p)) return;
   const uint32_t layers = damaged_layers(g, s);

@@ -1,4 +1,4 @@
-"""The tasks that choose a class: of a sequence, of an event, or of the next token."""
+"""The tasks that predict a column: a class of a sequence or an event, a token, or a forecast."""
 
 import torch
 from torch import Tensor, nn
@@ -8,33 +8,10 @@ from edgessm.data import Events
 from edgessm.models.tasks.base import BASIS_SIZE, Batch, Losses, Spec, Standardizer, TaskModel
 from edgessm.nn import Delay, RunningMean
 
-# A classifier of whole sequences, which gives its opinion so far at every event.
-
-
-class Classifier(TaskModel):
-    loss_name = "cross-entropy"
-
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        assert spec.classes is not None
-        self.mean = RunningMean()
-        self.head = nn.Linear(self.d_model, len(spec.classes))
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        # The head is linear, so it may come first, and the carried mean is smaller that way.
-        return {"logits": self.mean(self.head(self.hidden(inputs)))}
-
-    def losses(self, batch: Batch) -> Losses:
-        """Every prefix trains, so that every window has a gradient. Only the whole is judged."""
-        loss = F.cross_entropy(self(**batch.now)["logits"].mT, batch.now["label"], reduction="none")
-        weight = batch.progress**2 if self.training else 1 - batch.followed
-        return Losses(loss, weight * batch.present)
-
-
-# A classifier of single events, for labels that change within a sequence.
-
 
 class Tagger(TaskModel):
+    """Classifies single events, for labels that change within a sequence."""
+
     loss_name = "cross-entropy"
 
     def __init__(self, spec: Spec) -> None:
@@ -50,10 +27,26 @@ class Tagger(TaskModel):
         return Losses(loss, batch.present)
 
 
-# A model of the next token, or of the next type where times are not modelled.
+class Classifier(Tagger):
+    """Classifies whole sequences, and gives its answer so far at every event."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.mean = RunningMean()
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        # The head is linear, so it may come first, and the carried mean is smaller that way.
+        return {"logits": self.mean(super().forward(**inputs)["logits"])}
+
+    def losses(self, batch: Batch) -> Losses:
+        """Every prefix trains, so that every window has a gradient. Only the whole is judged."""
+        weight = batch.progress**2 if self.training else 1 - batch.followed
+        return Losses(super().losses(batch).value, weight * batch.present)
 
 
 class TokenModel(TaskModel):
+    """Predicts the next token, or the next type where times are not modelled."""
+
     loss_name = "cross-entropy"
 
     def __init__(self, spec: Spec) -> None:
@@ -71,10 +64,9 @@ class TokenModel(TaskModel):
         return Losses(loss.view_as(following), batch.followed)
 
 
-# A forecaster of the column `y` or, where the data has none, of the next `x`.
-
-
 class Forecaster(TaskModel):
+    """Predicts the column `y` or, where the data has none, the next `x`."""
+
     loss_name = "standardized squared error"
 
     def __init__(self, spec: Spec) -> None:
