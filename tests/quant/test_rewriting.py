@@ -4,13 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
+import edgessm.nn
 from edgessm.bundle.formats import StateFormat
 from edgessm.data import simulate
+from edgessm.export.layout import describe
 from edgessm.graph.interpreter import Interpreter
+from edgessm.graph.scans import cut_scans
+from edgessm.health.policy_layout import PolicyLayout
 from edgessm.models import FAMILIES
+from edgessm.models.base import StreamModel
 from edgessm.quant import Precision, Quantizer
 from edgessm.quant.precision import Part
+from edgessm.signature import Features, Signature
 from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, interpret, paths_of, point_process
 from tests.toys import error
@@ -130,3 +137,34 @@ def test_back_ends_agree_at_4_bits(family, tmp_path):
     differences = np.concatenate(differing)
     assert np.abs(differences).max() <= 1
     assert np.count_nonzero(differences) < 0.01 * differences.size
+
+
+class LastTwice(StreamModel):
+    """The second state of `last` is named `last.scan.h.1`, which reads like a layer of the first."""
+
+    def __init__(self):
+        super().__init__(Signature(features=Features(count=16)))
+        self.layers = torch.nn.ModuleList(edgessm.nn.Mamba(16, d_state=4) for _ in range(2))
+        self.last = edgessm.nn.Mamba(16, d_state=4)
+
+    def forward(self, x):
+        return {"y": self.last(self.last(self.layers[1](self.layers[0](x))))}
+
+
+def test_layers_and_fields_come_from_the_modules_and_not_from_names():
+    quantizer = Quantizer(trace(LastTwice()))
+    graph = quantizer.apply(quantizer.plan(Precision(state_bits=8)))
+    states = ["layers.0.scan.h", "layers.1.scan.h", "last.scan.h", "last.scan.h.1"]
+    _, scans = cut_scans(graph)
+    assert [scan.fields for scan in scans.values()] == [
+        [f"{x}.codes", f"{x}.scales"] for x in states
+    ]
+
+    layout = PolicyLayout(describe(graph, "model"))
+    assert layout.layers == ("layers.0", "layers.1", "(other)")
+    assert {x.name: x.layer_bit for x in layout.watches} == dict(
+        zip(states, [1, 2, 4, 4], strict=True)
+    )
+
+    first, second, *others = (quantizer.parts[x].in_any_layer for x in states)
+    assert first == second and len({first, *others}) == 3
