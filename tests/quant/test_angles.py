@@ -18,7 +18,7 @@ def phase_graph(formats):
     codecs = [angle_codec(GraphSlot(f"sum{at}", "phase", zeros), f) for at, f in enumerate(formats)]
 
     def step(x):
-        results = {"x": x, COUNTER.name: COUNTER.read() + 1}
+        results = {"y": x, COUNTER.name: COUNTER.read() + 1}
         for at, codec in enumerate(codecs):
             advance = codec.advance(x * TURNS)
             results |= advance.writes | {str(at): advance.angle}

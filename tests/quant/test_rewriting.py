@@ -140,7 +140,7 @@ def test_back_ends_agree_at_4_bits(family, tmp_path):
 
 
 class LastTwice(StreamModel):
-    """The second state of `last` is named `last.scan.h.1`, which reads like a layer of the first."""
+    """The second state of `last`, `last.scan.h.1`, is named like a field of the first."""
 
     def __init__(self):
         super().__init__(Signature(features=Features(count=16)))
