@@ -18,6 +18,7 @@ from edgessm.bundle.formats import AngleFormat, MatrixFormat
 from edgessm.graph import Entry, GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.interpreter import BatchedEntry, Values
+from edgessm.meaning import SlotRole
 from edgessm.models.tasks import Batch, Losses, TaskModel
 from edgessm.nn import Slot, State
 from edgessm.nn.state import Mark
@@ -113,7 +114,7 @@ class QatState(State):
         other.quantizers = {key: replace(quantizer) for key, quantizer in self.quantizers.items()}
         return other
 
-    def _codec(self, role: str, initial: Tensor) -> Codec:
+    def _codec(self, role: SlotRole, initial: Tensor) -> Codec:
         slot = GraphSlot("slot", role, ops.const(initial.detach().cpu().numpy()).arg)
         if role == "window":
             return window_codec(slot, self.precision.window()[0])

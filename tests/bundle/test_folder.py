@@ -69,7 +69,7 @@ def test_a_failed_export_leaves_the_earlier_bundle(bundle):
 
 def test_the_next_export_clears_a_killed_ones_draft_but_not_a_running_ones(bundle):
     manifest, beside = open_bundle(bundle), bundle.with_name("other")
-    killed = "import os, sys; from edgessm.bundle.draft import drafting\n"
+    killed = "import os, sys; from edgessm.bundle import drafting\n"
     killed += "with drafting(sys.argv[1]): os._exit(9)"
     subprocess.run([sys.executable, "-c", killed, bundle])
     (left,) = bundle.parent.glob(".*")
