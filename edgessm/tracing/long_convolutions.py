@@ -177,6 +177,9 @@ def _filter(kernels: np.ndarray | None, short: np.ndarray | None, last: bool) ->
 def _filtered(recorder: SequenceRecorder, by: Filter | None, x: Tensor) -> Tensor:
     """x [rows, channels, length], each channel through its own filter."""
     if isinstance(by, np.ndarray):
+        signal = recorder.value(x)
+        assert isinstance(signal, Timed)
+        recorder.line.require_steps(signal, by.shape[1])  # so that the check sees the whole kernel
         weight = torch.tensor(by[:, None, ::-1].copy(), dtype=x.dtype)
         return F.conv1d(F.pad(x, (by.shape[1] - 1, 0)), weight, groups=len(by))
     if isinstance(by, AcrossTimeError):

@@ -97,6 +97,8 @@ class Recorder(TorchDispatchMode):
         return isinstance(value, Tensor) and bool(id(value) in self._values or self.writes(value))
 
     def writes(self, tensor: Tensor) -> list[Write]:
+        if not torch._C._has_storage(tensor):  # a wrapper of torch.vmap
+            return []
         return self._writes.get(tensor.untyped_storage().data_ptr(), [])
 
     def fault(self, reason: object, operator: str = "") -> Refusal:

@@ -71,7 +71,7 @@ STREAMS = {
     "scaled by the length": scaled_by_the_length,
     "padded by hand": padded_by_hand,
     "hippo": lambda x: convolved(x, hippo(x.shape[-1])),
-    "cut off": lambda x: convolved(x, kernel(min(x.shape[-1], 50))),
+    "cut off": lambda x: convolved(x, kernel(taps := min(x.shape[-1], 150)) / taps),
     "at a lower rate, after look-ahead": at_a_lower_rate,
 }
 
