@@ -31,7 +31,9 @@ from edgessm.tracing.timeline import Timeline
 
 FIRST_TAPS, USUAL_TAPS, MAX_TAPS = 1 << 10, 1 << 16, 1 << 18
 USUAL_TENSOR_BYTES, MAX_TENSOR_BYTES = 1 << 30, 1 << 31  # of the largest tensor in a long pass
-MAX_PASS_BYTES = 1 << 29  # the same for the check of an engine, which runs in float32
+# The check of an engine runs the module in float32, where S4's kernel gets worse with its length:
+# it is 0.1% off at 16,384 taps.
+MAX_PASS_BYTES, MAX_PASS_TAPS = 1 << 29, 1 << 12
 INPUT_FLOOR = 1e-20  # keeps a state from decaying into denormals on silence
 ROUNDING = 1e-12  # what float64 FFTs leave of a tap that is zero, relative to the kernel's norm
 
@@ -99,7 +101,8 @@ class LongConvolutions:
                 if kernels.keys() <= self.filters.keys():
                     break
             events *= 4 if 4 * peak_bytes <= USUAL_TENSOR_BYTES else 2
-        self.max_pass_events = events * MAX_PASS_BYTES // peak_bytes
+        slowest = min(signal.steps for signal in self.signals.values())
+        self.max_pass_events = min(events * MAX_PASS_BYTES // peak_bytes, MAX_PASS_TAPS // slowest)
 
     def _kernels(self, run: Callable[[int], object], events: int) -> tuple[dict[Any, Any], int]:
         """Each kernel as [channels, taps], or None if it reaches later steps; and the peak size."""
