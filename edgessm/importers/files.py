@@ -1,29 +1,45 @@
-"""Reading a checkpoint as tensors and plain values. No code in it ever runs."""
+"""Finding a checkpoint, and reading it as tensors and plain values. No code in it ever runs.
+
+A checkpoint that claims far more than it holds is refused before that much is allocated.
+"""
 
 import argparse
+import io
 import pickle
 import re
 import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from edgessm.bundle import resembles_bundle
 from edgessm.data.config_file import read_config
 from edgessm.data.formats import source as kinds
-from edgessm.data.formats.safe_pickle import OversizedPickle
+from edgessm.data.formats.safe_pickle import OversizedPickle, check_pickle
+from edgessm.data.formats.source import MAX_DEPTH, MAX_EXPANSION, max_unpacked_bytes
 from edgessm.errors import CheckpointError
-from edgessm.importers.bounds import check_keys, check_model_bytes, check_tensors, check_torch_file
+from edgessm.models import FAMILIES
+from edgessm.models.saved import MAX_MODEL_BYTES, planned_bytes, tensor_bytes
+from edgessm.models.tasks import Spec
 
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
+USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "saved_model",
+    "models/saved_model",
+)
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
 WRAPPER_MODULES = ("module", "_orig_mod")  # added by DataParallel and by torch.compile
 FOLDER_FLAG = 0x10  # on a member of an archive; torch then leaves its tensor unfilled
-
 _FROM_SOURCE = (
     ", which edgessm does not read. Export the torch module that it was made from: "
     "`edgessm export my_file.py:build`, with `--weights FILE` for its state_dict()."
@@ -34,7 +50,6 @@ REMEDIES = {
     **dict.fromkeys([kinds.ONNX, kinds.TORCHSCRIPT, kinds.TORCH_EXPORT], _FROM_SOURCE),
     **dict.fromkeys(kinds.ARCHIVES, f"{OTHER_REMEDY} Unpack it, and name the file inside."),
 }
-
 _numpy_scalar = np.float64().__reduce__()[0]
 # What training scripts save beside the weights: their arguments, paths and the last loss.
 PLAIN_TYPES: list[Any] = [
@@ -46,6 +61,68 @@ PLAIN_TYPES: list[Any] = [
     np.dtype,
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")),
 ]
+MAX_TENSORS = 20_000
+LEGACY_PICKLES = 5  # a mark, a version, the platform, the payload and its storages' keys
+
+
+class Source(NamedTuple):
+    path: Path  # the weights, or the index of their shards
+    name: str
+
+
+def locate(source: str | Path) -> Source:
+    """The weights of a file, a folder or a Hugging Face name."""
+    path = Path(source).expanduser()
+    if resembles_bundle(path):
+        raise CheckpointError("this is a bundle. Pass the model that it was exported from.")
+    if path.is_dir():
+        return Source(_weights_in(path), path.resolve().name)
+    if path.exists():
+        return Source(path, path.stem.removesuffix(".safetensors.index").removesuffix(".bin.index"))
+    if _is_hub_name(source):
+        return Source(_weights_in(_download(str(source))), path.name)
+    raise CheckpointError("there is no such file or folder.")
+
+
+def _weights_in(folder: Path) -> Path:
+    for name in USUAL_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    found = sorted(path for path in folder.iterdir() if path.suffix in SUFFIXES and path.is_file())
+    if not found:
+        raise CheckpointError(f"the folder holds no weights ({', '.join(SUFFIXES)}).")
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found)
+        raise CheckpointError(f"the folder holds several checkpoints ({names}). Name one of them.")
+    return found[0]
+
+
+def _is_hub_name(source: str | Path) -> bool:
+    """Whether it reads as owner/model, and not as a mistyped path."""
+    path = Path(source)
+    shaped = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    return bool(shaped) and path.suffix not in SUFFIXES and not path.parent.exists()
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+
+    try:
+        for patterns in (
+            ["*.safetensors", "*.safetensors.index.json"],
+            ["pytorch_model*"],
+            ["*.pt"],
+        ):
+            wanted = ["config.json", *patterns]
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+            if any(path.suffix in SUFFIXES for path in folder.iterdir()):
+                break
+    except Exception as error:  # the hub's errors have no common base, and differ by version
+        reason = str(error).partition("\n")[0]
+        raise CheckpointError(
+            f"there is no such file or folder, and Hugging Face did not provide it: {reason}"
+        ) from error
+    return folder
 
 
 def read_payload(path: Path) -> Mapping[Any, Any]:
@@ -148,3 +225,71 @@ def _explain(path: Path, error: Exception) -> str:
         f"{path.name} is truncated, damaged, or neither a PyTorch nor a safetensors file. "
         "Copy or save it again."
     )
+
+
+def check_model_bytes(size_bytes: int, file_bytes: int) -> None:
+    if size_bytes > max_unpacked_bytes(file_bytes):
+        raise CheckpointError(
+            f"it expands to more than {MAX_EXPANSION} times its size. "
+            "Save the model's state_dict() again, with torch.save or as safetensors."
+        )
+    if size_bytes > MAX_MODEL_BYTES:
+        raise CheckpointError(
+            f"it holds more than {MAX_MODEL_BYTES >> 30} GiB, the limit for a model. "
+            "Save the weights alone, without the optimizer's state, or use a smaller model."
+        )
+
+
+def check_torch_file(path: Path) -> None:
+    """The archive and the pickles that `torch.load` would unpack."""
+    file_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        if file.peek(4)[:4] != b"PK\x03\x04":
+            for _ in range(LEGACY_PICKLES):
+                check_pickle(file, file_bytes)
+            return
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+            check_model_bytes(sum(member.file_size for member in members), file_bytes)
+            for member in members:
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise zipfile.BadZipFile("torch reads no other packing")
+                if member.filename.lower().endswith("/data.pkl"):
+                    del member.CRC  # torch may leave it out, and does not check it
+                    pickled = archive.open(member).read(member.file_size)
+                    check_pickle(io.BytesIO(pickled), file_bytes)
+
+
+def check_tensors(payload: object, file_bytes: int) -> None:
+    """A tensor can have any shape over a single stored value."""
+    check_model_bytes(tensor_bytes(_tensors_in(payload)), file_bytes)
+
+
+def check_keys(tensors: Mapping[str, torch.Tensor]) -> None:
+    if len(tensors) > MAX_TENSORS:
+        raise CheckpointError(f"it has {len(tensors):,} tensors, and the limit is {MAX_TENSORS:,}.")
+    if any(key.count(".") > MAX_DEPTH for key in tensors):
+        raise CheckpointError(f"its modules are nested more than {MAX_DEPTH} levels deep.")
+
+
+def check_spec(payload: Mapping[Any, Any]) -> None:
+    """A model from `edgessm train` is built from its settings, before its weights are seen."""
+    weights = _tensors_in(payload.get("weights"))
+    try:
+        spec = Spec.model_validate(payload["spec"])
+        if spec.family not in FAMILIES:
+            return
+        size_bytes = planned_bytes(spec, len(weights) + 100)
+    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError):
+        return  # restoring it names the damage
+    if size_bytes > tensor_bytes(weights) + max_unpacked_bytes(0):
+        raise CheckpointError(
+            "the saved model is damaged (its settings describe far more than its weights). "
+            "Train it again."
+        )
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    if isinstance(value, Mapping):
+        return [tensor for inner in value.values() for tensor in _tensors_in(inner)]
+    return [value] if isinstance(value, torch.Tensor) else []

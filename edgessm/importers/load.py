@@ -9,10 +9,16 @@ from typing import Any
 
 from edgessm.errors import CheckpointError, EdgessmError
 from edgessm.importers import hawkes, mamba, s2p2, s5, tides
-from edgessm.importers.bounds import check_spec
-from edgessm.importers.files import check_checksums, find_tensors, read_payload, unwrapped
+from edgessm.importers.files import (
+    Source,
+    check_checksums,
+    check_spec,
+    find_tensors,
+    locate,
+    read_payload,
+    unwrapped,
+)
 from edgessm.importers.settings import Config, Settings, find_config
-from edgessm.importers.sources import Source, locate
 from edgessm.importers.weights import (
     CannotStream,
     Imported,

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from edgessm.errors import CheckpointError, EdgessmError, describe
-from edgessm.importers.files import find_tensors, read_payload, unwrapped
-from edgessm.importers.sources import locate
+from edgessm.importers.files import find_tensors, locate, read_payload, unwrapped
 from edgessm.importers.weights import Weights, summarize
 
 

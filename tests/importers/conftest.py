@@ -3,8 +3,7 @@ import json
 import pytest
 import torch
 
-from edgessm.importers.files import find_tensors, read_payload
-from edgessm.importers.sources import locate
+from edgessm.importers.files import find_tensors, locate, read_payload
 from tests.golden_cases import GOLDEN
 
 

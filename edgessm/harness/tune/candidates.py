@@ -15,9 +15,8 @@ from edgessm.data import Columns, Events, fit_to, read_splits
 from edgessm.errors import EdgessmError
 from edgessm.harness.evaluate import evaluate
 from edgessm.harness.sweep import Job, Returned, Sent
-from edgessm.importers.files import shards_of
+from edgessm.importers.files import locate, shards_of
 from edgessm.importers.settings import config_beside
-from edgessm.importers.sources import locate
 from edgessm.importers.user_file import split_reference
 from edgessm.measure.quality import Quality
 from edgessm.measure.records import digest_of, without_nulls
