@@ -1,5 +1,8 @@
 """FFT convolutions over time, against the module's own pass and against closed forms."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -151,3 +154,10 @@ def test_a_layer_that_rewrites_its_weights_is_left_as_it_was():
             return convolved(x, self.gain * kernel(x.shape[-1]))
 
     assert_same_steps(streamed(graph_of(Lazy(), X), X[0].T)["y"], Lazy()(X)[0].T)
+
+
+def test_attenuate_reproduces_its_authors_clip(public_data, tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/attenuate.py"))
+    engine = example["export"](example["Denoiser"](), public_data, tmp_path / "engine")
+    assert (engine.frame, engine.delay) == (256, 4)
+    assert example["error_against_authors"](engine, public_data) < 1e-4
