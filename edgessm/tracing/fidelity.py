@@ -57,11 +57,10 @@ def _compare(
     expected: Mapping[str, np.ndarray],
     scales: Mapping[str, np.ndarray],
 ) -> None:
-    frame = model.signature.cadence.frame if model.signature.cadence else 1
     for name, rows in expected.items():
         actual = stepped[name][-1:] if _is_pooled(model, name) else stepped[name][: len(rows)]
-        if frame > 1 and len(rows) > 1:  # the module may fill only part of its last event
-            actual, rows = actual[:-1], rows[:-1]
+        if isinstance(model, UserModel) and model.outputs[name].steps > 1 and len(rows) > 1:
+            actual, rows = actual[:-1], rows[:-1]  # the module may fill only part of its last event
         if not _agrees(actual, rows, scales[name]):
             raise ExportError(
                 f"Event by event, the model does not give the {name} that it gives for a whole "

@@ -44,6 +44,11 @@ class OutputLayout:
     outer: int  # its values lie as [outer, positions, stride]
     stride: int
 
+    @property
+    def steps(self) -> int:
+        """In one event."""
+        return 1 if self.pooled else math.prod(self.shape) // (self.outer * self.stride)
+
     def rows(self, value: Tensor) -> Tensor:
         """As [1, events, ...]. Zeros fill up the last event."""
         if not self.pooled:

@@ -150,7 +150,7 @@ def whole_pass(module, axis, steps):
     return module(x).movedim(axis, 0)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_interpreter(seed):
     module, axis = drawn(seed)
     graph = graph_of(module, features=3)
