@@ -1,1 +1,1 @@
-"""The tools that measure an engine. Each has a folder, with its function in `__init__.py`."""
+"""The tools that measure an engine. A tool's folder has its function, measurements and report."""

@@ -15,7 +15,7 @@ from edgessm.runtime.rows import width
 from edgessm.signature import Record
 
 BLOCK_EVENTS = 64
-MAX_EVENTS = 20_000_000  # since every event's time is kept
+MAX_TIMED_EVENTS = 20_000_000  # since every event's time is kept
 
 
 class Latency(Record):
@@ -124,7 +124,7 @@ def back_to_back_us(
     for chunk in timed_chunks(stream, seconds, block_events):
         stopwatch.load(chunk)
         blocks_ns.append(stopwatch.time_ns())
-        if (count := count + len(blocks_ns[-1])) >= MAX_EVENTS:
+        if (count := count + len(blocks_ns[-1])) >= MAX_TIMED_EVENTS:
             break
     return np.concatenate(blocks_ns)[count // 10 :] / 1e3
 

@@ -35,7 +35,7 @@ BLOCK_EVENTS = 512  # readings this far apart count as independent
 MIN_BLOCKS = 8
 TAIL_SHARE = 0.25
 
-MIN_EVENTS, MAX_EVENTS = BLOCK_EVENTS * MIN_BLOCKS, 200_000
+MIN_CALIBRATION_EVENTS, MAX_CALIBRATION_EVENTS = BLOCK_EVENTS * MIN_BLOCKS, 200_000
 CEILING_QUANTILE = 0.99
 SILENCE_QUANTILE = 0.9999
 CONSTANT_INPUTS, SETTLING_EVENTS = 8, 512
@@ -126,7 +126,11 @@ def calibrated(policy: Policy, engine: NativeEngine, clean: Stream | None) -> Po
     """Fill in the thresholds that `policy` leaves open. With no stream, monitors get no limits."""
     layout = PolicyLayout(engine.manifest)
     settled: dict[str, object] = {"layers": layout.layers}
-    events = part_of(clean.columns, np.s_[: min(clean.length, MAX_EVENTS)]) if clean else None
+    events = (
+        part_of(clean.columns, np.s_[: min(clean.length, MAX_CALIBRATION_EVENTS)])
+        if clean
+        else None
+    )
     if policy.kind == "silence":
         settled["silence"] = _silence(policy, engine, events)
     if policy.limits and events:
@@ -165,16 +169,16 @@ def _limits(
     engine: NativeEngine, layout: PolicyLayout, events: Outputs, false_rate: float
 ) -> Limits:
     count = length_of(events)
-    if count < MIN_EVENTS:
+    if count < MIN_CALIBRATION_EVENTS:
         raise EdgessmError(
-            f"The monitors need {MIN_EVENTS:,} events to calibrate on, and there are {count:,}. "
-            "Pass a longer stream."
+            f"The monitors need {MIN_CALIBRATION_EVENTS:,} events to calibrate on, and there are "
+            f"{count:,}. Pass a longer stream."
         )
-    ceilings, change = _first_pass(engine, layout, events, count)
+    ceilings, change = _monitor_scales(engine, layout, events)
     unlimited = {name: TensorLimits(ceiling=ceiling) for name, ceiling in ceilings.items()}
     policy = Policy(kind="adaptive", limits=Limits(tensors=unlimited, change=change))
     runner = PolicyRunner(engine, [policy])
-    readings, steady = _readings(runner, events, count), _steady_readings(runner, events, count)
+    readings, steady = _readings(runner, events), _steady_readings(runner, events)
 
     rate, tensors = false_rate / readings.shape[1], {}
     for at, (name, ceiling) in enumerate(ceilings.items()):
@@ -205,13 +209,13 @@ def _tensor_limits(
     )
 
 
-def _first_pass(
-    engine: NativeEngine, layout: PolicyLayout, events: Outputs, count: int
+def _monitor_scales(
+    engine: NativeEngine, layout: PolicyLayout, events: Outputs
 ) -> tuple[dict[str, float], ChangeLimits]:
     """The scales that the monitors read against: of each tensor's values, and of the surprise."""
     session, surprises = engine.session(), []
     highs: dict[str, list[float]] = {watch.name: [] for watch in layout.watches}
-    for start in range(0, count, BLOCK_EVENTS):
+    for start in range(0, length_of(events), BLOCK_EVENTS):
         outputs = run_through(session, part_of(events, np.s_[start : start + BLOCK_EVENTS]))
         surprises.append(engine.manifest.meaning.by_role(outputs).get("surprise", np.zeros(1)))
         decoded = engine.decode(session.state)
@@ -226,21 +230,21 @@ def _first_pass(
     return ceilings, ChangeLimits(slack=slack, most=MAX_EXCESS * deviation)
 
 
-def _readings(runner: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
+def _readings(runner: PolicyRunner, events: Outputs) -> np.ndarray:
     """The higher of a long session's readings and a fresh one's, so a reset raises no alarm."""
     (policy,), size = runner.policies, 4 * BLOCK_EVENTS
     state, readings = runner.start(policy), []
-    for start in range(0, count, size):
+    for start in range(0, length_of(events), size):
         block = part_of(events, np.s_[start : start + size])
         old, young = (runner.run(policy, s, block, True) for s in (state, runner.start(policy)))
         readings.append(np.maximum(old.readings, young.readings))
     return np.concatenate(readings)
 
 
-def _steady_readings(runner: PolicyRunner, events: Outputs, count: int) -> np.ndarray:
+def _steady_readings(runner: PolicyRunner, events: Outputs) -> np.ndarray:
     """The highest readings while one event is repeated until the state has settled."""
     (policy,), highest = runner.policies, []
-    picks = np.linspace(0, count - 1, CONSTANT_INPUTS).astype(int)
+    picks = np.linspace(0, length_of(events) - 1, CONSTANT_INPUTS).astype(int)
     for name in {"type", "token"} & set(events):  # rare ones too
         picks = np.union1d(picks, np.unique(events[name], return_index=True)[1][:CONSTANT_INPUTS])
     gaps = np.quantile(events["gap"], STEADY_GAP_QUANTILES) if "gap" in events else [None]

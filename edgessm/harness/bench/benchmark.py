@@ -29,11 +29,10 @@ from edgessm.signature import Record
 from edgessm.targets.messages import Progress, in_own_process
 from edgessm.targets.meters import Meter, MeterError
 
-FOOTPRINT_EVENTS = 16
-_STATUS = Path("/proc/self/status")
-
 STREAM_COUNTS = (1, 16, 256)
 PILOT_EVENTS, MAX_BLOCK_EVENTS = 4, 4096
+FOOTPRINT_EVENTS = 16
+_STATUS = Path("/proc/self/status")
 
 
 class StepLatency(Latency):

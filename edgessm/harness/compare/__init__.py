@@ -16,7 +16,7 @@ from edgessm.errors import CheckError, DataWarning, EdgessmError
 from edgessm.harness.bench import check_seconds
 from edgessm.harness.compare.entrants import Data, Entrant, check_fair, enter, group, reader
 from edgessm.harness.compare.trials import ComparisonRow, Costs, Run, Scores, Trial, costs
-from edgessm.harness.drift import MIN_EVENTS
+from edgessm.harness.drift import MIN_SESSION_EVENTS
 from edgessm.harness.sweep import Sweep
 from edgessm.measure.records import read_record, write_record
 from edgessm.runtime import Backend
@@ -131,7 +131,7 @@ def _check_options(precisions: Sequence[str] | None, events: int, seconds: float
     if precisions is not None and not (precisions and set(precisions) <= set(PRECISIONS)):
         given = precisions if isinstance(precisions, str) else ",".join(precisions)
         raise EdgessmError(f"--precisions {given}: list some of {', '.join(PRECISIONS)}.")
-    check_count("--events", events, MIN_EVENTS)
+    check_count("--events", events, MIN_SESSION_EVENTS)
     check_seconds(seconds)
 
 

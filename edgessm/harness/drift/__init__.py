@@ -24,7 +24,7 @@ from edgessm.targets.messages import Progress
 from edgessm.targets.remote import Remote
 from edgessm.units import check_count
 
-MIN_EVENTS, SESSION_EVENTS = 100, 1_000_000
+MIN_SESSION_EVENTS, SESSION_EVENTS = 100, 1_000_000
 SIMULATED_EVENTS = 100_000
 
 BudgetSource = Literal["option", "bundle", "default"]
@@ -113,20 +113,10 @@ def drift(
 
     meter = DriftMeter(decoder, twin, stream, budget)
     meter.run(engine, lambda done: on_progress(f"{done:,} of {events:,} events"))
-    whole, last_tenth = meter.whole(), meter.last_tenth()
-    over_budget = max(whole.error, last_tenth.error) > budget
-    broke_at = first_break(meter.overruns.values(), over_budget, last_tenth.start)
-    compared, finite = twin is not engine, math.isfinite(whole.error)
-    spans = [x if compared else x.uncompared() for x in (whole, last_tenth, *meter.bins)]
     return Drift(
+        **_findings(meter, budget, twin is not engine, representative),
         events=events,
-        error=whole.error if compared else None,
-        error_last_tenth=last_tenth.error if compared else None,
         state_bytes=engine.state_bytes,
-        passed=False if broke_at is not None else (compared and representative) or None,
-        finite=finite,
-        first_break=broke_at,
-        rising=meter.rising() if compared else None,
         budget=budget,
         budget_source=budget_source,
         bundle=str(Path(bundle)),
@@ -145,10 +135,6 @@ def drift(
         resample=resample,
         seed=seed,
         resets=bool(len(stream.resets)),
-        details=meter.errors.details() if compared else {},
-        whole=spans[0],
-        last_tenth=spans[1],
-        bins=tuple(spans[2:]),
         outlook=manifest.outlook,
     )
 
@@ -179,8 +165,30 @@ def drift_sweep(
     return [result.model_copy(update={"bundle": str(path)}) for result, path in results]
 
 
+def _findings(
+    meter: DriftMeter, budget: float, compared: bool, representative: bool
+) -> dict[str, Any]:
+    """The measured fields of `Drift`. An engine that was its own reference has no errors."""
+    whole, late = meter.whole(), meter.last_tenth()
+    over_budget = max(whole.error, late.error) > budget
+    broke_at = first_break(meter.overruns.values(), over_budget, late.start)
+    spans = [x if compared else x.uncompared() for x in (whole, late, *meter.bins)]
+    return {
+        "error": whole.error if compared else None,
+        "error_last_tenth": late.error if compared else None,
+        "passed": False if broke_at is not None else (compared and representative) or None,
+        "finite": math.isfinite(whole.error),
+        "first_break": broke_at,
+        "rising": meter.rising() if compared else None,
+        "details": meter.errors.details() if compared else {},
+        "whole": spans[0],
+        "last_tenth": spans[1],
+        "bins": spans[2:],
+    }
+
+
 def _check_numbers(events: int, budget: float | None, resample: int | None, seed: int) -> None:
-    check_count("--events", events, MIN_EVENTS)
+    check_count("--events", events, MIN_SESSION_EVENTS)
     check_count("--seed", seed, 0, math.inf)
     if resample is not None:
         check_count("--resample", resample, 1)

@@ -8,7 +8,7 @@ ALLOWANCE_SHARE = 0.1  # of the session's budget
 MIN_ALLOWED_EVENTS = 1000
 MIN_BREAKING_EVENTS = 10
 
-# Over the median of the earlier tenths. An error that grows as √events reaches 1.45.
+# The last tenth's error over the earlier tenths' median. One that grows as √events reaches 1.45.
 RISING_RATIO = 1.25
 RISING_SCATTERS = 3  # of the steps from one tenth to the next, so that noise is no trend
 

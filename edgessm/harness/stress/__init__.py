@@ -27,7 +27,7 @@ from edgessm.harness.stress.policies import calibrate_policy_set, own_limits, pa
 from edgessm.harness.sweep import Job, Sent, Sweep
 from edgessm.measure.forgetting import probe_forgetting
 from edgessm.measure.intervals import Estimate
-from edgessm.measure.policies import MAX_EVENTS, MIN_EVENTS, PolicyRunner
+from edgessm.measure.policies import MAX_CALIBRATION_EVENTS, MIN_CALIBRATION_EVENTS, PolicyRunner
 from edgessm.measure.stream import Stream, read_fitted, replayed
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
@@ -157,15 +157,15 @@ def _split(source: Events, manifest: Manifest, settings: StressSettings) -> tupl
             "long session to stress. `edgessm drift` checks it."
         )
     calibrates = not own_limits(manifest)
-    first = min(len(source) // 2, MAX_EVENTS) * calibrates
+    first = min(len(source) // 2, MAX_CALIBRATION_EVENTS) * calibrates
     needed = WARM_UP_EVENTS + settings.horizon + settings.seeds
-    needed = 2 * max(needed, MIN_EVENTS) if calibrates else needed
+    needed = 2 * max(needed, MIN_CALIBRATION_EVENTS) if calibrates else needed
     if len(source) < needed:
         raise EdgessmError(
             f"{source.source} has {len(source):,} events, and this test needs {needed:,}. "
             "Pass a longer stream, or none for a simulated one."
         )
-    clean = part_of(stream.columns, np.s_[first : first + MAX_EVENTS])
+    clean = part_of(stream.columns, np.s_[first : first + MAX_CALIBRATION_EVENTS])
     if timing := manifest.signature.timing:
         clean["time"] = (timing.origin or 0.0) + np.cumsum(clean.pop("gap"))
     return replace(stream, length=first or len(source)), clean
@@ -181,13 +181,8 @@ def _inject_all(
     if shares == 1:
         return _inject(test, names, on_progress)
     common = {"bundle": Sent(bundle), "policies": test.runner.policies, "clean": test.clean}
-    common["settings"] = test.settings
-    jobs = [
-        Job(
-            f"share {at + 1}", f"{__name__}:inject_in_worker", common | {"names": names[at::shares]}
-        )
-        for at in range(shares)
-    ]
+    parts = [common | {"settings": test.settings, "names": names[n::shares]} for n in range(shares)]
+    jobs = [Job(f"share {n}", f"{__name__}:inject_in_worker", x) for n, x in enumerate(parts, 1)]
     results = ChainMap(*sweep.all(jobs, on_progress))
     return {name: results[name] for name in names}
 
