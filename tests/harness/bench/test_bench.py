@@ -93,7 +93,7 @@ def test_energy_per_correct_prediction_follows_from_the_accuracy(
     int8_bundle, tmp_path, monkeypatch
 ):
     plug_in_steady_jetson(tmp_path, monkeypatch)
-    monkeypatch.setattr(trace, "LONGEST_HOLE", np.inf)  # a busy machine may starve the poller
+    monkeypatch.setattr(trace, "MAX_HOLE_SHARE", np.inf)  # a busy machine may starve the poller
     engine = edgessm.load(int8_bundle)
     events = simulate(engine.signature, 300)
     logits = engine.session().run(**events.inputs(engine.signature))["type_logits"]

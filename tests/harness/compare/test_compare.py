@@ -157,7 +157,7 @@ def test_kept_scores_of_other_events_are_not_taken(folder, bundles):
 
 def test_a_name_joins_seeds_and_energy_comes_from_the_meter(folder, bundles, monkeypatch, tmp_path):
     plug_in_steady_jetson(tmp_path, monkeypatch)
-    monkeypatch.setattr(trace, "LONGEST_HOLE", np.inf)  # a busy machine may starve the poller
+    monkeypatch.setattr(trace, "MAX_HOLE_SHARE", np.inf)  # a busy machine may starve the poller
     named = [f"mine={bundles[0]}", f"mine={bundles[2]}"]
     (row,) = edgessm.compare(named, folder / "log.csv", **QUICK | {"meter": "auto"}).rows
     assert (row.name, len(row.runs)) == ("mine", 2)
