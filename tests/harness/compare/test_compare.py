@@ -187,11 +187,12 @@ def test_an_engine_that_fails_its_check_is_left_out(folder, bundles, monkeypatch
         compare(folder, "longer.pt", keep=None)
 
 
-def test_only_an_import_that_was_trained_for_the_likelihood_gets_one():
-    events = simulate(Signature(ids=Ids(name="type", count=3), timing=Timing()), 120)
+def test_only_an_import_that_was_trained_for_the_likelihood_gets_one(tmp_path):
+    events = simulate(Signature(ids=Ids(name="type", count=3), timing=Timing()), 60)
+    write_events(events, log := tmp_path / "log.csv")
     with pytest.warns(DataWarning, match="unit of time") as warned:
-        found = edgessm.compare([GOLDEN / "mhp", GOLDEN / "s2p2"], events, workers=1, **QUICK)
-    assert len(warned) == 1
+        found = edgessm.compare([GOLDEN / "mhp", GOLDEN / "s2p2"], log, workers=1, **QUICK)
+    assert len(warned) == 1  # not once for each model and each split
     released, causal = found.rows
     assert released.not_measured.keys() == {"log_likelihood", "ks"}
     assert "log_likelihood" not in released.figures and "ece" in released.figures
