@@ -8,13 +8,17 @@ import torch
 from torch import nn
 
 import edgessm
-from edgessm.export import c as c_project
-from edgessm.export.layout import describe
+from edgessm.bundle.policy import Policy
+from edgessm.export.c import write_c_project
+from edgessm.export.layout import describe, with_policy
+from edgessm.graph import GraphSlot
 from edgessm.graph import node as ops
 from edgessm.targets.compiler import C_FLAGS, find_compiler
 from tests.engines import graph_of, interpret
+from tests.graph.streaming import in_format
 
 EVENTS = 9
+WINDOW = GraphSlot("past", "window", np.zeros((8000, 32), np.float32))
 PROGRAM = """
 #include <pthread.h>
 #include <stdio.h>
@@ -64,20 +68,31 @@ def wide_inside(rows):
     return graph_of(step, 32)
 
 
-@pytest.mark.parametrize(("rows", "stack_kib"), [(100, 512), (40_000, 128)], ids=["thread", "heap"])
-def test_large_temporaries_stay_off_the_stack(rows, stack_kib, tmp_path):
+def with_long_window(x):
+    """A policy's copies of this state take megabytes."""
+    joined, kept = WINDOW.shifted(x, -2)
+    return {"y": ops.reduce("sum", ops.take(joined, -2, 0, 1) + x, -1), WINDOW.name: kept}
+
+
+@pytest.mark.parametrize(("case", "stack_kib"), [("thread", 512), ("heap", 128), ("policy", 128)])
+def test_large_temporaries_stay_off_the_stack(case, stack_kib, tmp_path):
     """Thread-local memory comes out of the stack in a static link, so that case gets more."""
-    graph = wide_inside(rows)
-    c_project.write_c_project(graph, describe(graph, "model"), tmp_path)
+    if case == "policy":
+        graph = in_format(graph_of(with_long_window, 32, [WINDOW]))
+        manifest = with_policy(describe(graph, "model"), Policy(kind="periodic", period_events=4))
+    else:
+        graph = wide_inside(100 if case == "thread" else 40_000)
+        manifest = describe(graph, "model")
+    write_c_project(graph, manifest, tmp_path)
     (tmp_path / "main.c").write_text(PROGRAM)
     sources = ["main.c", *tmp_path.glob("src/*.c")]
     options = [*C_FLAGS, f"-DSTACK_KIB={stack_kib}", "-pthread", "-lm", "-o", "main"]
     subprocess.run([*find_compiler(), *sources, *options], cwd=tmp_path, check=True)
     x = np.random.default_rng(0).standard_normal((EVENTS, 32), np.float32)
     printed = subprocess.check_output(["./main"], cwd=tmp_path, input=x.tobytes())
-    default, owned = np.frombuffer(printed, np.float32).reshape(2, EVENTS)
+    default, owned = np.frombuffer(printed, np.float32).reshape(2, EVENTS, -1)
     np.testing.assert_array_equal(owned, default)
-    np.testing.assert_allclose(default, interpret(graph, x=x)["y"], rtol=1e-5)
+    np.testing.assert_allclose(default[:, 0], interpret(graph, x=x)["y"], rtol=1e-5, atol=1e-5)
 
 
 class ConvolutionInFrame(nn.Module):

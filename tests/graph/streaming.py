@@ -102,9 +102,9 @@ def side_by_side(*cases):
 
     def step(x):
         results = {}
-        for case, entry in zip(cases, steps, strict=True):
+        for at, entry in enumerate(steps):
             entry = entry.rewrite(lambda n: ops.take(x, -1, 0, n.size) if n.op == "input" else n)
-            results |= {f"{case}_{name}": y for name, y in entry.outputs.items()} | entry.writes
+            results |= {f"{name}_{at}": y for name, y in entry.outputs.items()} | entry.writes
         return results
 
     slots = [slot for graph in graphs for slot in graph.slots.values()]

@@ -12,16 +12,25 @@ from edgessm.kernels.loops import leaves
 from edgessm.kernels.program import schedule
 from edgessm.quant.statistics import Probe
 from tests.engines import assert_same_bits, engines_of, graph_of, interpret, paths_of
-from tests.graph.streaming import GRAPHS, dilated_stack, events_for, in_format, recurrent_frames
+from tests.graph.streaming import (
+    GRAPHS,
+    dilated_stack,
+    events_for,
+    in_format,
+    recurrent_frames,
+    side_by_side,
+)
 
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("case", GRAPHS)
-def test_back_ends_match_the_interpreter(case, tmp_path):
-    graph = GRAPHS[case]()
+@pytest.mark.parametrize(
+    "cases", [("rings", "convolutions", "batched products"), ("rings of frames", "loops")], ids=str
+)
+def test_back_ends_match_the_interpreter(cases, tmp_path):
+    graph = side_by_side(*cases)
     x = events_for(graph, 43)
     expected = interpret(graph, x=x)
     native, onnx = engines_of(in_format(graph), tmp_path)

@@ -13,7 +13,6 @@ from edgessm import health
 from edgessm.bundle.manifest import Manifest
 from edgessm.bundle.policy import Action, Kind, Limits, Policy, Reason, TensorLimits
 from edgessm.bundle.seal import SEAL, SESSION_TAG, WEIGHTS_TAG, seal
-from edgessm.errors import ExportError
 from edgessm.export.layout import initial_state
 from edgessm.export.rendering import FAILURES, copy_sources, templates
 from edgessm.graph import Graph
@@ -37,7 +36,6 @@ _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
 MAX_STACK_BYTES = 64 << 10
 MAX_THREAD_LOCAL_BYTES = 1 << 20
 KERNEL_STACK_BYTES = 16 << 10  # return addresses and spilled registers
-MAX_POLICY_STACK_BYTES = 6 << 20  # threads commonly have 8 MiB
 
 
 class _Workspace(NamedTuple):
@@ -111,16 +109,20 @@ def _workspaces(graph: Graph, program: Program, in_blocks: bool) -> dict[str, _W
 def _memory(
     manifest: Manifest, program: Program, workspaces: dict[str, _Workspace]
 ) -> dict[str, Any]:
-    on_stack = [x.size_bytes for x in workspaces.values() if x.home == "stack"]
-    elsewhere = [x.size_bytes + CACHE_LINE_BYTES for x in workspaces.values() if x.home != "stack"]
+    """A policy calls the step, so its part of a workspace comes after what the others share."""
+    policy = {"policy": _policy_workspace(PolicyLayout(manifest))} if manifest.policy else {}
+    policy_at = max((x.size_bytes for x in workspaces.values() if x.home != "stack"), default=0)
+    needed = policy_at + sum(x.size_bytes for x in policy.values() if x.home != "stack")
+    workspaces = workspaces | policy
+    on_stack = sorted(x.size_bytes for x in workspaces.values() if x.home == "stack")
     kernels = [kernel for function in program.with_view().values() for kernel in function.kernels]
-    # `_run` may hold the workspaces of a block and of a step at once.
-    stack = sum(sorted(on_stack)[-2:]) + local_bytes(kernels) + KERNEL_STACK_BYTES
-    stack += _policy_stack_bytes(PolicyLayout(manifest)) if manifest.policy else 0
+    # A call may hold two workspaces at once: a step's, and a block's or a policy's.
+    stack = sum(on_stack[-2:]) + local_bytes(kernels) + KERNEL_STACK_BYTES
     return {
         "workspaces": workspaces,
         "homes": {x.home for x in workspaces.values()},
-        "workspace_bytes": max(elsewhere, default=0),
+        "policy_at": policy_at,
+        "workspace_bytes": needed and needed + CACHE_LINE_BYTES,  # to align it
         "stack_kib": -(-stack // 1024),
     }
 
@@ -188,18 +190,15 @@ def _context(graph: Graph, manifest: Manifest, program: Program) -> dict[str, An
     return code | memory | interface
 
 
-def _policy_stack_bytes(layout: PolicyLayout) -> int:
-    """A monitor pass needs two decoded states; recovery needs a stored one and the outputs."""
-    return 8 * layout.values + layout.model_room + 4 * _output_starts(layout)[-1]
+def _policy_workspace(layout: PolicyLayout) -> _Workspace:
+    """At least `policy_workspace` of recovery.h, with the padding between its fields."""
+    floats = 2 * layout.values + _output_starts(layout)[-1]
+    size_bytes = 4 * floats + layout.model_room + 4 * CACHE_LINE_BYTES
+    return _Workspace("policy", 1, size_bytes, layout.event_bytes)
 
 
 def write_guard(layout: PolicyLayout, policies: Sequence[Policy], folder: Path) -> None:
     """The C sources of reset policies. Those with monitors share the limits of the first."""
-    if (needed := _policy_stack_bytes(layout)) > MAX_POLICY_STACK_BYTES:
-        raise ExportError(
-            f"A reset policy would need {needed >> 20} MiB of stack for this model's state, and "
-            f"the limit is {MAX_POLICY_STACK_BYTES >> 20}. Call `reset` from your own code instead."
-        )
     limits = next((policy.limits for policy in policies if policy.limits), Limits())
     shape = templates.get_template("guard_shape.h.jinja").render(
         kinds=get_args(Kind),

@@ -50,12 +50,12 @@ INLINE uint32_t reset_due(const policy *p, const guard_stream *s, const void *ev
 /* On a copy, since an event that is refused must change nothing. */
 KERNEL int step_afresh(const guarded *g, guard_stream *s, const void *event, float *outputs,
                        uint32_t reason) {
-  _Alignas(64) unsigned char fresh[GUARD_MODEL_ROOM];
-  memcpy(fresh, s->model, sizeof fresh);
+  unsigned char *fresh = g->work->model;
+  memcpy(fresh, s->model, GUARD_MODEL_ROOM);
   reset_layers(g, fresh, ALL_LAYERS);
   const int status = g->step(g->model, fresh, event, outputs);
   if (status) return status;
-  memcpy(s->model, fresh, sizeof fresh);
+  memcpy(s->model, fresh, GUARD_MODEL_ROOM);
   s->tally.events = 0;
   note(s, DID_RESET, reason, ALL_LAYERS);
   return 0;
@@ -78,7 +78,7 @@ INLINE int step_finite(const guarded *g, const policy *p, guard_stream *s, const
 
 KERNEL int step_and_read(const guarded *g, const policy *p, guard_stream *s, const void *event,
                          float *outputs) {
-  _Alignas(64) float before[GUARD_VALUES], after[GUARD_VALUES];
+  float *before = g->work->before, *after = g->work->after;
   g->decode(g->model, s->model, before);
   const int status = step_finite(g, p, s, event, outputs);
   if (status) return status;
@@ -121,8 +121,7 @@ INLINE void judge_surprise(const guarded *g, const policy *p, guard_stream *s, f
 }
 
 KERNEL void step_standby(const guarded *g, guard_stream *s, const void *event) {
-  float outputs[GUARD_OUTPUTS];
-  if (g->step(g->model, spare_of(s), event, outputs)) renew_spare(g, s);
+  if (g->step(g->model, spare_of(s), event, g->work->outputs)) renew_spare(g, s);
   else s->tally.spare = digest_of_spare(g, s);
 }
 

@@ -3,6 +3,14 @@
 
 #include "guard.h"
 
+/* Python gives every field but the workspace, whose size it does not know. */
+static guarded with_workspace(const void *given) {
+  static _Thread_local policy_workspace work;
+  guarded g = {.work = &work};
+  memcpy(&g, given, offsetof(guarded, work));
+  return g;
+}
+
 void runner_reset(const guarded *g, int at, void *state) {
   if (policies[at].kind == NEVER) memcpy(state, g->initial, GUARD_MODEL_BYTES);
   else reset_guarded(g, policies + at, state);
@@ -14,8 +22,9 @@ void runner_seal(const guarded *g, int at, void *state) {
 }
 
 /* Goes on past refused events. `readings`, if any, gets the change detector's and the tensors'. */
-void runner_run(const guarded *g, int at, void *state, const char *events, size_t event_stride,
+void runner_run(const void *given, int at, void *state, const char *events, size_t event_stride,
                float *outputs, int32_t *statuses, float *readings, size_t count) {
+  const guarded whole = with_workspace(given), *g = &whole;
   const policy *p = policies + at;
   for (size_t i = 0; i < count; i++, events += event_stride, outputs += GUARD_OUTPUTS + 3) {
     statuses[i] = p->kind == NEVER ? g->step(g->model, state, events, outputs)

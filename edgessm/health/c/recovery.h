@@ -2,6 +2,15 @@
  *
  * This layer sees only bytes and a step function. "guard_shape.h" says where things lie. */
 
+/* A monitor pass needs two decoded states. Recovery needs a stored one, and an event to replay. */
+typedef struct {
+  _Alignas(64) float before[GUARD_VALUES];
+  _Alignas(64) float after[GUARD_VALUES];
+  _Alignas(64) unsigned char model[GUARD_MODEL_ROOM];
+  _Alignas(8) unsigned char event[GUARD_EVENT_BYTES + 8];
+  float outputs[GUARD_OUTPUTS];
+} policy_workspace;
+
 /* The model without a policy. `step` returns 0, a refusal, or GUARD_NOT_FINITE_CODE. */
 typedef struct {
   const void *model;
@@ -9,6 +18,7 @@ typedef struct {
   void (*decode)(const void *model, const void *state, void *values);
   const unsigned char *initial;
   int lanes;
+  policy_workspace *work;
 } guarded;
 
 typedef struct {
@@ -107,11 +117,10 @@ KERNEL void reset_layers(const guarded *g, unsigned char *model, uint32_t layers
 KERNEL int from_spare(const guarded *g, const policy *p, guard_stream *s, unsigned char *model) {
   if (!has_spare(p) || !spare_is_whole(g, s)) return 0;
   memcpy(model, spare_of(s), GUARD_MODEL_ROOM);
-  _Alignas(8) unsigned char event[GUARD_EVENT_BYTES + 8];
-  float outputs[GUARD_OUTPUTS];
+  unsigned char *event = g->work->event;
   for (size_t at = GUARD_MODEL_ROOM; at < log_end(s); at += GUARD_EVENT_BYTES) {
     memcpy(event, spare_of(s) + at, GUARD_EVENT_BYTES);
-    if (g->step(g->model, model, event, outputs)) return 0;
+    if (g->step(g->model, model, event, g->work->outputs)) return 0;
   }
   return 1;
 }
@@ -119,10 +128,10 @@ KERNEL int from_spare(const guarded *g, const policy *p, guard_stream *s, unsign
 /* Returns 0 if there is no second copy, or if it agrees with a state that alarmed a monitor: then
  * the events are to blame. */
 KERNEL int restore(const guarded *g, const policy *p, guard_stream *s, uint32_t reason, uint32_t layers) {
-  _Alignas(64) unsigned char other[GUARD_MODEL_ROOM];
+  unsigned char *other = g->work->model;
   if (!from_spare(g, p, s, other)) return 0;
-  if (reason != CHECKSUM_REASON && memcmp(other, s->model, sizeof other) == 0) return 0;
-  memcpy(s->model, other, sizeof other);
+  if (reason != CHECKSUM_REASON && memcmp(other, s->model, GUARD_MODEL_ROOM) == 0) return 0;
+  memcpy(s->model, other, GUARD_MODEL_ROOM);
   note(s, p->kind == ROLLBACK ? DID_ROLLBACK : DID_TAKEOVER, reason, layers);
   renew_spare(g, s);
   return 1;
