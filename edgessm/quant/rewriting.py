@@ -57,7 +57,9 @@ class _Rewriter:
                 self.facts[node.arg[1]] = node.inputs[1:]
             elif node.op == "mark" and node.arg[0] == "rotation":
                 # The turns of a state are summed only to carry their rounding forward.
-                state = graph.slots[node.arg[1]]
+                name = node.arg[1]  # by now, that state may be split into several slots
+                group = next(x for x in graph.slots.values() if name in (x.name, x.original))
+                state = replace(group, name=name)
                 zeros = ops.const(np.zeros(ops.resized(node.shape, -2, 1))).arg
                 by_part[angle_part(*node.arg)] = state.field(".turns", zeros, role="phase")
         for part, slot in by_part.items():

@@ -27,6 +27,7 @@ from edgessm.kernels.loops import (
     written_by,
 )
 
+FOLDS = ("fold_add", "fold_fma", "fold_max")  # the routines that reduce across lanes
 THREADS_PER_OUTPUT = 4  # of a matrix product
 MAX_BLOCKS = 1024  # for one stream
 
@@ -156,7 +157,7 @@ def _threads(kernel: Loop | Routine) -> int:
     if is_product(kernel):
         rows, outputs, _ = kernel.sizes
         return rows * padded(outputs) * THREADS_PER_OUTPUT
-    return kernel.target.buffer.size * (TILE if kernel.op.startswith("fold") else 1)
+    return kernel.target.buffer.size * (TILE if kernel.op in FOLDS else 1)
 
 
 def stages_of(phases: Iterable[ThreadPhase]) -> list[Stage]:
