@@ -220,7 +220,7 @@ def test_a_model_that_pools_is_reset_at_each_sequence(clips_bundle):
         edgessm.drift(clips_bundle, resample=10)
 
 
-def test_a_float32_bundle_says_that_it_has_no_twin(clips_bundle, tmp_path):
+def test_a_float32_bundle_says_that_it_has_no_twin(clips_bundle, int8_bundle, lap, tmp_path):
     events = simulate(edgessm.load(clips_bundle).signature, 100)
     native, onnx = (
         edgessm.drift(clips_bundle, events, events=300, backend=x) for x in ("native", "onnx")
@@ -231,7 +231,9 @@ def test_a_float32_bundle_says_that_it_has_no_twin(clips_bundle, tmp_path):
     edgessm.drift_report([native], tmp_path / "alone.html")
     assert "NO VERDICT" in (tmp_path / "alone.html").read_text()
     assert "Nothing else was compared" in verdict_line(native)
-    assert f"{onnx.float64_error:.1e} off the model in float64" in reference_line(onnx)
+    assert "against float64 is not measured" in reference_line(onnx)  # since its output is pooled
+    stepwise = edgessm.drift(int8_bundle, lap, events=100)
+    assert f"{stepwise.float64_error:.1e} off the model in float64" in reference_line(stepwise)
     assert 0 < onnx.error < onnx.budget == 0.001
 
 
