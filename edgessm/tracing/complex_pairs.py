@@ -155,7 +155,8 @@ class ComplexPairs(TorchDispatchMode):
         return self._rearranged(name, args, kwargs)
 
     def _rearranged(self, name: str, args: Any, kwargs: Any) -> Any:
-        match name, *args:
+        call: list[Any] = [name, *args]
+        match call:
             case "view" | "_unsafe_view", x, list(shape):
                 return self._pair(x).map(lambda part: part.reshape(shape))
             case "_to_copy", x:

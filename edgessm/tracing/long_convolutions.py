@@ -8,7 +8,7 @@ what it gives there becomes a recurrence.
 
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,6 +37,8 @@ MAX_PASS_BYTES, MAX_PASS_TAPS = 1 << 29, 1 << 12
 INPUT_FLOOR = 1e-20  # keeps a state from decaying into denormals on silence
 ROUNDING = 1e-12  # what float64 FFTs leave of a tap that is zero, relative to the kernel's norm
 
+Key = tuple[int, int]
+Kernels = dict[Key, np.ndarray | None]  # each [channels, taps], or None if it reads later steps
 Filter = Recurrence | np.ndarray | AcrossTimeError  # an array has the taps of a finite kernel
 
 
@@ -55,8 +57,8 @@ class LongConvolutions:
 
     def __init__(self) -> None:
         self.signals: dict[int, Signal] = {}
-        self.filters: dict[tuple[int, int], Filter] = {}
-        self.unfitted = False
+        self.filters: dict[Key, Filter] = {}
+        self.unfitted: set[Key] = set()
         self.max_pass_events = sys.maxsize  # that one pass of the module can afford
 
     def rewriting(self, recorder: SequenceRecorder, follows: Callable[[object], bool]) -> Spectra:
@@ -68,12 +70,12 @@ class LongConvolutions:
             return True
 
         def convolve(convolution: FFTConvolution) -> Tensor:
-            self.unfitted |= convolution.key not in self.filters
-            return convolution.in_time(
-                partial(_filtered, recorder, self.filters.get(convolution.key))
-            )
+            found = self.filters.get(convolution.key)
+            if found is None:
+                self.unfitted.add(convolution.key)
+            return convolution.in_time(partial(_filtered, recorder, found))
 
-        self.signals, self.unfitted = {}, False
+        self.signals, self.unfitted = {}, set()
         return Spectra(is_signal, lambda x: not follows(x), convolve)
 
     def fit(self, module: nn.Module, arguments: Arguments) -> None:
@@ -81,32 +83,36 @@ class LongConvolutions:
         module = copy_module(module)._apply(_widened)
 
         def run(events: int) -> None:
+            given = tree_map(_widened, arguments.trial(events * arguments.frame))
             with unchanged(module):
-                arguments.call(
-                    module, tree_map(_widened, arguments.trial(events * arguments.frame))
-                )
+                arguments.call(module, given)
 
         steps = max(signal.steps for signal in self.signals.values())
         quantum = math.lcm(arguments.quantum, arguments.frame) // arguments.frame
         events, first = quantum * -(-FIRST_TAPS // (steps * quantum)), None
-        while True:
+        while self.unfitted:
             kernels, peak_bytes = self._kernels(run, events)
             first = first or kernels
             enough = events * steps >= USUAL_TAPS or 2 * peak_bytes > USUAL_TENSOR_BYTES
             last = events * steps >= MAX_TAPS or 2 * peak_bytes > MAX_TENSOR_BYTES
             if enough or (kernels is not first and all(map(_has_ended, kernels.values()))):
-                for key in kernels.keys() - self.filters.keys():
-                    if (found := _filter(kernels[key], first[key], last)) is not None:
-                        self.filters[key] = found
-                if kernels.keys() <= self.filters.keys():
-                    break
+                self._settle(kernels, first, last)
+            affordable = events * MAX_PASS_BYTES // peak_bytes
             events *= 4 if 4 * peak_bytes <= USUAL_TENSOR_BYTES else 2
         slowest = min(signal.steps for signal in self.signals.values())
-        self.max_pass_events = min(events * MAX_PASS_BYTES // peak_bytes, MAX_PASS_TAPS // slowest)
+        self.max_pass_events = min(affordable, MAX_PASS_TAPS // slowest)
 
-    def _kernels(self, run: Callable[[int], object], events: int) -> tuple[dict[Any, Any], int]:
-        """Each kernel as [channels, taps], or None if it reaches later steps; and the peak size."""
-        kernels: dict[Hashable, np.ndarray | None] = {}
+    def _settle(self, kernels: Kernels, first: Kernels, last: bool) -> None:
+        for key in self.unfitted:
+            if key not in kernels.keys() & first.keys():
+                self.filters[key] = AcrossTimeError("on a long sequence, other code runs")
+            elif (found := _filter(kernels[key], first[key], last)) is not None:
+                self.filters[key] = found
+        self.unfitted -= self.filters.keys()
+
+    def _kernels(self, run: Callable[[int], object], events: int) -> tuple[Kernels, int]:
+        """Those of one pass, and the bytes of its largest tensor."""
+        kernels: Kernels = {}
 
         def keep(convolution: FFTConvolution) -> None:
             signal, circle = self.signals[convolution.key[0]], convolution.kernel()

@@ -24,7 +24,7 @@ TIME = 0  # the label of the time axis, and of the frequency axis that stands fo
 _COPIES = {"contiguous", "clone", "detach", "to", "type", "type_as", "float", "cfloat"}
 _VIEWS = {"__getitem__", "narrow", "squeeze", "unsqueeze", "permute", "transpose", "movedim"}
 _VIEWS |= {"moveaxis", "swapaxes", "view", "reshape"}
-_PRODUCTS = {"mul", "multiply", "__mul__", "__rmul__"}
+_PRODUCTS = {"mul", "multiply", "__mul__", "__rmul__", "mul_", "__imul__"}
 _QUOTIENTS = {"div", "divide", "__truediv__"}
 _NORM_POWERS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}  # of the FFT's length
 
@@ -96,24 +96,22 @@ class Spectra(TorchFunctionMode):
         super().__init__()
         self.is_signal, self.is_constant, self.finish = is_signal, is_constant, finish
         self._followed = WeakIdKeyDictionary()
+        self._versions = WeakIdKeyDictionary()  # to notice a write in place
         self._calls, self._labels, self._results = count(), count(TIME + 1), Counter[int]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        known = [x for x in args if self._follows(x) and self._versions[x] == x._version]
+        result, found = func(*args, **kwargs), None
         if func is torch.fft.rfft:
             found = self._begin(*args, **kwargs)
-        elif torch.is_tensor(result) and (known := [x for x in args if self._follows(x)]):
-            found = self._continue(func, args, kwargs, result) if len(known) == 1 else None
-            for x in known if func.__name__.endswith("_") and result is args[0] else ():
-                del self._followed[x]  # changed in place
-        else:
-            return result
+        elif torch.is_tensor(result) and len(known) == sum(map(self._follows, args)) == 1:
+            found = self._continue(func, args, kwargs, result)
         if found is None:
             return result
         dim = found.labels.index(TIME)
         if found.is_spectrum or result.shape[dim] > found.length:
-            self._followed[result] = found
+            self._followed[result], self._versions[result] = found, result._version
             return result
         call = found.key[0]
         self._results[call] += 1
@@ -185,7 +183,9 @@ class Spectra(TorchFunctionMode):
         axes = {stride: (label, size) for stride, label, size in old_axes if size > 1}
         labels = []
         for stride, size in zip(new.stride(), new.shape, strict=True):
-            label, whole = axes.pop(stride, (None, 0)) if size > 1 else (next(self._labels), 1)
+            if size > 1 and stride not in axes:
+                return None
+            label, whole = axes.pop(stride) if size > 1 else (next(self._labels), 1)
             if size != whole and (label != TIME or x.is_spectrum):
                 return None
             labels.append(label)

@@ -41,7 +41,8 @@ def mixed_in_frequency(x):
 
 def scaled_by_the_length(x):
     points = 2 * x.shape[-1] - 1
-    product = fft.rfft(x, points).unsqueeze(2) * (fft.rfft(kernel(x.shape[-1]), points) / points)
+    product = fft.rfft(x, points).unsqueeze(2) * fft.rfft(kernel(x.shape[-1]), points)
+    product *= 1 / points
     return fft.irfft(product, points, norm="forward")[..., : x.shape[-1]].flatten(1, 2)
 
 
@@ -100,7 +101,15 @@ def two_sided(x):
     return convolved(x, torch.cat([taps, taps.flip(-1)], dim=-1))
 
 
+def without_the_mean(x):
+    points = 2 * x.shape[-1]
+    product = fft.rfft(x, points) * fft.rfft(kernel(x.shape[-1]), points)
+    product[..., 0] = 0
+    return fft.irfft(product)[..., : x.shape[-1]]
+
+
 REFUSED = {
+    "each frequency": without_the_mean,
     "two-sided": two_sided,
     "wraps": lambda x: convolved(x, kernel(x.shape[-1]), x.shape[-1]),
     "changes with the length": lambda x: convolved(x, kernel(x.shape[-1]) / x.shape[-1]),
