@@ -76,7 +76,7 @@ def apply_form(op: Operation, *args: Any, **kwargs: Any) -> Any:
         return FORMS[op.name](op, *args, **kwargs)
     if op.name in ELEMENTWISE or op.name in _COPIES:
         return elementwise(op, *args, **kwargs)
-    return _along_dims(op, *args, **kwargs)
+    return along_dims(op, *args, **kwargs)
 
 
 def _is_tensor(x: object) -> bool:
@@ -171,7 +171,7 @@ def _transpose(op: Operation, x: Timed, first: int = 0, second: int = -1) -> Tim
     return transposed(op, x, order)
 
 
-def _along_dims(op: Operation, *args: Any, **kwargs: Any) -> Any:
+def along_dims(op: Operation, *args: Any, **kwargs: Any) -> Any:
     """An operator with a `dim` or `dims`. Without one, `sum` and its like take every axis."""
     x, parameters = args[0], op.schema.arguments if op.schema else []
     at = next((at for at, p in enumerate(parameters) if p.name in ("dim", "dims")), None)
@@ -217,7 +217,7 @@ def _index(op: Operation, x: Timed | Traced, indices: Sequence[Any]) -> Any:
 def _index_select(op: Operation, x: Timed | Traced, dim: int, positions: Any) -> Any:
     if isinstance(x, Traced) and dim == 0:
         return _embedding(op, x, positions)
-    return _along_dims(op, x, dim, positions)
+    return along_dims(op, x, dim, positions)
 
 
 @form("embedding")

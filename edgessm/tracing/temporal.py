@@ -14,6 +14,7 @@ from edgessm.tracing import rnn, sliding
 from edgessm.tracing.forms import (
     ACROSS_TIME,
     Operation,
+    along_dims,
     as_batch,
     elementwise,
     form,
@@ -42,6 +43,30 @@ def _pool(op: Operation, x: Timed, *_: Any) -> list[Node | None]:
         course = _running_extreme(op.line, x, op.name.removeprefix("a"))
     op.line.pools |= op.line.slots.keys() - earlier
     return [op.moment(course, x.count - 1), None][: len(op.shapes)]
+
+
+@form("var")
+def _variance(
+    op: Operation, x: Timed, dim: Any = None, correction: Any = None, *_: Any, **__: Any
+) -> Any:
+    """Over time by Welford's update, which loses no digits to a large mean."""
+    rank, line = len(x.shape), op.line
+    dims = {at % rank for at in dim or range(rank)}
+    if x.dim not in dims:
+        return along_dims(op, x, dim, correction=correction)
+    x, earlier = line.delayed(plain(line, x), 0), set(line.slots)
+    shape = [1 if at in dims - {x.dim} else extent for at, extent in enumerate(x.shape)]
+    axes = [at - rank for at in dims]
+    centre = x.like(apply_rule("mean", x.rows, axes), shape)
+    steps = line.running(centre.like(ops.const(np.ones(centre.node.shape))), Node.__add__, 0).node
+    gap = centre.node - op.blocks.running_mean(centre).node
+    within = reshape(apply_rule("var", x.rows, axes, correction=0), gap.shape)
+    terms = centre.like(within + gap * gap * steps / apply("max", steps - 1, 1))
+    values = steps * (x.node.size // gap.size)
+    free = apply("max", values - (1 if correction is None else correction), 1)
+    course = centre.like(op.blocks.running_mean(terms).node * values / free)
+    line.pools |= line.slots.keys() - earlier
+    return op.moment(course, x.count - 1)
 
 
 @form(*CUMULATIVE, table=ACROSS_TIME)

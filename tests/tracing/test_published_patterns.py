@@ -234,6 +234,21 @@ def test_a_constant_that_differs_at_the_ends_of_the_sequence(name):
     assert cadence_of(assert_streams(module, noise(1, 20, 4))).delay == delay
 
 
+STATISTICS = {
+    "mean and deviation": lambda h: torch.cat([h.mean(1), h.std(1)], dim=-1),
+    "of all values": lambda h: h.var((1, 2), correction=0)[:, None],
+    "at a finer rate": lambda h: torch.var_mean(h[:, 1:].reshape(len(h), -1, 2), 1)[0],
+}
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_statistics_pooling(name):
+    module = Net(lambda net, x: STATISTICS[name](net.first(x) + 100), first=nn.Linear(4, 6))
+    graph, x = graph_of(module), noise(1, 30, 4)
+    for length in (3, 30):
+        assert_same_steps(streamed(graph, x[0, :length])["logits"][-1], module(x[:, :length]))
+
+
 def test_a_cache_that_is_returned():
     def cached(net, x):
         padded = F.pad(x.mT, (40, 0))
