@@ -33,24 +33,6 @@ from edgessm.errors import CheckError, EdgessmError, printable
 from edgessm.targets.packages import installed_version, naming_missing_packages
 
 CLOSED_PIPE_EXIT = 141  # 128 + SIGPIPE
-PANELS: dict[str, dict[str, options.Command]] = {
-    "Get started": {"demo": demo.demo, "doctor": doctor.doctor},
-    "Make an engine": {
-        "train": train.train,
-        "inspect": inspect.inspect,
-        "export": export.export,
-        "tune": tune.tune,
-    },
-    "Run an engine": {"run": run.run, "explain": explain.explain},
-    "Measure an engine": {
-        "eval": evaluate.evaluate,
-        "bench": bench.bench,
-        "drift": drift.drift,
-        "stress": stress.stress,
-        "compare": compare.compare,
-    },
-    "Ship to a device": {"deploy": deploy.deploy, "verify": verify.verify},
-}
 
 app = typer.Typer(
     help="Turn trained state-space models into checked, per-event step engines.",
@@ -58,9 +40,31 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for panel, commands in PANELS.items():
+
+
+def _add_panel(title: str, **commands: options.Command) -> None:
     for name, command in commands.items():
-        app.command(name, rich_help_panel=panel)(command)
+        app.command(name, rich_help_panel=title)(command)
+
+
+_add_panel("Get started", demo=demo.demo, doctor=doctor.doctor)
+_add_panel(
+    "Make an engine",
+    train=train.train,
+    inspect=inspect.inspect,
+    export=export.export,
+    tune=tune.tune,
+)
+_add_panel("Run an engine", run=run.run, explain=explain.explain)
+_add_panel(
+    "Measure an engine",
+    eval=evaluate.evaluate,
+    bench=bench.bench,
+    drift=drift.drift,
+    stress=stress.stress,
+    compare=compare.compare,
+)
+_add_panel("Ship to a device", deploy=deploy.deploy, verify=verify.verify)
 
 
 def _show_version(asked: bool) -> None:

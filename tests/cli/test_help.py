@@ -7,9 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 import edgessm
-from edgessm.cli import PANELS, app
+from edgessm.cli import app
 
-COMMANDS = {name: command for panel in PANELS.values() for name, command in panel.items()}
+COMMANDS = [command.name for command in app.registered_commands]
 MAX_PANEL_OPTIONS = 11
 
 

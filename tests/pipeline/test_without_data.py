@@ -10,12 +10,19 @@ from torch import nn
 import edgessm
 from edgessm.bundle.formats import MatrixFormat, StateFormat
 from edgessm.data import Events
+from edgessm.export import write_onnx_engine
 from edgessm.export.layout import describe
 from edgessm.harness.inspect import print_export
-from edgessm.models import FAMILIES, saved
+from edgessm.measure.error import track
+from edgessm.models import FAMILIES
+from edgessm.pipeline.build import ExportJob
+from edgessm.pipeline.calibration import calibrate, split_stream
+from edgessm.pipeline.check import plan_check
 from edgessm.pipeline.load import load_source, step_graph
+from edgessm.pipeline.precision_search import initial_plan
 from edgessm.quant import Precision, Quantizer
-from edgessm.targets import compiler
+from edgessm.runtime import start
+from edgessm.tracing import trace
 from tests.engines import point_process
 from tests.toys import Abreast, Leaky
 
@@ -115,12 +122,15 @@ def test_a_module_of_absolute_time_keeps_its_long_pass_within_a_plausible_span(t
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_exports_to_int8_with_no_data(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "C_FLAGS", [*compiler.C_FLAGS, "-O0"])  # the same bits, sooner
-    saved.save(point_process(family, n_layers=1, d_state=4), tmp_path / "model.pt")
-    bundle = edgessm.convert(
-        tmp_path / "model.pt", tmp_path / "b", precision="int8", check_events=500
-    )
-    formats = bundle.manifest.formats.values()
-    assert any(isinstance(x, MatrixFormat) and x.weight_bits == 8 for x in formats)
-    assert max(result.worst_error for result in bundle.manifest.check.results) < 0.03
+def test_every_family_meets_the_int8_budget_with_no_data(family, tmp_path):
+    """The export's stages on ONNX Runtime alone, since compiling each family would take minutes."""
+    model, asked = point_process(family, n_layers=1, d_state=4), Precision("int8")
+    job = ExportJob("model", trace(model), model, None, asked, 0.03, 1, tmp_path, tmp_path, print)
+    reference, stream, _ = plan_check(model, job.graph, None, 300, None, None, False)
+    quantizer = Quantizer(job.graph, calibrate(job, split_stream(stream, job.fits_weights)))
+    plan = initial_plan(quantizer, asked, job.budget)
+    assert any(isinstance(x, MatrixFormat) and x.weight_bits == 8 for x in plan.values())
+    manifest = write_onnx_engine(quantizer.apply(plan), tmp_path / "int8")
+    session = start(tmp_path / "int8", manifest, "onnx").session()
+    (errors,) = track(reference, [session], stream, manifest)
+    assert 0 < max(errors.whole().values()) < job.budget
