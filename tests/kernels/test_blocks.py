@@ -34,7 +34,7 @@ def engine(request, tmp_path_factory):
         patch.setattr(blocks, "MIN_WEIGHT_BYTES", 0)
         graph = quantizer.apply(quantizer.plan(precision))
         (engine,) = engines_of(graph, tmp_path_factory.mktemp("blocks"), ["native"])
-    assert "void ENTRY(block" in (engine.folder / "c/src/step.inc").read_text()
+    assert "ENTRY(block" in (engine.folder / "c/src/step.inc").read_text()
     return engine
 
 
