@@ -129,6 +129,7 @@ class _Body:
         by_pass = sorted(self.nodes, key=self.passes.__getitem__)
         self.template = {self.kind[node]: node for node in by_pass}  # the latest of each kind
         self.first: dict[int, Node] = {}  # what the first pass computes instead, by kind
+        self.in_first_pass: dict[int, int] = {}  # the kind of what each kind stands for there
         self.starts: dict[tuple[int, int], Node] = {}  # constants in place of earlier passes
         self.built: dict[tuple[int, int], Node] = {}
         self.inputs: dict[Node, Node] = {}
@@ -145,7 +146,8 @@ class _Body:
         for key, x in zip(sources, aligned, strict=True):
             self.rows[key] = stand_in(x.step_shape, x.node.dtype)
             self.inputs[self.rows[key]] = x.node
-        self._compare()
+        if not (self._compare(shares_first_pass=True) or self._compare(shares_first_pass=False)):
+            raise AcrossTimeError(_NOT_A_RECURRENCE)
         result = self._current(self.results[-1])
         while self.pending:
             slot, node, back = self.pending.pop()
@@ -169,26 +171,37 @@ class _Body:
         own = self.passes[node]
         return [(x, 0 if self.passes[x] < 0 else own - self.passes[x]) for x in node.inputs]
 
-    def _compare(self) -> None:
-        """Check every pass against the body, and note how the first ones differ."""
+    def _compare(self, shares_first_pass: bool) -> bool:
+        """Check every pass against the body, and note how the first ones differ.
+
+        The first pass runs on constants, which may fold it into a mere lookalike of the body. False
+        if one part of the body would have to stand for two things there.
+        """
+        self.first, self.in_first_pass, self.starts = {}, {}, {}
         start = self.last_pass + 1 - len(self.results)
         pending = [(self.results[-1], node, at) for at, node in enumerate(self.results, start)]
         seen = set()
         while pending:
             template, actual, at = pending.pop()
-            if (self.kind[template], actual, at) in seen:
+            if (key := (kind := self.kind[template], actual, at)) in seen:
                 continue
-            seen.add((self.kind[template], actual, at))
-            if not self._matches(template, actual, at):
+            seen.add(key)
+            if not at and self.in_first_pass.setdefault(kind, own := self.kind[actual]) != own:
+                return False
+            if not (self._matches(template, actual, at) and (at or shares_first_pass)):
                 if at or self.passes[actual] > 0:
                     raise AcrossTimeError(_NOT_A_RECURRENCE)
-                self.first[self.kind[template]] = actual
+                self.first[kind] = actual
                 continue
             for (x, back), given in zip(self._inputs(template), actual.inputs, strict=True):
-                if back > at:
-                    self.starts[self.kind[x], back - at] = given
-                elif self.passes[x] >= 0:
+                if back <= at and self.passes[x] >= 0:
                     pending.append((self.template[self.kind[x]], given, at - back))
+                elif back > at and not self._starts_from(given, (self.kind[x], back - at)):
+                    return False
+        return True
+
+    def _starts_from(self, constant: Node, key: tuple[int, int]) -> bool:
+        return np.allclose(self.starts.setdefault(key, constant).arg, constant.arg, 1e-5, 1e-7)
 
     def _matches(self, template: Node, actual: Node, at: int) -> bool:
         if (_label(template), len(template.inputs), at) != (
@@ -268,6 +281,8 @@ class _Body:
             node.op in _AFFINE
             and len(varying := [x for x in node.inputs if self.passes[x] >= 0]) == 1
         ):
+            if self.kind[node] in self.first and self.kind[varying[0]] not in self.in_first_pass:
+                break
             node = varying[0]
         return node
 

@@ -27,7 +27,7 @@ from edgessm.tracing.operators import Traced, UnsupportedError, permuted
 from edgessm.tracing.recorder import apply_rule
 from edgessm.tracing.reductions import CUMULATIVE
 from edgessm.tracing.timed import AcrossTimeError, Timed, stand_in
-from edgessm.tracing.timeline import LOWEST, Timeline
+from edgessm.tracing.timeline import LOWEST, RetraceError, Timeline
 
 MAX_CUMULATIVE_STEPS = 1024  # beyond this, a module's own scan in logarithms is no reference
 
@@ -206,6 +206,8 @@ def _pad(op: Operation, x: Timed, widths: Sequence[int], value: float = 0) -> Ti
     if not (before or after):
         return x.like(op.rule(x, widths, value), op.shape)
     x, widths[at : at + 2] = plain(op.line, x), (0, 0)
+    if after > 0 and not before and op.line.frame == 1 and op.is_fixed(x.count + after):
+        raise RetraceError(growth=2)  # it fills up a single chunk, which hides the rate of chunks
     x = op.line.cut(x, max(-before, 0), x.count + min(before, 0) + min(after, 0))
     x = op.line.padded(x, max(before, 0), max(after, 0), value)
     return x.like(op.rule(x, widths, value), op.shape)

@@ -147,10 +147,10 @@ def test_a_sum_at_places_that_the_event_chooses_is_refused():
 def test_a_loop_that_keeps_every_state_in_one_table():
     def stabilized(net, x):
         table = torch.zeros(3, x.shape[1] + 1, len(x), 4)
-        state = table[:, 0] = torch.ones(3, len(x), 4)
+        state = table[:, 0] = torch.zeros(3, len(x), 4)
         for at, step in enumerate(x.unbind(1)):
             gate = net.gate(state[0]) + step
-            peak = torch.maximum(state[2] - 0.1, gate)
+            peak = torch.where(state[1] == 0, gate, torch.maximum(gate, state[2] - 0.1 + step))
             cell = (state[2] - 0.1 - peak).exp() * state[1] + (gate - peak).exp()
             state = table[:, at + 1] = torch.stack([step / cell, cell, peak])
         return table[0][1:].transpose(0, 1)
@@ -182,14 +182,14 @@ def chunked_delta_rule(q, k, v, chunk):
     return out.flatten(1, 2)[:, :length]
 
 
-@pytest.mark.parametrize(("rule", "frame"), [(delta_rule, 1), (chunked_delta_rule, 4)])
+@pytest.mark.parametrize(("rule", "frame"), [(delta_rule, 1), (chunked_delta_rule, 64)])
 def test_the_delta_rule(rule, frame):
     def layer(net, x):
         parts = F.normalize(net.project(x).unflatten(2, (3, 3)), dim=-1).unbind(2)
         whole = [part.tensor_split([x.shape[1]], dim=1)[0] for part in parts]  # and an empty rest
-        return rule(*whole, 4)
+        return rule(*whole, 64)
 
-    graph = assert_streams(Net(layer, project=nn.Linear(4, 9)), noise(1, 40, 4))
+    graph = assert_streams(Net(layer, project=nn.Linear(4, 9)), noise(1, 128, 4))
     assert cadence_of(graph).frame == frame
     assert state_values(graph) <= 10
 
