@@ -65,3 +65,8 @@ class AngleFormat:
 
 Format = MatrixFormat | StateFormat | WindowFormat | AngleFormat
 Plan = dict[str, Format]  # by part; a format's default is the exact one
+
+
+def angle_part(mark: str, slot: str) -> str:
+    """The key of a marked angle's format: a phase itself, or a part beside a rotating state."""
+    return slot if mark == "phase" else f"{slot}.angle"

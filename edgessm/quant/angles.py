@@ -37,11 +37,6 @@ class AngleCodec:
     advance: Callable[[Node], Advance]
 
 
-def angle_part(mark: str, slot: str) -> str:
-    """The part that holds a marked angle: a phase itself, or one beside a rotating state."""
-    return slot if mark == "phase" else f"{slot}.angle"
-
-
 def angle_codec(slot: GraphSlot, format: AngleFormat) -> AngleCodec:
     if format.bits < 32:
         return (_accumulated if format.form == "accumulated" else _stored)(slot, format.bits)

@@ -15,11 +15,11 @@ from edgessm.bundle.formats import (
     Rounding,
     StateFormat,
     WindowFormat,
+    angle_part,
 )
 from edgessm.errors import ExportError
 from edgessm.graph import Graph, GraphSlot, ModulePath
 from edgessm.graph.graph import in_order
-from edgessm.quant.angles import angle_part
 from edgessm.quant.state import can_buffer
 from edgessm.quant.statistics import ROUNDED_WIDTHS, StateStatistics
 
@@ -156,7 +156,10 @@ def slot_parts(
             kind, name = node.arg
             angles = node.size // 2 if kind == "rotation" else node.size
             parts[angle_part(kind, name)] = Part(
-                [*precision.angle()], angles, name, in_any_layer=f"{shared[name]}.angle"
+                [*precision.angle()],
+                angles,
+                name,
+                in_any_layer=angle_part("rotation", shared[name]),
             )
         elif node.op == "mark" and can_buffer(node.inputs[1:]):
             buffered.add(node.arg[1])

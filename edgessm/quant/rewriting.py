@@ -6,13 +6,20 @@ from functools import cache
 
 import numpy as np
 
-from edgessm.bundle.formats import AngleFormat, Format, MatrixFormat, StateFormat, WindowFormat
+from edgessm.bundle.formats import (
+    AngleFormat,
+    Format,
+    MatrixFormat,
+    StateFormat,
+    WindowFormat,
+    angle_part,
+)
 from edgessm.graph import Entry, Graph, GraphSlot, Node
 from edgessm.graph import node as ops
 from edgessm.graph.graph import in_order
 from edgessm.graph.rings import row_first
 from edgessm.graph.semantics import ELEMENTWISE
-from edgessm.quant.angles import AngleCodec, angle_codec, angle_part, turned
+from edgessm.quant.angles import AngleCodec, angle_codec, turned
 from edgessm.quant.matrices import Matrix, matrix_key
 from edgessm.quant.state import (
     COUNTER,

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from edgessm.bundle.formats import angle_part
 from edgessm.graph import Graph, Node
 from edgessm.graph import node as ops
 from edgessm.graph.loop import at_every_step
 from edgessm.meaning import Meaning
-from edgessm.quant.angles import angle_part
 from edgessm.quant.matrices import find_matrices, matrix_key
 from edgessm.quant.state import largest_code, scale_axis
 

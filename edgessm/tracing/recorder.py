@@ -152,7 +152,7 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if "empty" in name and name != "empty_strided":  # so that a graph never holds stale memory
             result.zero_()
-        if name.startswith(("rand", "normal", "uniform", "bernoulli")):
+        if _draws_random_numbers(func):
             self.bind(result, refused(self.fault(_IS_RANDOM, name), [], result.shape))
         return result
 
@@ -286,3 +286,10 @@ def _definition(name: str, func: Any) -> Callable[..., Any] | None:
     overload: Any = getattr(getattr(torch.ops.aten, name, None), func._overloadname, None)
     pure = DEFINITIONS.get(name) or decomposition_table.get(overload)  # the same, out of place
     return pure and (lambda x, *args, **kwargs: x.copy_(pure(x, *args, **kwargs)))
+
+
+def _draws_random_numbers(func: Any) -> bool:
+    """Torch also tags the operators that draw only in training, such as attention."""
+    if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        return False
+    return not any(x.name in ("dropout_p", "train", "training") for x in func._schema.arguments)

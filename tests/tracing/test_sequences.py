@@ -326,6 +326,12 @@ def test_what_cannot_stream_is_refused_by_name(name):
         graph_of(after_linear(function, layer))
 
 
+@pytest.mark.parametrize("draw", ["normal_", "exponential_", "cauchy_"])
+def test_random_numbers_are_refused_and_not_frozen(draw):
+    with pytest.raises(ExportError, match="random"):
+        graph_of(after_linear(lambda _, h: h + getattr(torch.empty(()), draw)()))
+
+
 def test_one_refusal_lists_every_operator_with_its_line():
     def forward(_, h):
         h = h.flip(1)

@@ -301,7 +301,7 @@ class OnnxWriter:
         emit = self.emit
         match node.op:
             case "if_less" | "if_equal":
-                test = emit(node.op.removeprefix("if_").title(), x, others[0])
+                test = emit("Less" if node.op == "if_less" else "Equal", x, others[0])
                 return emit("Where", test, *others[1:])
             case "rms_norm":  # in the spelling that ONNX Runtime fuses
                 mean = emit("ReduceMean", emit("Pow", x, 2.0), axes=[-1])

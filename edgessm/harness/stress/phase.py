@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from edgessm.bundle.formats import angle_part
 from edgessm.bundle.manifest import Manifest, StateField
 from edgessm.bundle.policy import Policy, Reason
 from edgessm.errors import EdgessmError
@@ -228,7 +229,7 @@ def find_rotors(bundle: Manifest, twin: Manifest) -> list[Rotor]:
     for slot in twin.slots:
         if slot.name in fields and slot.frame in fields:
             rotors.append(FramedRotor(fields[slot.name], fields[slot.frame]))
-        elif slot.name in fields and f"{slot.name}.angle" in bundle.formats:  # its stored key
+        elif slot.name in fields and angle_part("rotation", slot.name) in bundle.formats:
             rotors.append(ModalRotor(fields[slot.name]))
     return rotors
 
