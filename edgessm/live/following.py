@@ -177,6 +177,11 @@ class FollowedFile(LineSource):
                     f"{self._path} was truncated or replaced after line {position.count}. "
                     "No copy is beside it; reading on from the top."
                 )
+            elif not position.is_settled:
+                self._tell(
+                    f"A rotated file of {self._path} is gone. It was in use when line "
+                    f"{position.count} was read, so any lines after that are lost."
+                )
         elif same and not self._log_among(same):
             examples = self._progress.examples
             if not generations(self._path, same, examples):

@@ -34,6 +34,7 @@ class Position(Splitter):
     head: bytes = b""
     mark: bytes = b""  # the last bytes read
     is_blank: bool = True  # no event yet: any file of the log could start so, as with a header
+    is_settled: bool = False  # rotated, read to its end and long idle, when it was last seen
 
     def is_in(self, file: FileIO) -> bool:
         start = self.offset_bytes - len(self.mark)
@@ -49,7 +50,7 @@ class Position(Splitter):
     def advance(self, chunk: bytes) -> Lines:
         if self.offset_bytes < MARK_BYTES:
             self.head = (self.mark + chunk)[:MARK_BYTES]
-        self.offset_bytes += len(chunk)
+        self.offset_bytes, self.is_settled = self.offset_bytes + len(chunk), False
         self.mark = (self.mark + chunk)[-MARK_BYTES:]
         return self.split(chunk)
 
@@ -119,6 +120,7 @@ class Tail:
         is_settled, rest = self.idle_s() > SETTLED_S, self.position.unfinished
         if self.unread_bytes():
             return None
+        self.position.is_settled = is_settled
         if is_settled and self.file and not os.fstat(self.file.fileno()).st_nlink:
             self.give_up()
         return self.position.finish() if rest and (is_settled or _is_json_object(rest)) else None

@@ -83,6 +83,24 @@ def test_a_renamed_file_keeps_its_own_header_and_its_unfinished_line(live):
     assert len(live.run(state=live.state)) == 5 and not live.told("refused")
 
 
+@pytest.mark.parametrize("is_in_use", [True, False])
+def test_a_rotated_file_that_is_deleted_between_runs_is_named_if_in_use(live, events, is_in_use):
+    old = live.log.with_name("log.1")
+    live.append(events[:10])
+    live.run(state=live.state)
+    live.log.rename(old)
+    if not is_in_use:
+        os.utime(old, (0, 0))
+    live.append(events[10:20])
+    live.run(state=live.state)
+    live.append(events[20:30] * is_in_use, old)
+    old.unlink()
+    live.append(events[30:])
+    live.run(state=live.state)
+    assert len(live.run(state=live.state)) == 50
+    assert ["line 10 was read" in notice.message for notice in live.notices] == [True] * is_in_use
+
+
 def compress(path, name):
     name.with_name(f"{name.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
     path.unlink()
