@@ -65,6 +65,14 @@ def in_finer_unit(
     return {}
 
 
+def finer_unit_ranges(signature: Signature) -> list[tuple[float, float]]:
+    """The times that `in_finer_unit` refuses a leap to, whatever the earlier times were."""
+    if signature.timing and signature.timing.unit == "s":
+        return [(MAX_DATE_SECONDS, MAX_DATE_SECONDS * max(UNIX_UNITS))]
+    ours, (earliest, latest) = model_ticks(signature) or math.inf, UNIX_SECONDS
+    return [(earliest * ticks, latest * ticks) for ticks in UNIX_UNITS if ticks > ours]
+
+
 def _leap_reason(signature: Signature, time: float, before: float) -> str | None:
     ours, theirs, whose = model_ticks(signature), unix_ticks(time), "the model reads"
     if signature.timing and signature.timing.unit == "s":  # dates may lie in any year

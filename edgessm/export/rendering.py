@@ -19,6 +19,7 @@ FAILURES = [
     ("BAD_PATH", "this CPU has no such path"),
     ("STATE_NOT_FINITE", "the state is not finite; reset the stream, or load a saved state"),
     ("NO_WORKSPACE", "the workspace is too small, or there is no memory for one"),
+    ("TIME_IN_FINER_UNIT", "the time has a finer unit than the model's, as milliseconds would"),
 ]
 
 templates = jinja2.Environment(

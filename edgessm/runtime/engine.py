@@ -13,6 +13,7 @@ from edgessm.errors import EdgessmError, EventError, PolicyError, StateError
 from edgessm.meaning import REPORT
 from edgessm.runtime.inputs import (
     LARGEST_FLOAT32,
+    MAX_REVIEWED_EVENTS,
     MIN_REVIEWED_EVENTS,
     Checked,
     as_array,
@@ -36,7 +37,7 @@ class Engine(ABC):
 
     backend: ClassVar[str]
     runs_policies: ClassVar[bool] = False
-    awaits_review = False  # whether its first long run should warn of a doubtful unit or stream
+    awaits_review = False  # whether its first times should warn of a doubtful unit or stream
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         if manifest.policy and not self.runs_policies:
@@ -54,6 +55,7 @@ class Engine(ABC):
         self.delay = self.cadence.delay  # row t + delay is the model's answer for event t
         self.initial_state = np.fromfile(folder / INITIAL_STATE, np.uint8)
         self.is_finite = FiniteTest(manifest)
+        self.first_gaps: list[float] = []  # of all its sessions, while it awaits review
         self._spans = {field.name: field.span for field in manifest.state}
         self._clock_span = manifest.clock.span if manifest.clock else slice(0)
 
@@ -115,9 +117,13 @@ class Session(ABC):
         if events.length:
             self._run(events, rows)
         outputs = {name: x.copy() for name, x in split(rows, self.engine.outputs).items()}
-        if self.engine.awaits_review and events.length >= MIN_REVIEWED_EVENTS:
-            self.engine.awaits_review = False
-            review(self.engine.signature, events, self.engine.manifest.meaning.by_role(outputs))
+        engine = self.engine
+        if engine.awaits_review and events.ticks and "time" in events.columns:
+            engine.first_gaps += events.ticks.gap[:MAX_REVIEWED_EVENTS].tolist()
+            if len(engine.first_gaps) >= MIN_REVIEWED_EVENTS:
+                engine.awaits_review = False
+                by_role = engine.manifest.meaning.by_role(outputs)
+                review(engine.signature, engine.first_gaps, by_role)
         return outputs if events.unknown is None else outputs | {"unknown": events.unknown}
 
     def flush(self) -> Outputs:

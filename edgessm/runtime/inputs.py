@@ -86,13 +86,10 @@ class TimeLimits(dict[type, float]):
             self[time.__class__] = self._narrow if _is_narrow(given) else wide
 
 
-def review(signature: Signature, events: Checked, by_role: Mapping[str, np.ndarray]) -> None:
-    """Warn if the start of a run suggests another unit of time, or a mix of streams."""
-    if (times := events.columns.get("time")) is None:
-        return
+def review(signature: Signature, gaps: list[float], by_role: Mapping[str, np.ndarray]) -> None:
+    """Warn if an engine's first events suggest another unit of time, or a mix of streams."""
     anomaly = by_role.get("anomaly", np.empty(0))[:MAX_REVIEWED_EVENTS].ravel()
-    gaps = np.diff(times[:MAX_REVIEWED_EVENTS])
-    if doubt := doubt_about_gaps(signature, gaps) or doubt_about_alarms(anomaly):
+    if doubt := doubt_about_gaps(signature, np.array(gaps)) or doubt_about_alarms(anomaly):
         warnings.warn(doubt, DataWarning, stacklevel=3)
 
 

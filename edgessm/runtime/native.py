@@ -13,7 +13,7 @@ from edgessm.bundle import open_bundle
 from edgessm.bundle.manifest import C_PROJECT, TWIN, WEIGHTS, Manifest
 from edgessm.errors import BundleError, StateError
 from edgessm.runtime.engine import Engine, Outputs, Refusals, Session, Streams
-from edgessm.runtime.inputs import MIN_REVIEWED_EVENTS, Checked, TimeLimits
+from edgessm.runtime.inputs import Checked, TimeLimits
 from edgessm.runtime.rows import aligned_bytes, as_records, event_fields, split, struct_of, width
 from edgessm.signature import Signature
 from edgessm.targets.compiler import build_library, cache_folder, library_name
@@ -39,6 +39,8 @@ int {name}_peek(const model *, const void *, double, void *);
 _FLOAT32 = np.dtype(np.float32)
 _ID, _FEATURES, _TIME = 1, 2, 4  # their sum tells which inputs a call gave
 STATE_NOT_FINITE = 8  # in the header's enum of statuses
+# How cffi, NumPy and torch decline a value. A program may have made their warnings errors.
+_DECLINED = (AttributeError, KeyError, TypeError, ValueError, OverflowError, RuntimeError, Warning)
 
 
 class NativeEngine(Engine):
@@ -119,6 +121,8 @@ class NativeSession(Session):
             self._max_square = 0.99 * (signature.features.max_magnitude or np.inf) ** 2
             self._x = np.frombuffer(engine.ffi.buffer(self._event.x), np.float32)
         self._time_limits = TimeLimits(signature)
+        if engine.awaits_review:  # only the general path sees the gaps
+            self._time_limits.clear()
         self._row = np.empty(width(engine.outputs), np.float32)
         self._copiers = [(name, x.copy) for name, x in split(self._row, engine.outputs).items()]
         self._stream = (engine.model, engine.pointer(self.state))
@@ -161,7 +165,7 @@ class NativeSession(Session):
             if gap is not None:
                 event.time, event.time_is_gap = gap + 0.0, 1
                 given += _TIME
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
+        except _DECLINED:
             given = 0
         status = self._step() if given == self._needed and not others else None
         if status != 0:
@@ -170,7 +174,7 @@ class NativeSession(Session):
             if self._is_shaped(x):
                 return self.step(type=type, token=token, x=x.ravel(), time=time, gap=gap, **others)
             outputs = super().step(type=type, token=token, x=x, time=time, gap=gap, **others)
-            if time is not None:
+            if time is not None and not self.engine.awaits_review:
                 self._time_limits.admit(time)
             return outputs
         outputs = {}
@@ -182,8 +186,6 @@ class NativeSession(Session):
         # Blocks of audio are short, so the general checks would take longer than the model.
         engine, x = self.engine, columns.get("x")
         if len(columns) != 1 or not self._is_good_block(x):
-            return super().run(**columns)
-        if engine.awaits_review and len(x) >= MIN_REVIEWED_EVENTS:
             return super().run(**columns)
         count, buffer = len(x), engine.ffi.from_buffer
         rows = np.empty((count, len(self._row)), np.float32)

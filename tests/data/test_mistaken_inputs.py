@@ -12,6 +12,7 @@ from edgessm.data import Columns, fit_to, read_events
 from edgessm.data.summary import with_summary
 from edgessm.errors import DataError, DataWarning, EventError
 from edgessm.runtime import start
+from edgessm.runtime.native import event_records
 from edgessm.signature import Features, FileOptions, Ids, Signature, Timing
 from edgessm.time_checks import doubt_about_alarms
 from edgessm.tracing import trace
@@ -152,6 +153,18 @@ def test_a_unit_that_cannot_be_told_is_remarked_on(fit, engine, signature, doubt
     assert len(told) == 1
 
 
+def test_single_steps_in_minutes_are_remarked_on_and_then_take_the_hot_path(engine):
+    loaded = engine(OF_NUMBERS)
+    loaded.awaits_review = True
+    session = loaded.session()
+    with pytest.warns(DataWarning, match="minutes for seconds") as told:
+        stepped = [step(session, time)["surprise"] for time in range(60)]
+    assert len(told) == 1
+    np.testing.assert_array_equal(stepped, run(engine(OF_NUMBERS).session(), range(60))["surprise"])
+    session.run = None
+    step(session, 60)
+
+
 def test_an_imported_model_knows_the_gaps_of_its_export(fit):
     tied = np.repeat(minutes(100), 30)
     exported = with_summary(IMPORTED, fit(log(tied), IMPORTED, time_scale=1))
@@ -186,6 +199,25 @@ def test_python_calls_refuse_unix_milliseconds(engine, kind):
                 call(session, time)
         assert session.save() == before
         step(session, kind(NOW + 1))
+
+
+@pytest.mark.parametrize("earlier", [[], [NOW]])
+def test_c_refuses_unix_milliseconds(engine, earlier):
+    native, count = engine(), len(earlier) + 2
+    columns = {"type": np.zeros(count), "x": np.ones((count, 2))}
+    records = event_records(
+        native.signature, columns | {"time": np.array([*earlier, 1000 * NOW, NOW + 1])}, count
+    )
+    state, row = native.fresh_state(), np.empty(64, np.float32)
+    events = native.ffi.cast("event *", native.pointer(records))
+    statuses = [
+        native.function("step")(
+            native.model, native.pointer(state), events + at, native.pointer(row)
+        )
+        for at in range(count)
+    ]
+    assert b"milliseconds" in native.ffi.string(native.function("explain")(statuses.pop(-2)))
+    assert not any(statuses)
 
 
 def test_many_streams_refuse_unix_milliseconds(engine):

@@ -27,6 +27,7 @@ from edgessm.kernels.program import Program, schedule
 from edgessm.runtime.rows import header_fields, width
 from edgessm.signature import FLUSHED, Cadence
 from edgessm.targets.compiler import C_FLAGS
+from edgessm.time_checks import MIN_LEAP, finer_unit_ranges
 
 POLICY_SOURCES = Path(health.__file__).with_name("c")
 _RESULTS = {"step": "outputs", "peek": "forecast", "view": "values"}
@@ -65,6 +66,8 @@ def write_c_project(graph: Graph, manifest: Manifest, folder: Path) -> Program:
     program = schedule(graph)
     start = program.weights.add(np.frombuffer(initial_state(graph, manifest), np.uint8))
     context = _context(graph, manifest, program) | {
+        "finer_unit_ranges": finer_unit_ranges(manifest.signature),
+        "min_leap": MIN_LEAP,
         "initial_state_at": start.offset_bytes,
         "model_bytes": PolicyLayout(manifest).model_bytes,
         "sources": ["src/engine.c", *sorted(f"src/{p.name}" for p in folder.glob("src/path_*.c"))],
