@@ -133,7 +133,6 @@ class Summary(Record):
             len(self.features) == (features.count if features else 0)
             and all(len(column.scores) == len(column.values) for column in columns)
             and {len(x.loadings) for x in self.components} == ({len(columns)} - {0})
-            and (ids is None or any(share for _, share in self.id_shares))
             and all(ids and at < ids.count for at, _ in self.id_shares)
         )
 

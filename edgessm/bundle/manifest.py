@@ -188,6 +188,16 @@ class Manifest(Record):
             "answer goes stale. Reset it for each clip, or export it with --window N."
         )
 
+    def doubt_about_length(self, events: int) -> str | None:
+        """A notice for a sequence that the engine would take for a stream of several clips."""
+        if not self.clip_events or events <= self.clip_events:
+            return None
+        return (
+            f"A sequence has {events:,} events, and this engine answers for its latest whole clip "
+            f"of {self.clip_events:,}. If the sequence is one clip, export with labelled --data "
+            "of that length."
+        )
+
     @property
     def clock(self) -> StateField | None:
         return next((field for field in self.state if field.role == "clock"), None)

@@ -21,6 +21,7 @@ SLICE_EDGES = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5)  # from each e
 CLIP_HEADROOM = 1.25  # where lengths vary, a later clip may be longer than any so far
 
 MAX_IDS = 1024
+MAX_SHARE_ROUNDING = 1e-3  # in a sum of shares that have four digits each
 MAX_COMPONENTS = 16
 MAX_CORRELATED_VALUES = 1 << 22  # correlations are taken on stretches that hold this many in all
 STRETCHES = 16
@@ -57,8 +58,8 @@ def with_summary(signature: Signature, events: Events) -> Signature:
     if summary is None:
         return signature
     if earlier and earlier.clip_events:
-        labelled = summary.clip_events if "label" in events.columns else None
-        length = max(earlier.clip_events, labelled or 0)
+        are_clips = "label" in events.columns and not events.has_event_labels()
+        length = max(earlier.clip_events, (summary.clip_events or 0) if are_clips else 0)
         summary = summary.model_copy(update={"clip_events": length})
     return signature.model_copy(update={"summary": summary})
 
@@ -85,7 +86,7 @@ def _aligned(gaps: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 
 def _distribution(column: np.ndarray) -> Distribution:
-    ordered, count = np.sort(column).astype(np.float64), len(column)
+    ordered, count = _with_coarse_outliers(np.sort(column).astype(np.float64)), len(column)
     lower = [0]
     for share in SLICE_EDGES:
         edge = int(share * count)
@@ -106,9 +107,21 @@ def _distribution(column: np.ndarray) -> Distribution:
     )
 
 
+def _with_coarse_outliers(ordered: np.ndarray) -> np.ndarray:
+    """A mean would give away a value far from all others, so it is kept only to a power of two."""
+    low, high = ordered[MIN_SLICE_EVENTS - 1], ordered[-MIN_SLICE_EVENTS]
+    nearest = np.clip(ordered, low, high)
+    beyond = ordered - nearest
+    far = np.abs(beyond) > high - low
+    beyond[far] = np.sign(beyond[far]) * 2 ** np.ceil(np.log2(np.abs(beyond[far])))
+    coarse = np.where(far, nearest + beyond, ordered)
+    return np.maximum(coarse, 0) if ordered[0] >= 0 else coarse
+
+
 def _id_facts(ids: np.ndarray) -> dict[str, object]:
     counts = np.bincount(ids)
-    common = np.argsort(-counts, kind="stable")[: min(MAX_IDS, np.count_nonzero(counts))]
+    listed = min(MAX_IDS, np.count_nonzero(counts >= MIN_SLICE_EVENTS))
+    common = np.argsort(-counts, kind="stable")[:listed]
     shares = counts / len(ids)
     by_chance, repeated = float(shares @ shares), float(np.mean(ids[1:] == ids[:-1]))
     repeats = (repeated - by_chance) / (1 - by_chance) if repeated > by_chance else 0.0
@@ -174,10 +187,10 @@ def _draw_scores(summary: Summary, count: int, random: np.random.Generator) -> I
 
 
 def _draw_ids(summary: Summary, ids: int, count: int, random: np.random.Generator) -> np.ndarray:
-    common, shares = map(np.array, zip(*summary.id_shares, strict=True))
-    unlisted = max(1 - shares.sum(), 0) if len(common) == MAX_IDS else 0
-    weights = np.full(ids, unlisted / ids)
-    weights[common] += shares
+    unlisted = 1 - sum(share for _, share in summary.id_shares)
+    weights = np.full(ids, unlisted / ids if unlisted > MAX_SHARE_ROUNDING else 0.0)
+    for at, share in summary.id_shares:
+        weights[at] += share
     fresh = random.choice(ids, count, p=weights / weights.sum()).astype(np.int32)
     changes = random.random(count) >= summary.id_repeats
     return fresh[np.maximum.accumulate(np.arange(count) * changes)]

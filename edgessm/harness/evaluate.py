@@ -1,15 +1,18 @@
 """`edgessm eval`: the quality of a model or a bundle on an event file."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 import edgessm
 from edgessm.bundle import resembles_bundle
 from edgessm.data import Columns, Events, Splits, fit_to, read_events, read_splits
 from edgessm.data.fitting import number_classes
-from edgessm.errors import EdgessmError
+from edgessm.errors import DataWarning, EdgessmError
 from edgessm.meaning import Meaning
 from edgessm.measure.quality import Predictor, Quadrature, Quality, measure
 from edgessm.signature import Signature
@@ -44,7 +47,7 @@ def evaluate(
     `split` picks the part of `events` that training would use under that name. `integral` and
     `points` apply to a point process with no `surprise`, whose intensity is integrated by peeking.
     """
-    quadrature = Quadrature.named(integral, points)
+    quadrature, engine = Quadrature.named(integral, points), None
     if isinstance(model, str | PathLike) and resembles_bundle(Path(model)):
         if settings or prefix or weights:
             raise EdgessmError(
@@ -57,6 +60,8 @@ def evaluate(
     if not isinstance(events, Events):
         events = _read(events, (columns or Columns()).defaulting_to(subject.signature), split)
     events = number_classes(fit_to(events, subject.signature), subject.signature.classes)
+    if engine and (doubt := engine.manifest.doubt_about_length(np.diff(events.bounds).max())):
+        warnings.warn(f"{events.source}: {doubt}", DataWarning, stacklevel=3)
     return measure(*subject, events, quadrature)
 
 

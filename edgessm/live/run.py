@@ -92,6 +92,8 @@ def run(
     signature, engine.awaits_review = engine.signature, False  # `fit_to` checks the whole file
     stream = read_events(events, (columns or Columns()).only_for(signature))
     stream = fit_to(stream, signature, on_doubt=lambda doubt: notify(Notice("note", doubt)))
+    if doubt := engine.manifest.doubt_about_length(np.diff(stream.bounds).max()):
+        notify(Notice("note", f"{stream.source}: {doubt}"))
     as_text = output is not None and is_csv(Path(output))
     meaning = engine.manifest.meaning
     layout = ResultLayout(stream, signature, engine.outputs, meaning, typed=not as_text)
@@ -133,6 +135,7 @@ def run_live(
     state = Path(live.state) if live.state else None
     _check_paths(Path(bundle), events, output, live)
     engine = load(bundle, backend)
+    engine.awaits_review = False  # the reader has its own
     if stale := engine.manifest.staleness:
         notify(Notice("note", stale))
     with ExitStack() as stack:

@@ -57,7 +57,10 @@ def load_source(
 
     signature = loaded.model.signature
     if not isinstance(data, Events):
-        data = read_events(data, columns.only_for(signature), split="train")
+        wanted = columns.only_for(signature)
+        if signature.classes and signature.summary and signature.summary.clip_events:
+            wanted = replace(wanted, ignored=wanted.ignored - {"label"})  # they tell clips apart
+        data = read_events(data, wanted, split="train")
     events = fit_to(data, signature)
     timing = signature.timing
     has_open_span = timing and timing.max_time is not None and not timing.restarts

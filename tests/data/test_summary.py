@@ -51,6 +51,23 @@ def test_a_summary_holds_no_value_of_any_event(count):
         assert kept.low <= column.min() <= column.max() <= kept.high
 
 
+def test_a_summary_does_not_tell_which_outlier_or_rare_id_there_was():
+    def summary(outlier, rare_id):
+        events = weather(1000)
+        events.columns["x"][500, [0, 4]], events.columns["type"][500] = outlier, rare_id
+        return summarize(events, SIGNATURE)
+
+    assert summary(71_234.56, 3) == summary(123_456.78, 4)
+    assert summary(71_234.56, 3).features[4].high >= 71_234.56
+
+
+def test_ids_that_are_all_rare_are_drawn_evenly():
+    events = Events({"token": np.arange(40, dtype=np.int32)}, np.array([0, 40]), "tokens")
+    signature = with_summary(Signature(ids=Ids(name="token", count=50)), events)
+    assert signature.summary.id_shares == ()
+    assert len(set(simulate(signature, 2000).columns["token"])) == 50
+
+
 def test_too_few_events_have_no_summary():
     assert summarize(weather(MIN_EVENTS - 1), SIGNATURE) is None
 

@@ -7,8 +7,9 @@ from torch import nn
 
 import edgessm
 from edgessm.bundle.formats import MatrixFormat
-from edgessm.data import Events
+from edgessm.data import Events, write_events
 from edgessm.data.summary import with_summary
+from edgessm.errors import DataWarning
 from edgessm.harness.inspect import print_export
 from edgessm.importers import load_model
 from edgessm.models.streaming import ModelSession
@@ -57,6 +58,19 @@ def test_the_answer_changes_within_two_clips_of_a_long_session(engine):
     assert later[2 * CLIP - 1 :].all()
 
 
+@pytest.mark.filterwarnings("error")
+def test_sequences_longer_than_a_clip_are_remarked_on(trained, engine, tmp_path):
+    longer, file, notices = clips([0, 1], length=CLIP + 5), tmp_path / "longer.csv", []
+    write_events(longer, file)
+    with pytest.warns(DataWarning, match=f"25 events.*clip of {CLIP}.*labelled --data"):
+        edgessm.evaluate(engine.folder, file)
+    edgessm.run(engine.folder, file, notify=notices.append)
+    assert ["labelled --data" in notice.message for notice in notices] == [True]
+    as_advised = edgessm.convert(trained, tmp_path / "longer", data=file, check_events=0)
+    expected = edgessm.evaluate(trained, file).cross_entropy
+    assert edgessm.evaluate(as_advised, file).cross_entropy == pytest.approx(expected, rel=1e-3)
+
+
 class Pooled(nn.Module):
     def __init__(self):
         super().__init__()
@@ -94,3 +108,5 @@ def test_unlabelled_streams_leave_the_length_that_training_showed():
     streams = Events({"x": longer.columns["x"]}, longer.bounds, "streams")
     assert with_summary(signature, streams).summary.clip_events == CLIP
     assert with_summary(signature, longer).summary.clip_events == 500
+    longer.columns["label"][250:500] = 1  # now a stream that changes its class
+    assert with_summary(signature, longer).summary.clip_events == CLIP
