@@ -51,6 +51,12 @@ def test_ids_and_gaps_run_without_events_or_a_summary_but_get_no_verdict(int8_bu
     assert (fields["passed"], fields["representative"]) == (None, False)
 
 
+def test_what_was_not_compared_is_null(int8_bundle, log):
+    done = drift(int8_bundle / "twin", *log, "--events", "200", "--budget", "0.001", "--json")
+    fields = json.loads(done.stdout)
+    assert (done.exit_code, fields["error"], fields["passed"]) == (0, None, None)
+
+
 def test_bundles_are_told_from_the_event_file(int8_bundle, log, tmp_path):
     other = shutil.copytree(int8_bundle, tmp_path / "named like.csv")
     done = drift(int8_bundle, *log, other, "--events", "500", "--budget", "0.9", "--json")

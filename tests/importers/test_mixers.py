@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,8 +10,10 @@ from mambapy import mamba as mambapy
 
 from edgessm import nn
 from edgessm.errors import CheckpointError, EdgessmError
+from edgessm.graph.interpreter import Interpreter
 from edgessm.importers import load_model, swap_mixers
 from tests.importers.checks import assert_close, shaken
+from tests.tracing.streaming import graph_of
 
 TOKENS = torch.arange(18).view(2, 9) * 7 % 11
 SIZES = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 12}
@@ -79,6 +82,17 @@ def test_a_nemotron_without_attention_imports_whole(tmp_path):
     model.save_pretrained(tmp_path)
     expected = model(TOKENS, use_cache=False).logits
     assert_close(load_model(tmp_path).model(token=TOKENS)["logits"], expected)
+
+
+def test_a_nemotron_module_streams_unless_it_attends():
+    """Its positions and masks, which only attention reads, are not to blame."""
+    model = build("NemotronH", NEMOTRON | {"hybrid_override_pattern": "M-", "use_cache": False})
+    interpreter = Interpreter(graph_of(model))
+    rows = [interpreter.call("step", {"token": x})["logits"] for x in TOKENS[0].int().numpy()]
+    assert_close(torch.tensor(np.stack(rows)), model(TOKENS).logits[0])
+    with pytest.raises(EdgessmError, match=r"layers\.1\.mixer \(NemotronHAttention\)") as caught:
+        graph_of(build("NemotronH", NEMOTRON | {"hybrid_override_pattern": "M*"}))
+    assert "arange" not in str(caught.value)
 
 
 def test_experts_are_named(tmp_path):

@@ -56,6 +56,12 @@ def test_a_small_column_beside_a_large_one_is_held_to_the_budget(tmp_path):
         edgessm.convert(module, tmp_path / "named", state_bits=4, **options)
 
 
+def test_a_float32_mismatch_is_not_told_to_loosen_its_budget(tmp_path):
+    with pytest.raises(CheckError, match="It is float32") as caught:
+        edgessm.convert(Named("y"), tmp_path / "a", budget=1e-12, check_events=100)
+    assert "--budget" not in str(caught.value)
+
+
 class Amplifier(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -58,6 +58,11 @@ def test_a_lag_longer_than_the_trace():
     assert_same_steps(streamed(graph_of(module), x)["y"], module(x[None]))
 
 
+def test_a_shift_longer_than_the_trace():
+    module, x = Net(lambda net, x: x + F.pad(x, (0, 0, 5000, 0))[:, :-5000]), noise(5020, 4)
+    assert_same_steps(streamed(graph_of(module, features=4), x)["y"], module(x[None]))
+
+
 def test_samples_in_frames():
     layers = {"down": nn.Conv1d(1, 3, 7, 7), "up": nn.ConvTranspose1d(3, 1, 7, 7)}
     module = Net(lambda net, x: x + net.up(net.down(x[:, None]))[:, 0], **layers)
