@@ -6,7 +6,7 @@ A mixer is built from its saved weights, or swapped for one inside a live module
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ def read_mixer(mixer: Weights, settings: Settings, layout: str) -> str:
         _read_mamba3(mixer, settings)
         return "mamba3"
     if mixer.find(r"x_proj\.|dt_proj\."):
-        _read_mamba1(mixer, settings)
+        _read_mamba1(mixer, settings, layout)
         return "mamba1"
     _read_mamba2(mixer, settings, layout)
     return "mamba2"
@@ -116,16 +116,20 @@ def _read_convolution(mixer: Weights, settings: Settings) -> int:
     return channels
 
 
-def _read_mamba1(mixer: Weights, settings: Settings) -> None:
+def _read_mamba1(mixer: Weights, settings: Settings, layout: str) -> None:
     read_core(mixer, settings)
     settings.known(dt_rank=mixer.shape("dt_proj.weight", 2)[1])
     normed = mixer.find(r"(dt|B|C)_layernorm\.") is not None
-    if settings.stated("mup", bool) is not None and settings.assume("mup", bool, False):
+    may_be_mup = layout == "mambapy" or settings.stated("mup", bool) is not None
+    if may_be_mup and settings.assume("mup", bool, False):
         normed = settings.choose("inner_layernorms", bool, False)  # unweighted, so without keys
     else:
         settings.known(inner_layernorms=normed)
-    is_falcon = settings.stated("model_type", str) == "falcon_mamba"
-    if is_falcon or "mixer_rms_eps" in settings.overrides:
+    is_falcon = "mixer_rms_eps" in settings.overrides
+    if layout == "transformers" and not is_falcon and "model_type" not in settings.config.values:
+        # FalconMamba has the same keys as Mamba, since its extra norms have no weights.
+        settings.require("model_type", Literal["mamba", "falcon_mamba"], "mamba")
+    if is_falcon or settings.stated("model_type", str) == "falcon_mamba":
         settings.known(inner_norm_eps=settings.assume("mixer_rms_eps", Positive, 1e-6))
     elif normed:
         settings.known(inner_norm_eps=settings.assume("norm_eps", Positive, 1e-5))

@@ -48,7 +48,7 @@ def test_shards(golden_weights, tmp_path):
     for shard in set(homes.values()):
         save_file({key: weights[key] for key in homes if homes[key] == shard}, tmp_path / shard)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
-    assert_matches_golden(load_model(tmp_path).model, "mamba1_hf")
+    assert_matches_golden(load_model(tmp_path, {"model_type": "mamba"}).model, "mamba1_hf")
     (tmp_path / "model-1.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"missing: model-1\.safetensors"):
         load_model(tmp_path)

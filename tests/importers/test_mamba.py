@@ -40,6 +40,15 @@ def test_transformers_models_load_and_swap(name, tmp_path):
     assert_close(model(TOKENS).logits, expected)
 
 
+def test_falcon_mamba_without_its_config_is_not_taken_for_mamba(save):
+    model = shaken(transformers.FalconMambaForCausalLM(transformers.FalconMambaConfig(**SIZES)))
+    weights = save(model.state_dict())
+    with pytest.raises(EdgessmError, match=r"--set model_type=mamba\|falcon_mamba"):
+        load_model(weights)
+    loaded = load_model(weights, {"model_type": "falcon_mamba"})
+    assert_close(loaded.model(token=TOKENS)["logits"], model(TOKENS).logits)
+
+
 @pytest.mark.parametrize("mup", [False, True])
 def test_mambapy_models_load_and_swap(mup, save):
     options = {"d_model": 6, "n_layers": 2, "inner_layernorms": True, "rms_norm_eps": 0.01}

@@ -10,7 +10,7 @@ from tests.importers.checks import assert_matches_golden
 
 OPEN_WITHOUT_A_CONFIG = {
     "mhp": {},
-    "mamba1_hf": {},
+    "mamba1_hf": {"model_type": "mamba"},
     "mamba1_mambapy": {},
     "s5_pytorch_block": {},
     "amhp_so": {"dataset_type": "so", "ablation_mode": "full"},
