@@ -60,7 +60,7 @@ def paths_of(engine):
     """Switch a native engine through each path that this CPU has."""
     from edgessm.errors import BundleError
 
-    best = engine.path
+    best, engine.path = engine.path, "plain"  # it fails unless the test is marked `every_path`
     for path in ("avx512", "avx2", "neon_dot", "neon", "plain"):
         try:
             engine.path = path

@@ -11,6 +11,8 @@ import pytest
 from edgessm.models import saved
 from tests.engines import point_process
 
+pytestmark = pytest.mark.every_path
+
 ROOT = Path(__file__).parents[1]
 
 

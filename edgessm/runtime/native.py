@@ -38,7 +38,7 @@ int {name}_peek(const model *, const void *, double, void *);
 """
 _FLOAT32 = np.dtype(np.float32)
 _ID, _FEATURES, _TIME = 1, 2, 4  # their sum tells which inputs a call gave
-STATE_NOT_FINITE = 8  # in the header's enum of statuses
+BAD_PATH, STATE_NOT_FINITE = 7, 8  # in the header's enum of statuses
 # How cffi, NumPy and torch decline a value. A program may have made their warnings errors.
 _DECLINED = (AttributeError, KeyError, TypeError, ValueError, OverflowError, RuntimeError, Warning)
 
@@ -57,7 +57,10 @@ class NativeEngine(Engine):
         with (folder / WEIGHTS).open("rb") as file:  # a mapped file could change under a session
             file.readinto(self._weights.data)
         self.model = self.ffi.new("model *")
-        if self.function("init")(self.model, self.pointer(self._weights), self._weights.size):
+        status = self.function("init")(self.model, self.pointer(self._weights), self._weights.size)
+        if status == BAD_PATH:
+            raise BundleError(f"The library of {folder} was built for another kind of CPU.")
+        if status:
             raise BundleError(f"{folder / WEIGHTS} does not match the bundle's library.")
 
     @staticmethod

@@ -11,7 +11,10 @@ import edgessm
 from edgessm.data import simulate
 from tests.engines import paths_of, point_process
 
-pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not installed")
+pytestmark = [
+    pytest.mark.every_path,
+    pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not installed"),
+]
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 STRICT = "-Wall -Wextra -Werror"
 

@@ -16,6 +16,8 @@ from edgessm.targets.compiler import find_compiler, library_name
 from tests.engines import point_process
 from tests.export.test_other_cpus import REPLAY, replay_here
 
+pytestmark = pytest.mark.every_path
+
 ORIN = find_target("jetson-orin")
 ARM_ROOTS = [Path("/usr/aarch64-linux-gnu"), Path("/")]
 

@@ -13,6 +13,8 @@ from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, interpret, paths_of, point_process
 from tests.random_models import backbone_configs
 
+pytestmark = pytest.mark.every_path
+
 STREAM = simulate(LOG, 13)
 EVENTS = {"type": STREAM.columns["type"][1:], "gap": STREAM.gaps() / 4}
 

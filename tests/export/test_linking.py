@@ -12,6 +12,8 @@ from edgessm.models import saved
 from edgessm.targets.compiler import find_compiler
 from tests.engines import point_process
 
+pytestmark = pytest.mark.every_path
+
 POLICIES = {"pump": "rollback", "valve": "periodic:3"}
 PROGRAM = r"""
 #include <stdio.h>

@@ -13,6 +13,8 @@ from edgessm.targets.compiler import C_FLAGS
 from tests.engines import LOG, engines_of, point_process
 from tests.graph.streaming import events_for, in_format, side_by_side
 
+pytestmark = pytest.mark.every_path
+
 EVENTS = 150
 PROCESSORS = {
     "aarch64": {"cortex-a76": "neon_dot", "cortex-a57": "neon"},

@@ -11,6 +11,8 @@ from edgessm.errors import PolicyError
 from edgessm.targets.compiler import find_compiler
 from tests.engines import assert_same_bits, paths_of, point_process
 
+pytestmark = pytest.mark.every_path
+
 EVENTS = {"type": np.arange(100) % 5, "time": 0.5 * np.arange(100)}
 
 

@@ -10,6 +10,8 @@ from edgessm.graph import node as ops
 from edgessm.kernels.c import blocks
 from tests.engines import engines_of, graph_of, paths_of
 
+pytestmark = pytest.mark.every_path
+
 UPPER_HALVES = {"nan": 0x7FC0, "inf": 0x7F80, "-inf": 0xFF80}
 
 

@@ -15,6 +15,8 @@ from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, graph_of, paths_of, point_process
 from tests.graph.streaming import dilated_stack, events_for, in_format
 
+pytestmark = pytest.mark.every_path
+
 EVENTS = simulate(LOG, 23).inputs(LOG)
 
 

@@ -9,6 +9,8 @@ from edgessm.kernels.c import blocks
 from edgessm.kernels.program import schedule
 from tests.engines import engines_of, graph_of, interpret, paths_of
 
+pytestmark = pytest.mark.every_path
+
 WIDTH = 70
 RANDOM = np.random.default_rng(0)
 FIRST, SECOND, THIRD = RANDOM.standard_normal((3, WIDTH, WIDTH), np.float32) / WIDTH**0.5

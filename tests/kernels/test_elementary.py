@@ -7,6 +7,8 @@ from scipy import special
 from edgessm.graph.node import apply
 from tests.engines import assert_same_bits, engines_of, graph_of, paths_of
 
+pytestmark = pytest.mark.every_path
+
 WIDTH = 37
 MAGNITUDES = np.geomspace(1e-12, 80, 4000)
 SIGNED = np.concatenate([-MAGNITUDES, [0], MAGNITUDES])

@@ -10,6 +10,8 @@ from edgessm.kernels import branches
 from tests.engines import assert_same_bits, engines_of, graph_of, interpret, paths_of
 from tests.graph.streaming import with_nans
 
+pytestmark = pytest.mark.every_path
+
 FEATURES = 36
 SHAPES = [(), (2,), (3,), (17,), (32,), (2, 2), (3, 17), (17, 3), (4, 32), (3, 1, 17), (2, 3, 4)]
 

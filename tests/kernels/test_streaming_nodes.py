@@ -21,6 +21,8 @@ from tests.graph.streaming import (
     side_by_side,
 )
 
+pytestmark = pytest.mark.every_path
+
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

@@ -22,6 +22,8 @@ from edgessm.tracing import trace
 from tests.engines import LOG, assert_same_bits, engines_of, interpret, paths_of, point_process
 from tests.toys import error
 
+pytestmark = pytest.mark.every_path
+
 STREAM = simulate(LOG, 2001)
 LONG = {"type": STREAM.columns["type"][1:], "gap": STREAM.gaps().astype(np.float32)}
 SHORT = {name: column[:24] for name, column in LONG.items()}

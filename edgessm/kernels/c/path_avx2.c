@@ -1,6 +1,6 @@
 /* x86-64 with AVX2 and FMA. */
 #include "engine.h"
-#if ON_X86_64
+#if ON_X86_64 && BUILDS(avx2)
 #include <immintrin.h>
 TARGET_BEGIN("avx2,fma")
 

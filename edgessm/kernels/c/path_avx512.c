@@ -1,6 +1,6 @@
 /* x86-64 with AVX-512 and VNNI. */
 #include "engine.h"
-#if ON_X86_64
+#if ON_X86_64 && BUILDS(avx512)
 #include <immintrin.h>
 TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 

@@ -1,6 +1,6 @@
 /* Any 64-bit Arm, such as Jetson Xavier. */
 #include "engine.h"
-#if ON_AARCH64
+#if ON_AARCH64 && BUILDS(neon)
 #include <arm_neon.h>
 
 #define PATH neon

@@ -1,6 +1,6 @@
 /* 64-bit Arm with the dot-product instructions, such as Jetson Orin and Thor. */
 #include "engine.h"
-#if ON_AARCH64
+#if ON_AARCH64 && BUILDS(neon_dot)
 #include <arm_neon.h>
 #ifdef __clang__
 TARGET_BEGIN("dotprod")

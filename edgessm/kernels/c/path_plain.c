@@ -1,5 +1,6 @@
 /* Any little-endian machine, in standard C. These definitions are what the other paths match. */
 #include "engine.h"
+#if BUILDS(plain)
 
 #define PATH plain
 #include "scalar.h"
@@ -32,3 +33,4 @@ INLINE void add_square(vint *sums, const int8_t *x, const int8_t *w, int bits) {
 INLINE vint total_of(const vint *sums, int part) { return sums[part]; }
 
 #include "step.inc"
+#endif

@@ -59,6 +59,20 @@ static inline __attribute__((unused)) void build_without_unsafe_math(void) {
 #define ON_AARCH64 0
 #endif
 
+/* With -DEDGESSM_PATH=NAME, only that path is built. */
+#define NUMBER_OF(path) NUMBER_OF_(path)
+#define NUMBER_OF_(path) PATH_NUMBER_##path
+#define PATH_NUMBER_plain 1
+#define PATH_NUMBER_avx2 2
+#define PATH_NUMBER_avx512 3
+#define PATH_NUMBER_neon 4
+#define PATH_NUMBER_neon_dot 5
+#ifdef EDGESSM_PATH
+#define BUILDS(path) (NUMBER_OF(path) == NUMBER_OF(EDGESSM_PATH))
+#else
+#define BUILDS(path) 1
+#endif
+
 enum { TILE = 16 }; /* the lanes that packed weights and sums across lanes are laid out for */
 
 /* Integer weights come in squares of TILE inputs by TILE outputs, as [TILE / 4][TILE][4]. At 4 bits
