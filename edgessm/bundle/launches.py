@@ -10,7 +10,8 @@ from edgessm.signature import Record
 PLAN = "launches.json"
 LAUNCHES = f"{CUDA_PROJECT}/{PLAN}"
 KERNELS = f"{CUDA_PROJECT}/kernels.cu"
-RESTART = "restart"  # an input of `step`: if it is 1, the state starts afresh at this event
+# An input of `step`. At 1 a new stream begins. At -1 the state is checked, and then starts afresh.
+RESTART = "restart"
 
 PLUGIN, PLUGIN_VERSION = "EdgessmStep", "1"
 PLUGIN_STATE = "all"  # the plugin's graphs have the whole state in `state.all` and `next.all`

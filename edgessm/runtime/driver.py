@@ -78,7 +78,8 @@ class HostDriver:
         if ticks:
             columns = columns | {"gap": ticks.gap, "elapsed": ticks.elapsed}
             if self._restarts and ticks.restarted.any():
-                restarts = columns[RESTART] = ticks.restarted.reshape(rows.shape[:2])
+                restarts = ticks.restarted.reshape(rows.shape[:2])
+                columns[RESTART] = np.where(restarts, -1, 0)
         failures = self._run("step", columns, restarts, rows)
         if ticks:
             healthy = np.delete(np.arange(len(rows)), list(failures)) if failures else np.s_[:]

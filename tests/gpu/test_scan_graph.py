@@ -36,7 +36,7 @@ def test_only_narrow_vectors_cross():
 
 
 def test_a_state_that_feeds_back_through_a_matrix_is_no_scan():
-    codes = GraphSlot("h.codes", "recurrent", np.zeros(3, np.float32), "uint8")
+    codes = GraphSlot("h.codes", "recurrent", np.zeros(3, np.float32), "uint8", original="h")
 
     def scans_with(update):
         graph = graph_of(lambda x: {"y": codes.read(), codes.name: update + x}, 3, [codes])

@@ -140,7 +140,8 @@ def _function(name: str, entry: CudaEntry, printer: CudaPrinter) -> _Function:
     places = {(space, key): x for space, spans in spaces.items() for key, x in spans.items()}
     flag = ByteRange("scratch", event.stop, event.stop + 4)
     body = [printer.phase(k, places) for k in without_folds(loops.kernels, flag.stop)]
-    phases = _with_finite_check([*_prologue(event, entry, places), *body], entry, flag)
+    fetch, *restart = _prologue(event, entry, places)
+    phases = [fetch, *_with_finite_check([*restart, *body], entry, places, flag)]
 
     stages = stages_of(phases)
     spans = [span for phase in phases for span in phase.writes if span.space == "scratch"]
@@ -181,7 +182,7 @@ def _prologue(event: ByteRange, entry: CudaEntry, places: Places) -> list[Thread
 
 
 def _with_finite_check(
-    body: list[ThreadPhase], entry: CudaEntry, flag: ByteRange
+    body: list[ThreadPhase], entry: CudaEntry, places: Places, flag: ByteRange
 ) -> list[ThreadPhase]:
     """See `find_not_finite` in routines.cuh."""
     if not entry.checked:
@@ -194,8 +195,11 @@ def _with_finite_check(
     for storage, start, size in entry.checked:
         count, halves = size // STORAGE_BYTES[storage], STORAGE_BYTES[storage] // 2
         calls.append(f"find_not_finite({found}, STATE(uint16_t, {start}), {count}, {halves});")
-    values = sum(x.size_bytes for x in entry.checked) // 4
-    check = ThreadPhase("\n".join(calls), runs, [flag], threads=values, operations=values)
+    values, reads = sum(x.size_bytes for x in entry.checked) // 4, list(runs)
+    if entry.start:  # a new stream's memory may hold anything
+        reads.append(restart := places["input", RESTART])
+        calls = [f"if (at(SCRATCH(float, {restart.start}), 0) <= 0) {call}" for call in calls]
+    check = ThreadPhase("\n".join(calls), reads, [flag], threads=values, operations=values)
     spoiled = [ByteRange("output", 0, 4 * sum(map(math.prod, entry.outputs.values())))]
     spoiled += [runs[0]._replace(stop=min(runs[0].stop, runs[0].start + 4))] if entry.start else []
     ends = [_spoiling(span, flag) for span in spoiled]
