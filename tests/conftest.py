@@ -1,5 +1,11 @@
+import atexit
 import os
 import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -7,19 +13,41 @@ import pytest
 import torch
 from hypothesis import settings
 
+from edgessm.targets.compiler import C_FLAGS
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tests run in parallel processes
 
-COMPILER = os.environ.get("CC", "cc")
+SYSTEM_COMPILER = os.environ.get("CC", "cc")
 VECTOR_PATH = {"x86_64": "avx2", "aarch64": "neon"}.get(platform.machine(), "plain")
+
+
+@cache
+def compiler():
+    """Parsing x86's intrinsics takes half of a small engine's build, so they are precompiled."""
+    if VECTOR_PATH != "avx2":
+        return SYSTEM_COMPILER
+    header = Path(tempfile.mkdtemp(), "intrinsics.h")
+    atexit.register(shutil.rmtree, header.parent)
+    # Without its allocator it includes no C library, whose features each source must choose.
+    header.write_text(
+        "#define _MM_MALLOC_H_INCLUDED\n#define __MM_MALLOC_H\n#include <immintrin.h>\n"
+    )
+    command = [*shlex.split(SYSTEM_COMPILER), "-std=c11", "-fPIC", *C_FLAGS, header]
+    subprocess.run(command, check=True)
+    return f"{SYSTEM_COMPILER} -include {header}"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Compiling takes most of the time, so only tests marked `every_path` build every CPU path."""
-    every_path = item.get_closest_marker("every_path")
-    os.environ["CC"] = COMPILER if every_path else f"{COMPILER} -DEDGESSM_PATH={VECTOR_PATH}"
+    """Compiling takes most of the time, so unmarked tests build one CPU path."""
+    if item.get_closest_marker("users_build"):
+        os.environ["CC"] = SYSTEM_COMPILER
+    elif item.get_closest_marker("every_path"):
+        os.environ["CC"] = compiler()
+    else:
+        os.environ["CC"] = f"{compiler()} -DEDGESSM_PATH={VECTOR_PATH}"
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +69,7 @@ def int8_bundle(tmp_path_factory):
     ids = Ids(name="type", count=5, labels=("open", "read", "write", "close"), unknown=4)
     model = point_process(signature=Signature(ids=ids, timing=Timing(unit="s")), d_model=24)
     path = tmp_path_factory.mktemp("bundles") / "log.edgessm"
-    with patch.dict(os.environ, CC=COMPILER):
+    with patch.dict(os.environ, CC=compiler()):
         return edgessm.convert(model, path, precision="int8", budget=None, check_events=500).path
 
 
@@ -61,5 +89,5 @@ def guarded(tmp_path_factory, rotating_model):
 
     path = tmp_path_factory.mktemp("bundles") / "guarded.edgessm"
     options = {"precision": "int8", "budget": None, "check_events": 200, "reset": "rollback"}
-    with patch.dict(os.environ, CC=COMPILER):
+    with patch.dict(os.environ, CC=compiler()):
         return edgessm.convert(rotating_model, path, data=simulate(LOG, 6000, 1), **options).path

@@ -105,7 +105,12 @@ class Reader:
 
 
 def shortened(function, options):
-    return lambda *arguments, **given: function(*arguments, **given | options)
+    def call(*arguments, **given):
+        if function.__name__ == "train" and not given.get("init"):
+            given["settings"] = {**(given.get("settings") or {}), "n_layers": 1}
+        return function(*arguments, **given | options)
+
+    return call
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(b.marked for b in pages.blocks(p))])

@@ -1,5 +1,6 @@
 """Emulated processors pick the best path that they have, and give the same bits as this one."""
 
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import edgessm
 from edgessm.data import simulate
-from edgessm.targets.compiler import C_FLAGS
+from edgessm.targets.compiler import C_FLAGS, find_compiler
 from tests.engines import LOG, engines_of, point_process
 from tests.graph.streaming import events_for, in_format, side_by_side
 
@@ -58,8 +59,10 @@ def replay_program(bundle, machine, folder):
     (folder / "replay.c").write_text(REPLAY)
     sources = [folder / "replay.c", *bundle.glob("c/src/*.c")]
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl", "-g0"]
+    if machine == platform.machine():  # zig takes a minute to build a C library at first use
+        compiler = [*find_compiler(), "-std=c11", "-fPIC"]
     options = [*C_FLAGS, "-I", bundle / "c", "-o", folder / "replay"]
-    subprocess.run([*compiler, *options, *sources], check=True)
+    subprocess.run([*compiler, *options, *sources, "-lm"], check=True)
     return folder / "replay"
 
 

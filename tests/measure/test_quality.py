@@ -22,6 +22,9 @@ class Repeater:
     def __init__(self, *names):
         self.names = names
 
+    def flush(self):
+        return {}
+
     def run(self, type, time):
         logits, column = np.log(np.eye(2)[type] / 2 + 0.25), np.ones((len(type), 1))
         outputs = {"type_logits": logits, "logits": logits, "time_pred": column, "y": column}
