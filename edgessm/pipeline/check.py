@@ -13,7 +13,7 @@ from edgessm import nn
 from edgessm.bundle.manifest import Check, Manifest, Outlook, Tracking
 from edgessm.data import Events
 from edgessm.errors import CheckError, ExportError
-from edgessm.graph import Graph
+from edgessm.graph import Graph, Node
 from edgessm.graph.windows import READY, Windows, has_fixed_origin
 from edgessm.importers import LoadedModel
 from edgessm.measure.error import StreamRunner, track
@@ -39,7 +39,8 @@ from edgessm.tracing.fidelity import WholeSequenceSession, reference_session
 from edgessm.tracing.modules import copy_module
 
 MIN_CHECK_EVENTS, MAX_CHECK_EVENTS = 256, 100_000
-MAX_CHECK_WORK = 6e10  # weights times events; a larger model is checked on fewer events
+MAX_CHECK_WORK = 6e10  # multiplications; a larger model is checked on fewer events
+DISPATCH_WORK = 2000  # what ONNX Runtime spends on each node at each step of a loop
 POOLED_CHECK_EVENTS = 10_000  # a user's module that pools is compared one event at a time
 MIN_WINDOWS, MAX_WINDOWS = 50, 2_000
 CLIPS_PER_SESSION = 3  # for an engine that restarts by itself
@@ -271,9 +272,17 @@ def _default_length(model: StreamModel, graph: Graph, windows: Windows | None) -
     )
 
 
+def _work(node: Node) -> int:
+    """A node's cost for one event, in multiplications."""
+    products = node.size * node.arg[1] if node.op == "linear" else 0
+    if not node.loops:
+        return products
+    return (products + DISPATCH_WORK) * math.prod(steps.count for steps in node.loops)
+
+
 def _affordable_events(graph: Graph) -> int:
-    weights = sum(n.inputs[1].size for n in graph.entries["step"].nodes() if n.op == "linear")
-    affordable = float(f"{MAX_CHECK_WORK / max(weights, 1):.1e}")
+    work = sum(map(_work, graph.entries["step"].nodes()))
+    affordable = float(f"{MAX_CHECK_WORK / max(work, 1):.1e}")
     return int(min(max(affordable, MIN_CHECK_EVENTS), MAX_CHECK_EVENTS))
 
 

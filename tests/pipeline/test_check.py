@@ -7,12 +7,16 @@ import torch
 import edgessm
 from edgessm.data import Events
 from edgessm.errors import CheckError, ExportError
+from edgessm.graph.loop import loop
+from edgessm.graph.node import linear
 from edgessm.harness.inspect import print_export
 from edgessm.measure.stream import Stream
 from edgessm.models.base import StreamModel
+from edgessm.pipeline import check
 from edgessm.pipeline.calibration import split_stream
 from edgessm.quant import weights
 from edgessm.signature import Features, Ids, Signature
+from tests.engines import graph_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -165,3 +169,13 @@ def test_an_output_named_action_is_kept_as_evidence(tmp_path):
 def test_a_name_that_the_engine_needs_is_refused(model, options, tmp_path):
     with pytest.raises(ExportError, match=f"Rename the output '{model.names[0]}'"):
         edgessm.convert(model, tmp_path / "a", check_events=0, **options)
+
+
+def test_a_product_in_a_loop_shortens_the_check_by_its_steps():
+    def looped(x):
+        (last,), _ = loop(100, lambda h, _: ([linear(h[0], np.ones((100, 100)))], []), [x])
+        return {"y": last}
+
+    multiplications = 100 * 100 * 100
+    events = check._affordable_events(graph_of(looped, 100))
+    assert 0.5 < events * multiplications / check.MAX_CHECK_WORK < 1
