@@ -3,20 +3,22 @@
 import platform
 import shutil
 import subprocess
-import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import edgessm
 from edgessm.data import simulate
-from edgessm.targets.compiler import C_FLAGS, find_compiler
+from edgessm.targets.board import find_target
+from edgessm.targets.compiler import C_FLAGS, ZIG, find_compiler
 from tests.engines import LOG, engines_of, point_process
 from tests.graph.streaming import events_for, in_format, side_by_side
 
 pytestmark = pytest.mark.every_path
 
 EVENTS = 150
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 PROCESSORS = {
     "aarch64": {"cortex-a76": "neon_dot", "cortex-a57": "neon"},
     "x86_64": {"Haswell": "avx2", "SandyBridge": "plain", "Nehalem": "plain"},
@@ -58,12 +60,21 @@ def replay_here(bundle):
 def replay_program(bundle, machine, folder):
     (folder / "replay.c").write_text(REPLAY)
     sources = [folder / "replay.c", *bundle.glob("c/src/*.c")]
-    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl", "-g0"]
-    if machine == platform.machine():  # zig takes a minute to build a C library at first use
+    # zig takes a minute to build a static C library at first use, so that is the last resort.
+    if machine == platform.machine():
         compiler = [*find_compiler(), "-std=c11", "-fPIC"]
+    elif machine == "aarch64" and ARM_LIBRARIES.is_dir():
+        compiler = find_compiler(find_target("jetson-orin"))
+    else:
+        compiler = [*ZIG, "-target", f"{machine}-linux-musl"]
     options = [*C_FLAGS, "-I", bundle / "c", "-o", folder / "replay"]
     subprocess.run([*compiler, *options, *sources, "-lm"], check=True)
     return folder / "replay"
+
+
+def emulated(machine, processor, program):
+    libraries = ["-L", ARM_LIBRARIES] if machine == "aarch64" != platform.machine() else []
+    return [f"qemu-{machine}", *libraries, "-cpu", processor, program]
 
 
 @pytest.mark.parametrize("machine", PROCESSORS)
@@ -84,7 +95,7 @@ def test_same_bits(machine, family, precision, settings, tmp_path):
 
     given, expected = replay_here(bundle)
     for processor, path in PROCESSORS[machine].items():
-        command = [f"qemu-{machine}", "-cpu", processor, program]
+        command = emulated(machine, processor, program)
         assert subprocess.check_output(command, input=given) == f"{path}\n".encode() + expected
 
 
@@ -96,6 +107,6 @@ def test_loops_rings_and_convolutions_give_the_same_bits_on_arm(tmp_path):
     session = engine.session()
     rows = [y.reshape(EVENTS, -1) for y in session.run(x=x).values()]
     given = (tmp_path / "c/weights.bin").read_bytes() + x.tobytes()
-    command = ["qemu-aarch64", "-cpu", "cortex-a57", replay_program(tmp_path, "aarch64", tmp_path)]
+    command = emulated("aarch64", "cortex-a57", replay_program(tmp_path, "aarch64", tmp_path))
     expected = b"neon\n" + np.hstack(rows).tobytes() + session.save()
     assert subprocess.check_output(command, input=given) == expected
