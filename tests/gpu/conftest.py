@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from edgessm.export import write_onnx_graphs
@@ -12,3 +14,11 @@ def every_bundle(tmp_path_factory):
         write_sources(graph_for(*case), root / "-".join(case))
         write_onnx_graphs(graph_for(*case), root / "-".join(case))
     return sorted(root.iterdir())
+
+
+@pytest.fixture(scope="session")
+def sampled_bundles(every_bundle):
+    """Every family in its most involved format, unless EDGESSM_OPTIMIZE_ALL asks for them all."""
+    if os.environ.get("EDGESSM_OPTIMIZE_ALL"):
+        return every_bundle
+    return [folder for folder in every_bundle if not folder.name.endswith(("float32", "int8"))]

@@ -37,14 +37,14 @@ def assert_compiles(folder, architecture):
 
 
 @pytest.mark.parametrize("architecture", [87, 90, 110])
-def test_every_family_and_format_compiles(architecture, every_bundle, monkeypatch):
+def test_every_family_and_format_compiles(architecture, every_bundle, sampled_bundles, monkeypatch):
     monkeypatch.setattr(gpu, "NVRTC_FLAGS", gpu.NVRTC_FLAGS + QUICKLY)
-    for folder in every_bundle:
+    for folder in every_bundle if architecture == 87 else sampled_bundles:
         assert_compiles(folder, architecture)
 
 
-def test_every_family_and_format_compiles_for_xavier(every_bundle):
-    sources = [folder / KERNELS for folder in every_bundle]
+def test_every_family_compiles_for_xavier(sampled_bundles):
+    sources = [folder / KERNELS for folder in sampled_bundles]
     printed = run_python("-c", WITH_NVRTC_12, " ".join(QUICKLY), *sources, tool="nvrtc12")
     assert printed.split() == ["72"] * len(sources)
 

@@ -50,8 +50,8 @@ def test_the_plain_graphs_build_in_version_1_7(every_bundle):
     assert_builds(graphs_of(every_bundle), "1.7")
 
 
-def test_the_graphs_with_byte_weights_build_in_version_1_4(every_bundle, tmp_path):
-    graphs = {x: tmp_path / f"{x.parent.name}-{x.name}" for x in graphs_of(every_bundle)}
+def test_the_graphs_with_byte_weights_build_in_version_1_4(sampled_bundles, tmp_path):
+    graphs = {x: tmp_path / f"{x.parent.name}-{x.name}" for x in graphs_of(sampled_bundles)}
     for source, target in graphs.items():
         write_with_byte_weights(source, target)
     assert_builds(list(graphs.values()), "1.4")
