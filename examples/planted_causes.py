@@ -85,7 +85,7 @@ def run_seed(seed, folder, keep):
     figures = {
         (name, precision): score(bundle, test)
         for name, path in paths.items()
-        for precision, bundle in export(path, dev.events).items()
+        for precision, bundle in export(path, dev.events, folder).items()
     }
     for (_, precision), row in figures.items():
         low, high = (figures[name, precision]["log-likelihood"] for name in (PLAIN, ALWAYS))
