@@ -1,5 +1,6 @@
 """What a data set calls for: the model's task and signature."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, cast
 
@@ -8,6 +9,7 @@ import numpy as np
 from edgessm.data import Events, Splits
 from edgessm.data.events import distinct
 from edgessm.data.signals import with_signal
+from edgessm.data.table import Table, listed
 from edgessm.errors import DataError, EdgessmError
 from edgessm.models.base import BackboneConfig
 from edgessm.models.sizing import MAX_MODEL_BYTES, planned_bytes
@@ -69,8 +71,11 @@ def choose_task(parts: Sequence[Events], task: str | None) -> Task:
             return "tagger" if event_labels else "classifier"
         if "y" in columns or ("x" in columns and not columns & {"type", "token"}):
             return "forecaster"
-        timed = "token" not in columns and columns & {"time", "gap"}
-        return "point-process" if timed else "tokens"
+        if "token" not in columns and columns & {"time", "gap"}:
+            return "point-process"
+        if "type" in columns and events.table:
+            _refuse_unread_times(events.table)
+        return "tokens"
     if task not in _NEEDS:
         raise EdgessmError(f"there is no task {task!r}. Choose from {', '.join(_NEEDS)}.")
     needed, wording = _NEEDS[cast(Task, task)]
@@ -82,6 +87,18 @@ def choose_task(parts: Sequence[Events], task: str | None) -> Task:
             "change within a sequence. Train a tagger, or tell the sequences apart with --key."
         )
     return cast(Task, task)
+
+
+def _refuse_unread_times(table: Table) -> None:
+    """A log whose times have another name would train a model that knows nothing of them."""
+    read = table.playing(*table.roles)
+    first_cells = table.frame.row(0, named=True).items()
+    rivals = [name for name, x in first_cells if name not in read and re.search(r"\d", str(x))]
+    if rivals:
+        raise DataError(
+            f"{table.source} has no column named time, but {listed(rivals)} could hold times. "
+            "Pass --time-column, or --task tokens to learn only the order of the types."
+        )
 
 
 def _ids(splits: Splits, task: Task) -> Ids | None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import edgessm
-from edgessm.data import Events, fit_to, read_events, simulate_hawkes
+from edgessm.data import Columns, Events, fit_to, read_events, simulate_hawkes
 from edgessm.data.events import complete
 from edgessm.errors import EdgessmError
 from edgessm.models.saved import restore
@@ -106,6 +106,23 @@ def test_a_token_model_remembers(path):
     events = stream(2000, token=np.tile(np.array([0, 0, 1, 0, 2], np.int32), 400))
     assert fit(path, events, "mamba3").spec.task == "tokens"
     assert edgessm.evaluate(path, events).accuracy > 0.99
+
+
+@pytest.mark.parametrize(
+    "stamp", ["{}.5", "2024-05-03 09:00:{:02}", "03/May/2024:13:00:{:02} +0900"]
+)
+def test_times_under_another_name_are_not_left_out_silently(path, tmp_path, stamp):
+    rows = [f"{stamp.format(second)},{'ab'[second % 2]},fine" for second in range(60)]
+    (log := tmp_path / "log.csv").write_text("\n".join(["timestamp,type,note", *rows]))
+    with pytest.raises(EdgessmError, match="but 'timestamp' could hold times"):
+        fit(path, log)
+    assert fit(path, log, epochs=1, task="tokens").spec.task == "tokens"
+    assert fit(path, log, epochs=1, columns=Columns("timestamp")).spec.task == "point-process"
+
+
+def test_types_beside_words_are_tokens(path, tmp_path):
+    (log := tmp_path / "log.csv").write_text("sequence,type,note\n" + "7,a,up\n7,b,down\n" * 30)
+    assert fit(path, log, epochs=1).spec.task == "tokens"
 
 
 def test_named_types_get_an_unknown_id_that_is_surprising(path):
