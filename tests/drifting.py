@@ -32,5 +32,5 @@ class FaultySession(NativeSession):
 
 def drift_with_fault(bundle, fault, data=None, events=20_000, budget=0.03):
     engines = [Faulty(bundle, fault), edgessm.load(bundle / "twin")]
-    with patch("edgessm.harness.drift.load", side_effect=engines):
+    with patch("edgessm.harness.drift.open_engine", side_effect=engines):
         return edgessm.drift(bundle, data, events=events, budget=budget)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-import edgessm
 from edgessm.bundle import resembles_bundle
 from edgessm.data import Columns, Events, Splits, fit_to, read_events
 from edgessm.data.fitting import number_classes
@@ -16,6 +15,7 @@ from edgessm.data.reading import as_splits
 from edgessm.errors import DataWarning, EdgessmError
 from edgessm.meaning import Meaning
 from edgessm.measure.quality import Predictor, Quadrature, Quality, measure
+from edgessm.runtime import open_engine
 from edgessm.signature import Signature
 from edgessm.targets.packages import naming_missing_packages
 
@@ -55,8 +55,7 @@ def evaluate(
     if isinstance(model, str | PathLike) and resembles_bundle(Path(model)):
         if settings or prefix or weights:
             raise EdgessmError("A bundle's settings are fixed. Pass such options to `export`.")
-        engine = edgessm.load(model, backend=backend)
-        engine.awaits_review = False  # the whole file says more about its unit than one sequence
+        engine = open_engine(model, backend)
         subject = _Subject(engine.session, engine.signature, engine.manifest.meaning)
     elif backend != "native":
         raise EdgessmError(f"--backend {backend} runs a bundle. Export the model first.")

@@ -21,7 +21,7 @@ from edgessm.files import is_among
 from edgessm.live.audio import AudioRun
 from edgessm.live.evidence.recording import RecordedSequences, recording
 from edgessm.live.settings import LiveSettings, Notice, Notify, print_notice
-from edgessm.runtime import Engine, load
+from edgessm.runtime import Engine, open_engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import answers, joined, part_of
 from edgessm.time_checks import doubt_about_alarms
@@ -66,7 +66,7 @@ def run(
         check_output(Path(output), Path(events), Path(bundle))
     check_database("--evidence", evidence, Path(bundle), [Path(events), Path(output or "-")])
     settings = LiveSettings(evidence=evidence, retain_mib=retain_mib, max_replay=max_replay)
-    engine, columns = load(bundle, backend, threads), columns or Columns()
+    engine, columns = open_engine(bundle, backend, threads), columns or Columns()
     file, stopped = event_file(Path(events), "test"), (stop or Event()).is_set
     if pcm or channels is not None:
         opened = open_raw(file, pcm, channels, columns.sample_rate, stopped)
@@ -100,7 +100,7 @@ def _run_table(
 ) -> RunResult:
     if output is not None and has_audio_name(Path(output)):
         raise DataError(f"{output} is audio, which needs audio in: WAV, FLAC, or raw with --pcm.")
-    signature, engine.awaits_review = engine.signature, False  # `fit_to` checks the whole file
+    signature = engine.signature
     stream = read_events(events, columns.only_for(signature))
     stream = fit_to(stream, signature, on_doubt=lambda doubt: notify(Notice("note", doubt)))
     if doubt := engine.manifest.doubt_about_length(np.diff(stream.bounds).max()):

@@ -22,7 +22,7 @@ from edgessm.live.run import check_database, check_output
 from edgessm.live.runner import LiveLoop
 from edgessm.live.settings import LiveSettings, Notice, Notify, print_notice
 from edgessm.live.state import Snapshot, open_state
-from edgessm.runtime import load
+from edgessm.runtime import open_engine
 
 LINES_ONLY = "The options for live streams need one event to a line."
 
@@ -70,8 +70,7 @@ def run_live(
     if (events != STANDARD_STREAM and is_audio(events)) or (columns and columns.frame):
         raise DataError(f"{LINES_ONLY} For audio or --frame, drop them.")
     _check_paths(Path(bundle), events, output, live)
-    engine = load(bundle, backend, threads)
-    engine.awaits_review = False  # the reader has its own
+    engine = open_engine(bundle, backend, threads)
     if stale := engine.manifest.staleness:
         notify(Notice("note", stale))
     with ExitStack() as stack:

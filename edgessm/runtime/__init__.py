@@ -16,7 +16,7 @@ from edgessm.targets.messages import NoAnswerError, in_own_process
 from edgessm.targets.packages import UnavailableError, pip_install
 from edgessm.units import check_count
 
-__all__ = ["BACKENDS", "Backend", "Engine", "Session", "load", "start", "start_all"]
+__all__ = ["BACKENDS", "Backend", "Engine", "Session", "load", "open_engine", "start", "start_all"]
 
 BACKENDS = {
     "native": ("native", "NativeEngine"),
@@ -57,13 +57,19 @@ def load(bundle: str | PathLike[str], backend: str = "native", threads: int = 1)
     An option follows a colon, as in `onnx:cuda` or `tensorrt:plugin`. A large model's step is
     shared among `threads`, with the same bits; `engine.threads` says how many it uses.
     """
+    engine = open_engine(bundle, backend, threads)
+    engine.awaits_review = True
+    return engine
+
+
+def open_engine(bundle: str | PathLike[str], backend: str = "native", threads: int = 1) -> Engine:
+    """`load`, for a tool that checks its own events: a whole file says more than its start."""
     check_count("--threads", threads, 1)
     if threads > 1 and backend != "native":
         raise EdgessmError(f"Only the native back end takes threads. Leave them out for {backend}.")
     if not isinstance(bundle, str | PathLike):
         raise BundleError(f"Pass the path of a bundle's folder, not {type(bundle).__name__}.")
     engine = start(Path(bundle), open_bundle(Path(bundle)), backend)
-    engine.awaits_review = True
     if threads > 1:
         cast(Any, engine).start_threads(threads)
     return engine

@@ -193,7 +193,7 @@ def test_alarm_rates_far_from_nominal_are_remarked_on():
 
 
 def test_run_tells_its_doubts(engine, write, monkeypatch):
-    monkeypatch.setattr("edgessm.live.run.load", lambda *_, **__: engine(OF_NUMBERS))
+    monkeypatch.setattr("edgessm.live.run.open_engine", lambda *_, **__: engine(OF_NUMBERS))
     notices = []
     edgessm.run("model", write(log(60 * minutes(300), x0=1, x1=1)), notify=notices.append)
     assert "seconds for minutes" in notices[0].message

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 
+import edgessm
 from edgessm.data import Columns
 from edgessm.errors import DataError
 from edgessm.live import reordering, run_live
@@ -126,9 +127,9 @@ def test_a_missing_column_or_another_unit_ends_the_run(live, events, monkeypatch
     live.log.write_text("when,type\n1,open\n")
     with pytest.raises(DataError, match="choose with --time-column"):
         live.run()
-    engine = run_live.load(live.bundle)
+    engine = edgessm.load(live.bundle)
     engine.signature = engine.signature.model_copy(update={"timing": Timing(typical_gap=1e-3)})
-    monkeypatch.setattr(run_live, "load", lambda *_: engine)
+    monkeypatch.setattr(run_live, "open_engine", lambda *_: engine)
     live.log.unlink()
     live.append(events * 3)
     with pytest.raises(DataError, match="another unit of time"):

@@ -20,7 +20,7 @@ def trained(live, monkeypatch):
     def change(**facts):
         engine = edgessm.load(live.bundle)
         engine.signature = engine.signature.model_copy(update=facts)
-        monkeypatch.setattr(run_live, "load", lambda *_: engine)
+        monkeypatch.setattr(run_live, "open_engine", lambda *_: engine)
 
     return change
 

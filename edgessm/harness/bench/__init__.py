@@ -19,7 +19,7 @@ from edgessm.harness.evaluate import evaluate
 from edgessm.harness.remote_call import call_on
 from edgessm.measure.latency import PythonStopwatch
 from edgessm.measure.stream import read_fitted, replayed, simulated
-from edgessm.runtime import Backend, Engine, load
+from edgessm.runtime import Backend, Engine, open_engine
 from edgessm.targets.board import power_mode, processor_name, temperature_c
 from edgessm.targets.messages import Progress
 from edgessm.targets.meters import NoMeterError, find_meter
@@ -118,7 +118,7 @@ def bench(
         return Benchmark(**result | {"bundle": str(Path(bundle))})
 
     started_s = perf_counter()
-    engine = load(bundle, backend, threads)
+    engine = open_engine(bundle, backend, threads)
     load_ms = (perf_counter() - started_s) * 1e3
     source = simulated(engine.manifest, SIMULATED_EVENTS) if events is None else events
     stream = replayed(source, engine.manifest, sys.maxsize)

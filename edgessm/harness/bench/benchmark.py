@@ -23,7 +23,7 @@ from edgessm.measure.latency import (
     timed_chunks,
 )
 from edgessm.measure.stream import Stream
-from edgessm.runtime import Backend, Engine, load
+from edgessm.runtime import Backend, Engine, open_engine
 from edgessm.signature import Record
 from edgessm.targets.board import memory_bytes
 from edgessm.targets.messages import Progress, in_own_process
@@ -155,7 +155,7 @@ def _measure_footprint(bundle: str, backend: str) -> dict[str, int]:
     signature = open_bundle(Path(bundle)).signature
     columns = simulate(signature, FOOTPRINT_EVENTS).inputs(signature)
     before_bytes = memory_bytes("VmRSS")
-    session = load(bundle, backend).session()
+    session = open_engine(bundle, backend).session()
     for at in range(FOOTPRINT_EVENTS):
         session.step(**{name: x[at] for name, x in columns.items()})
     peak_bytes = memory_bytes("VmHWM")

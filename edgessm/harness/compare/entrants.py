@@ -22,7 +22,7 @@ from edgessm.harness.sweep import Sent
 from edgessm.meaning import Meaning
 from edgessm.measure.quality import Predictor, Scoring, first_outputs
 from edgessm.measure.records import ORIGIN, read_record
-from edgessm.runtime import load
+from edgessm.runtime import open_engine
 from edgessm.runtime.rows import Rows
 from edgessm.signature import FileOptions, Origin, Signature
 from edgessm.time_checks import records_unit
@@ -130,7 +130,7 @@ def _portable(events: Events) -> Events:
 
 
 def _bundle(path: str) -> tuple[ModelFacts, Predictor]:
-    engine, files = load(path), {"bundle": Sent(Path(path))}
+    engine, files = open_engine(path), {"bundle": Sent(Path(path))}
     manifest, origin = engine.manifest, read_record(Path(path, ORIGIN), Origin)
     facts = manifest.family, manifest.signature, manifest.meaning, origin, manifest.fingerprint
     return ModelFacts(path, *facts, manifest, files), engine.session()

@@ -18,7 +18,7 @@ from edgessm.measure.intervals import Mean
 from edgessm.measure.latency import PythonStopwatch
 from edgessm.measure.records import digest_of
 from edgessm.measure.stream import replayed
-from edgessm.runtime import load
+from edgessm.runtime import open_engine
 from edgessm.signature import Record
 from edgessm.targets.messages import Progress
 from edgessm.targets.meters import Meter
@@ -132,7 +132,7 @@ def export_and_score(
 
 
 def score(bundle: str, scored: Events, backend: str, events: int, on_progress: Progress) -> Scores:
-    engine, error = load(bundle, backend), None
+    engine, error = open_engine(bundle, backend), None
     manifest = engine.manifest
     on_progress("scoring")
     try:
@@ -150,7 +150,7 @@ def score(bundle: str, scored: Events, backend: str, events: int, on_progress: P
 
 def costs(trial: Trial, backend: str, seconds: float, meter: Meter | None) -> Costs:
     """Latency, energy and state bytes, as `edgessm bench` measures them."""
-    engine = load(trial.bundle, backend)
+    engine = open_engine(trial.bundle, backend)
     stream = replayed(trial.entrant.parts.scored, engine.manifest, sys.maxsize)
     runner = BenchmarkRunner(engine, stream, seconds, None, lambda stage: None)
     figures: dict[str, float] = {"state_bytes": engine.state_bytes}

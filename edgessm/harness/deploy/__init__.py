@@ -10,7 +10,7 @@ from edgessm.errors import CheckError, EdgessmError, PolicyError
 from edgessm.harness.emulation import verify_firmware
 from edgessm.harness.remote_call import bundle_files, call_on
 from edgessm.report.tables import print_table, say
-from edgessm.runtime import BACKENDS, GPU_BACKENDS, load, probe_onnx_runtime, start, vectors
+from edgessm.runtime import BACKENDS, GPU_BACKENDS, open_engine, probe_onnx_runtime, start, vectors
 from edgessm.signature import Record
 from edgessm.targets.board import Board, find_gpu
 from edgessm.targets.gpu import NO_DRIVER
@@ -123,6 +123,6 @@ def _verify_in_subprocess(bundle: str, backend: str) -> vectors.Verified:
 
 def _verify(bundle: str, backend: str) -> vectors.Verified:
     try:
-        return vectors.verify(load(bundle, backend))
+        return vectors.verify(open_engine(bundle, backend))
     except PolicyError as error:
         raise UnavailableError(str(error)) from None

@@ -14,7 +14,7 @@ from edgessm.harness.bench import Benchmark, bench
 from edgessm.meaning import REPORT
 from edgessm.measure.policies import PolicyRunner
 from edgessm.measure.stream import Stream, replayed, simulated
-from edgessm.runtime import load, vectors
+from edgessm.runtime import open_engine, vectors
 from edgessm.runtime.engine import Engine, Outputs, Streams
 from edgessm.runtime.native import NativeEngine
 from edgessm.runtime.rows import joined, length_of, part_of, run_through
@@ -42,8 +42,7 @@ class BackendChecks:
     """A check returns its outcome, or raises what stopped it."""
 
     def __init__(self, bundle: Path, backend: str, seconds: float) -> None:
-        self.backend, self.seconds, self.engine = backend, seconds, load(bundle, backend)
-        self.engine.awaits_review = False  # the events are simulated
+        self.backend, self.seconds, self.engine = backend, seconds, open_engine(bundle, backend)
         self.reference = NativeEngine(bundle, self.engine.manifest)
         events = simulated(self.engine.manifest, SIMULATED_EVENTS)
         self.stream: Stream = replayed(events, self.engine.manifest, MAX_LONG_EVENTS)

@@ -16,7 +16,7 @@ from edgessm.harness.drift.verdict import first_break
 from edgessm.harness.remote_call import call_on
 from edgessm.harness.sweep import Job, Sent, Sweep
 from edgessm.measure.stream import Stream, read_fitted, replayed, simulated
-from edgessm.runtime import load
+from edgessm.runtime import open_engine
 from edgessm.runtime.native import NativeEngine
 from edgessm.signature import Record
 from edgessm.targets.board import processor_name
@@ -94,7 +94,7 @@ def drift(
         options = {"events": events, "backend": backend, "budget": budget, "resample": resample}
         result = call_on(on, "drift", bundle, on_progress, sent, seed=seed, **options)
         return Drift(**result | {"bundle": str(Path(bundle))})
-    engine = load(bundle, backend)
+    engine = open_engine(bundle, backend)
     manifest, check = engine.manifest, engine.manifest.check
     budget, budget_source = _choose_budget(manifest, budget)
     representative = data is not None or manifest.signature.summary is not None

@@ -35,7 +35,7 @@ from edgessm.measure.forgetting import probe_forgetting
 from edgessm.measure.intervals import Estimate
 from edgessm.measure.policies import MAX_CALIBRATION_EVENTS, MIN_CALIBRATION_EVENTS, PolicyRunner
 from edgessm.measure.stream import Stream, read_fitted, replayed
-from edgessm.runtime import Backend, load
+from edgessm.runtime import Backend, open_engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.native import NativeEngine
 from edgessm.runtime.rows import part_of
@@ -111,7 +111,7 @@ def stress(
     if workers is None and scheduler is None and Backend.parse(backend).processor == "gpu":
         workers = 1  # several processes would only take turns on it
     sweep, engine = Sweep(scheduler, workers), NativeEngine.open(Path(bundle))
-    computing = engine if backend == engine.backend else load(bundle, backend)
+    computing = engine if backend == engine.backend else open_engine(bundle, backend)
     manifest = engine.manifest
     asked = parse_policy_set(policies, manifest)
     if data is None:
@@ -209,7 +209,7 @@ def inject_in_worker(
     names: Sequence[str],
     on_progress: Progress,
 ) -> dict[str, FaultResult]:
-    runner = PolicyRunner(load(bundle, backend), policies)
+    runner = PolicyRunner(open_engine(bundle, backend), policies)
     return _inject(StressTest(runner, clean, settings), names, on_progress)
 
 

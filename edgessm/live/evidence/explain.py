@@ -19,7 +19,7 @@ from edgessm.live.evidence.recovery import resets
 from edgessm.live.evidence.store import Checkpoint, EventLog, History, digests, replay
 from edgessm.meaning import FLAGS, REPORT
 from edgessm.measure.error import ErrorMeter
-from edgessm.runtime import Engine, load
+from edgessm.runtime import Engine, open_engine
 from edgessm.runtime.engine import Outputs
 from edgessm.runtime.rows import length_of, part_of
 from edgessm.signature import Record
@@ -86,7 +86,7 @@ def explain(
     check_count("--depth", depth, 1)
     if top is not None:
         check_count("--top", top, 1)
-    engine = bundle if isinstance(bundle, Engine) else load(bundle, backend)
+    engine = bundle if isinstance(bundle, Engine) else open_engine(bundle, backend)
     name, part = _choose(engine, output)
     evidence = EventLog(Path(store), engine, writes=False)
     with closing(evidence.database):
@@ -239,7 +239,7 @@ def _ranker(
     """Rounding differs from replay to replay, so the twin ranks if it follows what was served."""
     if not wants_twin or not (engine.folder / TWIN).is_dir():
         return engine, None
-    twin = load(engine.folder / TWIN, engine.backend)
+    twin = open_engine(engine.folder / TWIN, engine.backend)
     meter = ErrorMeter(engine.manifest.meaning.role(name))
     outputs = replay(twin, twin.initial_state, past.history.inputs).outputs
     meter.add(served, outputs[name][-len(served) :])

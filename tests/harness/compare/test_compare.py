@@ -195,6 +195,17 @@ def test_each_warning_is_shown_once():
     assert [str(x.message) for x in warned] == ["gaps", "scale"]
 
 
+@pytest.mark.filterwarnings("error::edgessm.errors.DataWarning")
+def test_a_file_that_starts_with_a_burst_is_in_no_other_unit(tmp_path):
+    gaps = np.repeat([0.01, 1], [60, 240])
+    columns = {"type": np.arange(300) % 5, "time": gaps.cumsum()}
+    write_events(Events(columns, np.array([0, 60, 300]), "a log"), log := tmp_path / "log.csv")
+    settings = {"d_model": 8, "n_layers": 1, "d_state": 4}
+    model = edgessm.train("mhp", log, tmp_path / "model.pt", settings=settings, epochs=1).path
+    (row,) = edgessm.compare([model], log, workers=1, **QUICK).rows
+    assert "log_likelihood" in row.figures
+
+
 def test_only_an_import_that_was_trained_for_the_likelihood_gets_one(tmp_path):
     events = simulate(Signature(ids=Ids(name="type", count=3), timing=Timing()), 60)
     write_events(events, log := tmp_path / "log.csv")
