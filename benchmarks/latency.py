@@ -30,6 +30,9 @@ ROUNDS = 9
 ROUND_SECONDS = 0.015
 STREAMS = 256
 SIGNATURE = Signature(ids=Ids(name="type", count=TYPES), timing=Timing())
+STREAM = simulate(SIGNATURE, 4097)
+COLUMNS = {"type": STREAM.columns["type"][1:], "gap": STREAM.gaps()}
+EVENTS = list(zip(*(x.tolist() for x in COLUMNS.values()), strict=True))
 
 
 def random_model(family, d_model):
@@ -48,9 +51,8 @@ def random_model(family, d_model):
         parameter.add_(0.1 / d_model**0.5 * torch.randn_like(parameter))
     model.eval()
     if family == "hybrid":  # its gate opens for the default share of events
-        stream = simulate(SIGNATURE, 4097)
         with listening() as readings:
-            ModelSession(model).run(type=stream.columns["type"][1:], gap=stream.gaps())
+            ModelSession(model).run(**COLUMNS)
         model.backbone.calibrate(readings[SIGNALS][0])
     return model
 
@@ -78,9 +80,9 @@ def stepping(step, events):
     return contestant
 
 
-def in_one_call(call, columns, events=STREAMS):
+def in_one_call(call, events=STREAMS):
     def contestant(count):
-        call(**{name: x[:events] for name, x in columns.items()})
+        call(**{name: x[:events] for name, x in COLUMNS.items()})
         return events
 
     return contestant
@@ -110,9 +112,7 @@ def latency_us(contestant, count):
 
 
 def measure(family, d_model, peer_names, folder, peers_folder):
-    model, stream = random_model(family, d_model), simulate(SIGNATURE, 4097)
-    columns = {"type": stream.columns["type"][1:], "gap": stream.gaps()}
-    events = list(zip(*(x.tolist() for x in columns.values()), strict=True))
+    model = random_model(family, d_model)
     for precision in ("int8", "int4"):
         edgessm.convert(model, folder / precision, precision=precision, budget=None, check_events=0)
     paths = {"int8": folder / "int8", "int4": folder / "int4", "float32": folder / "int8/twin"}
@@ -124,20 +124,20 @@ def measure(family, d_model, peer_names, folder, peers_folder):
         except Exception as failure:  # IREE's compiler fails on attention
             print(f"{name} cannot run {family}: {str(failure).splitlines()[0]}")
 
-    expected, *_ = ModelSession(model).run(**{k: x[:32] for k, x in columns.items()}).values()
+    expected, *_ = ModelSession(model).run(**{k: x[:32] for k, x in COLUMNS.items()}).values()
     for name, step in steps.items():  # everyone must be running the same model
-        error = np.std(first_outputs(step, events[:32]) - expected) / np.std(expected)
+        error = np.std(first_outputs(step, EVENTS[:32]) - expected) / np.std(expected)
         if not error < (0.5 if "int" in name else 1e-3):
             assert name in peer_names, (name, error)
             print(f"{name} is {error:.1%} off on {family}, and is timed all the same.")
 
     engine = load(paths["int8"])
-    contestants = {name: stepping(step, events) for name, step in steps.items()}
-    contestants["run"] = in_one_call(engine.session().run, columns)
-    contestants["streams"] = in_one_call(engine.streams(STREAMS).step, columns)
+    contestants = {name: stepping(step, EVENTS) for name, step in steps.items()}
+    contestants["run"] = in_one_call(engine.session().run)
+    contestants["streams"] = in_one_call(engine.streams(STREAMS).step)
     for name in ("int8", "float32"):  # the graph alone, as the peers' are timed
         graph = edgessm.load(paths[name], "onnx").session()
-        contestants[f"our ONNX {name}"] = in_one_call(graph.run, columns, 32)
+        contestants[f"our ONNX {name}"] = in_one_call(graph.run, 32)
     size_bytes = (paths["int8"] / "c/weights.bin").stat().st_size + engine.state_bytes
     return median_latencies_us(contestants | reading(size_bytes))
 

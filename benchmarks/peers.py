@@ -164,22 +164,8 @@ class Peers:
         return step
 
     def onnxruntime(self, path=None):
-        import onnxruntime as ort
-
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 3
-        options.enable_mem_reuse = False  # as in our own back end, since it is faster
-        session = ort.InferenceSession(path or self.onnx_file, options, ["CPUExecutionProvider"])
-        buffers, bindings = self._buffers(), [session.io_binding(), session.io_binding()]
-        for binding, (inputs, outputs) in zip(bindings, buffers, strict=True):
-            for bind, tensors, arrays in (
-                (binding.bind_input, session.get_inputs(), inputs),
-                (binding.bind_output, session.get_outputs(), outputs),
-            ):
-                for tensor, x in zip(tensors, arrays, strict=True):
-                    bind(tensor.name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
-        return self._bound_step(session.run_with_iobinding, bindings, buffers)
+        buffers = self._buffers()
+        return self._bound_step(*bound_onnxruntime(path or self.onnx_file, buffers), buffers)
 
     def onnxruntime_int8(self):
         import onnx
@@ -212,6 +198,26 @@ class Peers:
                     place(at, Tensor(x, shared_memory=True))
         infer = type(requests[0]).__mro__[1].infer  # without the wrapper that builds a dict
         return self._bound_step(lambda request: infer(request, {}, True, False), requests, buffers)
+
+
+def bound_onnxruntime(path, buffers):
+    """A function that runs a binding, and a binding for each (inputs, outputs) of `buffers`."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    options.enable_mem_reuse = False  # as in our own back end, since it is faster
+    session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+    bindings = [session.io_binding() for _ in buffers]
+    for binding, (inputs, outputs) in zip(bindings, buffers, strict=True):
+        for bind, tensors, arrays in (
+            (binding.bind_input, session.get_inputs(), inputs),
+            (binding.bind_output, session.get_outputs(), outputs),
+        ):
+            for tensor, x in zip(tensors, arrays, strict=True):
+                bind(tensor.name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+    return session.run_with_iobinding, bindings
 
 
 def _compile_with_iree(onnx_file, compiled):

@@ -14,18 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from latency import SIGNATURE, engine_step, median_latencies_us, random_model, stepping
+from latency import COLUMNS, EVENTS, engine_step, median_latencies_us, random_model, stepping
 
 import edgessm
-from edgessm.data import simulate
 from edgessm.measure.latency import NativeStopwatch
 from edgessm.measure.stream import Chunk
 from edgessm.targets.board import processor_name
 
 SLOW_EVENTS, SLOW_GAP_S = 30, 0.01
-STREAM = simulate(SIGNATURE, 4097)
-COLUMNS = {"type": STREAM.columns["type"][1:], "gap": STREAM.gaps()}
-EVENTS = list(zip(*(x.tolist() for x in COLUMNS.values()), strict=True))
 
 
 def bundle(folder, family, d_model, weight_bits=8):

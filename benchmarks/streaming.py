@@ -9,12 +9,11 @@ random weights. Both runtimes take blocks of 64 samples from Python, on one thre
 import argparse
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
+from peers import bound_onnxruntime
 from torch import nn
 
 import edgessm
@@ -118,24 +117,13 @@ class Blockwise(nn.Module):
 def with_onnx_runtime(model, folder):
     """Its fastest interface: buffers bound once, with the state alternating between two sets."""
     example, path = (torch.zeros(1, BLOCK, 1), *model.initial()), folder / "blockwise.onnx"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(Blockwise(model), example, path, dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    torch.onnx.export(Blockwise(model), example, path, dynamo=False)
     (x, *even), (y, *odd) = ([tensor.numpy().copy() for tensor in example] for _ in range(2))
-    value, bindings = onnxruntime.OrtValue.ortvalue_from_numpy, []
-    for before, after in ((even, odd), (odd, even)):
-        bindings.append(session.io_binding())
-        for given, array in zip(session.get_inputs(), (x, *before), strict=True):
-            bindings[-1].bind_ortvalue_input(given.name, value(array))
-        for given, array in zip(session.get_outputs(), (y, *after), strict=True):
-            bindings[-1].bind_ortvalue_output(given.name, value(array))
+    run, bindings = bound_onnxruntime(path, [((x, *even), (y, *odd)), ((x, *odd), (y, *even))])
 
     def process(block, _keep_alive=(even, odd)):
         x[0] = block
-        session.run_with_iobinding(bindings[0])
+        run(bindings[0])
         bindings.reverse()
         return y[0].copy()
 
