@@ -62,7 +62,8 @@ def study(data_set, seeds, folder):
         for name, (family, own) in MODELS.items():
             path = folder / "model.pt"
             edgessm.train(family, splits, path, settings=SETTINGS | own, seed=seed)
-            for precision, bundle in export(path, splits.train, folder).items():
+            # Whole series set the clip length, so that no test series is cut short.
+            for precision, bundle in export(path, whole.train, folder).items():
                 for rate, test in tests.items():
                     results.add((name, precision), rate, edgessm.evaluate(bundle, test).accuracy)
     return results
