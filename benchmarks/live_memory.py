@@ -24,9 +24,11 @@ from edgessm.targets.board import memory_bytes
 BLOCK = 100_000
 
 
-def lines(start, keys, types):
-    at = pl.Series(np.arange(start, start + BLOCK))
-    frame = pl.DataFrame({"sequence": at % keys, "time": at, "type": types[at * at % len(types)]})
+def lines(start, keys, signature):
+    """Each key keeps the model's usual pace, or every event would count as a jump in time."""
+    at, names = pl.Series(np.arange(start, start + BLOCK)), pl.Series(id_names(signature.ids))
+    times, types = at // keys * signature.timing.typical_gap, names[at * at % len(names)]
+    frame = pl.DataFrame({"sequence": at % keys, "time": times, "type": types})
     return frame.write_csv(include_header=False).encode()
 
 
@@ -58,15 +60,15 @@ def fed(engine, keys, events):
 
 
 def piped(engine, keys, events, options):
-    types = pl.Series(id_names(engine.signature.ids))
+    signature = engine.signature
     command = [sys.executable, "-m", "edgessm", "run", engine.folder, "-", "--time-scale=1"]
     command += options
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as run:
-        run.stdin.write(b"sequence,time,type\n" + lines(-2 * BLOCK, 1, types))
-        run.stdin.write(lines(-BLOCK, 1, types))
+        run.stdin.write(b"sequence,time,type\n" + lines(-2 * BLOCK, 1, signature))
+        run.stdin.write(lines(-BLOCK, 1, signature))
         time.sleep(1)
         report("one key", run.pid)
-        measure(lambda *block: run.stdin.write(lines(*block, types)), keys, events, run.pid)
+        measure(lambda *block: run.stdin.write(lines(*block, signature)), keys, events, run.pid)
     return run.returncode
 
 

@@ -16,7 +16,7 @@ from easy_tpp.model import S2P2
 from torch.nn.utils.rnn import pad_sequence
 
 import edgessm
-from edgessm.data import read_splits
+from edgessm.data import Columns, read_splits
 
 TYPES, POINTS, BATCH, EPOCHS = 10, 10, 32, 3
 CONFIG = {
@@ -54,7 +54,7 @@ def easytpp_loss(model, sequences):
 
 
 torch.manual_seed(0)
-splits = read_splits(sys.argv[1])
+splits = read_splits(sys.argv[1], Columns(time_scale=1))
 model = S2P2(SimpleNamespace(**CONFIG, thinning=None, gpu=-1))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 sequences = list(splits.train.sequences())

@@ -2,9 +2,10 @@
 
 python examples/hawkes_table.py ../shared/data/events [--size small]
 
-The `full` size has the paper's depth and all the events, and takes hours. The `small` one takes
-minutes, and adds the paper's ablations and the score of its released code. Whatever is finished
-stays in the work folder, and the same command goes on from there.
+The `full` size has the paper's depth and all the events, and takes hours. It stops early, while
+the learning rate is still high; `annealed` lowers that within ten epochs. `small` takes minutes,
+and adds the paper's ablations and the score of its released code. Whatever is finished stays in
+the work folder, and the same command goes on from there.
 """
 
 import argparse
@@ -56,12 +57,14 @@ class Size(NamedTuple):
     has_released_score: bool = False
 
 
+FULL = Size(
+    ["financial", "stackoverflow"],
+    ["No memory", "THP", "MHP", "A-MHP"],
+    {"d_model": 64, "n_layers": 4, "window": 64, "epochs": 40, "patience": 2},
+)
 SIZES = {
-    "full": Size(
-        ["financial", "stackoverflow"],
-        ["No memory", "THP", "MHP", "A-MHP"],
-        {"d_model": 64, "n_layers": 4, "window": 64, "epochs": 10, "patience": 2},
-    ),
+    "full": FULL,
+    "annealed": FULL._replace(settings=FULL.settings | {"epochs": 10}),
     "small": Size(
         list(TIME_SCALES),
         list(MODELS),
